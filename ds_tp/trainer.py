@@ -32,6 +32,7 @@ from ds_tp.processes.lifetime import catching_stop_signals
 from ds_tp.report import RunLog
 from ds_tp.run import host, metrics
 from ds_tp.run.activations import ActivationMeter
+from ds_tp.run.chatter import chatter_to
 from ds_tp.run.evaluation import evaluate
 from ds_tp.run.folder import RunFolder
 from ds_tp.run.inputs import open_inputs, provenance
@@ -127,7 +128,7 @@ class Trainer:
 
     def _quiet(self) -> AbstractContextManager[TextIO]:
         launch = read_launch()
-        return host.chatter_to(self._folder.path / "logs" / f"rank-{launch.rank if launch else 0}.log")
+        return chatter_to(self._folder.path / "logs" / f"rank-{launch.rank if launch else 0}.log")
 
     def _find_checkpoint(self) -> series.Found | None:
         task = "Opening the output folder"

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 import torch
 
+from ds_tp.comm.threads import give_way
+
 
 class Work(Protocol):
     def wait(self) -> object: ...
@@ -79,6 +81,7 @@ class HostClock:
         return time.perf_counter()
 
     def _watch(self) -> None:
+        give_way(threading.get_native_id())  # its wake-ups would otherwise be most of the meter's cost
         while transfer := self._queue.get():
             try:
                 transfer[1].put(self._arrival(transfer[0]))

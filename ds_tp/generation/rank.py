@@ -14,7 +14,8 @@ from ds_tp.generation.output import render
 from ds_tp.generation.source import open_source
 from ds_tp.generation.text import Codec
 from ds_tp.processes.rank import run_rank
-from ds_tp.run.host import chatter_to, tune_for_cpu
+from ds_tp.run.chatter import chatter_to
+from ds_tp.run.host import tune_for_cpu
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ def _verify(config: Config, steps: int, tolerance: float, report: Path) -> None:
     from ds_tp.models.weights import empty_model, first_weights
     from ds_tp.proof.check import verify
     from ds_tp.proof.reference import untouched_model
-    from ds_tp.run.host import chatter_to
+    from ds_tp.run.chatter import chatter_to
     from ds_tp.run.inputs import open_inputs
 
     inputs, layout, seed = open_inputs(config), config.parallelism, config.train.seed

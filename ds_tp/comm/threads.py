@@ -1,0 +1,21 @@
+"""Keeping the threads that serve communication from interrupting compute, when every core is busy."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+
+def give_way(thread_id: int) -> None:
+    """When it wakes, this thread takes an idle core or waits for its turn. It keeps its share of the time."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # a sandbox may forbid it, which costs only speed
+            os.sched_setscheduler(thread_id, os.SCHED_BATCH, os.sched_param(0))
+
+
+def make_gloo_give_way() -> None:
+    """gloo's socket thread spins on a lock that the sender holds, so it must not preempt that sender."""
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):
+            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                give_way(int(thread.name))
