@@ -39,6 +39,16 @@ def test_every_mode_equals_plain_attention():
     assert all(error < 1e-10 for error in run_ranks(4, _all_modes)[0])
 
 
+def _short_documents():
+    context, positions = context_for({"cp": 2}), torch.cat([torch.arange(700), torch.arange(100)]).unsqueeze(0)
+    tensors = random_tensors(1, 800, 4, 2, 4)
+    return [attention_errors(context, tensors, positions, torch.float64, window) for window in (None, 150)]
+
+
+def test_causal_blocks_that_the_cpu_takes_in_tiles():
+    assert all(error < 1e-10 for errors in run_ranks(2, _short_documents)[0] for error in errors)
+
+
 def _far_apart_scores():
     q, k, v, upstream = random_tensors(1, 16, 2, 2, 4)
     q[..., 0], k[:, :4, :, 0], k[:, 4:, :, 0] = 20, -10, 10  # scores of -100 in the first chunk, +100 after

@@ -20,6 +20,8 @@ aten = torch.ops.aten
 Grads = tuple[Tensor, Tensor, Tensor]
 
 MASK_TILE = 256
+_CPU_KEY_TILE = 512  # the CPU kernel skips masked keys only in runs of this many
+_CPU_CAUSAL_TILE = 128
 
 
 class Kernel(ABC):
@@ -86,10 +88,14 @@ class _MaskedKernel(Kernel):
     def _backward(self, tensors: list[Tensor], mask: Tensor | None, causal: bool, scale: float) -> Grads:
         """`tensors` are grad, q, k, v, out and lse."""
 
+    def _tile(self, block: Block, queries: int) -> int | None:
+        """The queries in a tile; None for one call with no mask."""
+        return None if block.reach is None else MASK_TILE
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tuple[Tensor, Tensor]:
         results = [
             self._forward(*_swapped(q[:, queries], k[:, keys], v[:, keys]), mask, block.causal and mask is None, scale)  # type: ignore[call-arg, arg-type]
-            for queries, keys, mask in _tiles(q, k, block)
+            for queries, keys, mask in _tiles(q, k, block, self._tile(block, q.shape[1]))
         ]
         out, lse = results[0] if len(results) == 1 else (torch.cat(parts, 2) for parts in zip(*results, strict=True))
         return out.transpose(1, 2), lse.transpose(1, 2)
@@ -97,11 +103,12 @@ class _MaskedKernel(Kernel):
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block, scale: float
     ) -> Grads:
-        if block.reach is None:
+        size = self._tile(block, q.shape[1])
+        if size is None:
             dq, dk, dv = _swapped(*self._backward(_swapped(grad, q, k, v, out, lse), None, block.causal, scale))
             return dq, dk, dv
         dq, dk, dv = torch.empty_like(q), torch.zeros_like(k, dtype=lse.dtype), torch.zeros_like(v, dtype=lse.dtype)
-        for queries, keys, mask in _tiles(q, k, block):
+        for queries, keys, mask in _tiles(q, k, block, size):
             tile = grad[:, queries], q[:, queries], k[:, keys], v[:, keys], out[:, queries], lse[:, queries]
             dq[:, queries], tile_dk, tile_dv = _swapped(*self._backward(_swapped(*tile), mask, False, scale))
             dk[:, keys] += tile_dk
@@ -113,24 +120,29 @@ def _swapped(*tensors: Tensor) -> list[Tensor]:
     return [tensor.transpose(1, 2) for tensor in tensors]
 
 
-def _tiles(q: Tensor, k: Tensor, block: Block) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    if block.reach is None:
+def _tiles(q: Tensor, k: Tensor, block: Block, size: int | None) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    if size is None:
         yield slice(None), slice(None), None
         return
-    for start in range(0, q.shape[1], MASK_TILE):
-        stop = min(start + MASK_TILE, q.shape[1])
-        keys = slice(max(0, start - block.reach), stop if block.causal else k.shape[1])
+    reach = q.shape[1] if block.reach is None else block.reach
+    for start in range(0, q.shape[1], size):
+        stop = min(start + size, q.shape[1])
+        keys = slice(max(0, start - reach), stop if block.causal else k.shape[1])
         width = keys.stop - keys.start
         # CUDA's kernel wants each row of the mask to start on a multiple of 16 elements.
         blocked = q.new_full((stop - start, math.ceil(width / 16) * 16), -math.inf)
         diagonal = start - keys.start
-        mask = blocked.tril(diagonal - block.reach - 1)
+        mask = blocked.tril(diagonal - reach - 1)
         if block.causal:
             mask += blocked.triu(diagonal + 1)
         yield slice(start, stop), keys, mask[:, :width]
 
 
 class CpuFlash(_MaskedKernel):
+    def _tile(self, block: Block, queries: int) -> int | None:
+        is_short = block.causal and 2 * _CPU_CAUSAL_TILE < queries <= _CPU_KEY_TILE
+        return _CPU_CAUSAL_TILE if is_short else super()._tile(block, queries)
+
     def _forward(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
     ) -> tuple[Tensor, Tensor]:
