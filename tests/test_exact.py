@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import ds_tp
-from tests.parity import assert_exact
+from ds_tp.layout import pieces
+from tests.parity import _verdict, assert_exact
 from tests.ranks import run_ranks
 from tests.tiny import context_for, deepspeed_config, describe, random_samples, tiny_model
 
@@ -66,6 +67,29 @@ def test_recomputation(tp_mode, zero):
 def test_tuning_switches_change_no_result(overlap, regather):
     switches = {"tp_linear_async_communication": overlap, "tp_recompute_allgather": regather}
     assert_exact({"tp": 2, **RS, **switches}, length=600, steps=1, model={"attention_bias": True, "mlp_bias": True})
+
+
+def _verdict_in_small_pieces(*arguments):
+    pieces.MIN_PIECE_ROWS, pieces.MIN_CHUNK_LOGITS = 3, 1  # a chunk is then 32 tokens, the hidden size
+    return _verdict(*arguments)
+
+
+@pytest.mark.parametrize("tp_mode", MODES)
+@pytest.mark.parametrize(
+    ("layout", "zero"),
+    [
+        ({"tp": 2, "tp_recompute_allgather": False}, 0),
+        ({"tp": 2, "tp_linear_async_communication": False}, 0),
+        ({"tp": 3, "recompute_layer": True}, 2),
+        ({"tp": 2, "pp": 2}, 1),
+        ({"tp": 2, "cp": 2}, 3),
+    ],
+    ids=describe,
+)
+def test_matmuls_in_many_pieces_and_the_loss_in_many_chunks(layout, zero, tp_mode):
+    model = {"model_type": "gemma3_text", **FAMILIES["gemma3_text"]}
+    options = {"model": model, "data": PACKED, "length": 90, "steps": 2, "function": _verdict_in_small_pieces}
+    assert_exact(layout | {"tp_mode": tp_mode}, zero=zero, **options)
 
 
 @pytest.mark.parametrize("pp", [1, 2])

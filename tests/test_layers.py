@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import ds_tp
-from ds_tp.tensor import overlap
+from ds_tp.layout import pieces
+from ds_tp.run.activations import ActivationMeter
 from ds_tp.tensor.shard import Box, shard_of
 from tests.ranks import run_ranks
 from tests.tiny import context_for
@@ -38,7 +39,7 @@ def assert_grads(layer, **wholes):
 
 def _linears(tp):
     pg = context_for({"tp": tp}).tp_pg
-    overlap.MIN_PIECE_ROWS = 2
+    pieces.MIN_PIECE_ROWS = 2
     for mode, overlaps, regathers, dim in itertools.product(MODES, (True, False), (True, False), (0, 1)):
         torch.manual_seed(0)
         split, options = mode == "reduce_scatter", {"dtype": torch.float64, "async_communication": overlaps}
@@ -93,7 +94,7 @@ def test_functional_forms():
 
 def _vocabulary():
     pg = context_for({"tp": 4}).tp_pg
-    ds_tp.tensor.head.MIN_CHUNK_TOKENS = 5
+    pieces.MIN_CHUNK_LOGITS = 101 * 2
     torch.manual_seed(0)
     ids, labels = torch.randint(101, (12, 2)), torch.randint(101, (12, 2))
     ids[0, 0], labels[:3, 0] = 30, torch.tensor([0, 100, -100])
@@ -118,6 +119,35 @@ def _vocabulary():
 
 def test_embedding_and_losses_over_an_uneven_vocabulary():
     run_ranks(4, _vocabulary)
+
+
+def _head_on_rows():
+    pg = context_for({"tp": 2}).tp_pg
+    pieces.MIN_CHUNK_LOGITS = 11 * 4
+    for overlaps, reduction in itertools.product((True, False), ("sum", "none")):
+        torch.manual_seed(0)
+        x, weight, labels = leaf(3, 10, 4), leaf(11, 4), torch.randint(11, (3, 10))
+        expected = F.cross_entropy((2 * torch.tanh(x @ weight.T / 2)).movedim(2, 1), labels, reduction=reduction)
+        upstream = torch.randn_like(expected)
+        expected.backward(upstream)
+        head = ds_tp.TensorParallelHead(
+            4, 11, pg, "reduce_scatter", None, torch.float64, overlaps, sequence_dim=-2, softcap=2
+        )
+        adopt(head, weight=weight)
+        given = own(x.detach(), pg, 1).clone().requires_grad_()
+        with ActivationMeter() as saved:
+            actual = head(given, labels, reduction)
+        actual.backward(upstream)
+        assert_close(actual, expected)
+        assert_close(given.grad, own(x.grad, pg, 1))
+        assert_grads(head, weight=weight)
+        assert saved.peak_bytes == given.nbytes + (reduction == "sum") * head.weight.nbytes
+    with pytest.raises(ValueError, match=r"labels of shape \(3, 10\), not \(3, 5\)"):
+        head(given, own(labels, pg, 1))
+
+
+def test_the_head_takes_any_sequence_dim_and_keeps_only_its_own_shard():
+    run_ranks(2, _head_on_rows)
 
 
 def _gradient_sum():

@@ -99,21 +99,21 @@ def all_gather(shard: Tensor, pg: ProcessGroup, *, overlap: bool = False) -> Pen
     return then(transfer.step([Parcel(shard, peer) for peer in _others(pg)], overlap=overlap), whole)
 
 
-def reduce_scatter(whole: Tensor, pg: ProcessGroup) -> Tensor:
+def reduce_scatter(whole: Tensor, pg: ProcessGroup, *, overlap: bool = False) -> Pending:
     if pg.size() == 1:
-        return whole
+        return lambda: whole
     whole = whole.contiguous()
     shard = whole.new_empty(shard_length(len(whole), pg), *whole.shape[1:])
     call = ring_call("reduce_scatter", whole.nbytes, pg)
     if not is_gloo(pg):
-        call.transfer(lambda: [_reduce_scatter(shard, whole, group=pg, async_op=True)], overlap=False)
-        return shard
+        wait = call.transfer(lambda: [_reduce_scatter(shard, whole, group=pg, async_op=True)], overlap=overlap)
+        return then(wait, shard)
     # gloo's own reduce-scatter is an all-reduce, which sends twice the bytes.
     slots = whole.chunk(pg.size())
     received = whole.new_empty(pg.size() - 1, *shard.shape)
     transfer = Exchange(call, pg, [[Parcel(*pair) for pair in zip(received, _others(pg), strict=True)]])
-    transfer.step([Parcel(slots[peer], peer) for peer in _others(pg)], overlap=False)
-    return torch.add(slots[pg.rank()], total(received), out=shard)
+    arrived = then(transfer.step([Parcel(slots[peer], peer) for peer in _others(pg)], overlap=overlap), received)
+    return lambda: torch.add(slots[pg.rank()], total(arrived()), out=shard)
 
 
 def broadcast(tensor: Tensor, source: int, pg: ProcessGroup) -> Tensor:

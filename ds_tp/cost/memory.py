@@ -5,8 +5,7 @@ from typing import NamedTuple
 from ds_tp.cost import zero
 from ds_tp.cost.job import Job, Layout
 from ds_tp.cost.shares import Share, layer_tensors, most_attended_heads, parameters, pipeline_stages, widest_share
-
-MIN_LOSS_CHUNK = 256
+from ds_tp.layout.pieces import loss_chunk_tokens
 
 
 class Memory(NamedTuple):
@@ -28,10 +27,10 @@ def stage_memories(job: Job, layout: Layout) -> list[Memory]:
     whole_layer = _layer_activations(job, layout, share, tokens)
     layer = stream if layout.recompute else whole_layer
     # The head takes its gradients in forward, and saves them in place of the logits.
-    head = stream + (tokens + share.vocab) * shape.hidden * size
+    head = 2 * stream + share.vocab * shape.hidden * size
     rotation = tokens * shape.head_dim * size
     # Over tp the loss runs one chunk ahead, so two chunks' fp32 softmax are alive beside one's logits.
-    chunk = max(MIN_LOSS_CHUNK, shape.hidden)
+    chunk = loss_chunk_tokens(shape.hidden, shape.vocab, layout.tp)
     softmax_rows = min(tokens, (1 + (layout.tp > 1)) * chunk)
     loss = share.vocab * (min(tokens, chunk) * size + 4 * (softmax_rows + shape.hidden))
     # Backward makes the MLP's activation again, and then a norm, which without a fused kernel saves an fp32 stream.

@@ -10,8 +10,7 @@ from ds_tp.cost.job import Job, Layout
 from ds_tp.cost.network import Route
 from ds_tp.cost.shares import Stage, layer_tensors, most_attended_heads, parameters, pipeline_stages, widest_share
 from ds_tp.cost.traffic import gradient_sum_bytes, ring_share
-
-MIN_PIECE_ROWS, MAX_PIECES = 256, 4  # how a tp layer cuts a matmul to overlap it
+from ds_tp.layout.pieces import loss_chunk_tokens, matmul_pieces
 
 # Rough counts of the times that a tensor is read or written outside matmuls and attention, forward and backward.
 _NORM_PASSES = {"cuda": 13, "cpu": 40}  # with the residual; torch has no fused RMS norm for the CPU
@@ -76,8 +75,7 @@ class StepTimer:
         work = 3 * (feature * (qkv + output + 3 * share.mlp) + attention) + self._moving(passes * job.element_bytes)
         repeats = 4 / 3 if layout.recompute else 1
         layer = repeats * self._dispatched(work, _LAYER_OPS + _HOP_OPS * (layout.ring - 1))
-        layer += self._tp_block(layout, tokens, feature * qkv, feature * output)
-        layer += self._tp_block(layout, tokens, feature * 2 * share.mlp, feature * share.mlp)
+        layer += self._tp_layer(layout, *(feature * width for width in (qkv, output, 2 * share.mlp, share.mlp)))
         layer += tp.send(gradient_sum_bytes(job, layout, share), share.kv_holders > 1)
         layer += self._cp_layer(layout, tokens, attention)
 
@@ -85,25 +83,43 @@ class StepTimer:
         boundary = 2 * tp.gather(whole) if layout.sequence_shards > 1 else tp.all_reduce(whole)
         table = self._moving(_WEIGHT_PASSES * share.vocab * hidden * job.element_bytes)
         loss = self._moving(_LOGIT_PASSES * tokens * share.vocab * 4 + norm * job.element_bytes)
-        head = 3 * feature * share.vocab + table + loss + boundary + tp.gather(8 * tokens * layout.tp)
+        head = 3 * feature * share.vocab + table + loss + self._tp_head(layout, feature * share.vocab)
         norm_sum = tp.all_reduce(0, layout.sequence_shards > 1 or job.shape.head_norms)
         return _MicroBatch(layer, table + boundary, head, norm_sum, stream * job.element_bytes)
 
-    def _tp_block(self, layout: Layout, tokens: int, column: float, row: float) -> float:
-        """The exposed seconds of a column layer and a row layer whose forward matmuls take these times."""
-        job, tp, shards = self._job, self._route(layout.tp, 1), layout.sequence_shards
+    def _tp_layer(self, layout: Layout, qkv: float, output: float, gate_up: float, down: float) -> float:
+        """The exposed seconds of a layer whose forward matmuls take these times. A weight's gradient takes as long."""
+        job, tp, shards, tokens = self._job, self._route(layout.tp, 1), layout.sequence_shards, self._job.tokens(layout)
         whole = tokens * job.shape.hidden * job.element_bytes
-        cuts = max(1, min(MAX_PIECES // shards, tokens // shards // MIN_PIECE_ROWS)) if job.tp_overlap else 1
-        hides = job.tp_overlap * (1 - 1 / (cuts * shards))  # all pieces of a matmul but one
-        column_backward = (hides + job.tp_overlap) * column  # the weight's gradient waits for nothing
+        cuts = len(matmul_pieces(tokens // shards, shards)) if job.tp_overlap else 1
+        hides = 1 - 1 / (cuts * shards)  # all pieces of a matmul but one
+
+        def exposed(transfer: float, compute: float) -> float:
+            return tp.exposed(transfer, job.tp_overlap * compute)
+
         if shards == 1:
-            summing = tp.all_reduce(whole, cuts)
-            forward, backward = tp.exposed(summing, hides * min(row, summing)), tp.exposed(summing, column_backward)
+            summing, blocks = tp.all_reduce(whole, cuts), ((qkv, output), (gate_up, down))
+            forward = sum(exposed(summing, hides * min(row, summing)) for _, row in blocks)
+            backward = sum(exposed(summing, (1 + hides) * column + row) for column, row in blocks)
         else:
             moving = tp.gather(whole, cuts)
-            forward = tp.exposed(moving, hides * column) + tp.exposed(moving, hides * row)
-            backward = tp.exposed(moving, hides * row) + tp.exposed((1 + job.regather) * moving, column_backward)
+            forward = sum(exposed(moving, hides * matmul) for matmul in (qkv, output, gate_up, down))
+            backward = exposed(moving, hides * down)
+            # The MLP's weight gradients hide its reduction and attention's gather.
+            backward += exposed((2 + job.regather) * moving, (1 + hides) * gate_up + down + hides * output)
+            backward += exposed((1 + job.regather) * moving, (1 + hides) * qkv + output)
         return (1 + layout.recompute) * forward + backward
+
+    def _tp_head(self, layout: Layout, matmul: float) -> float:
+        """The exposed seconds of the loss, whose first chunk has nothing to hide its gather behind."""
+        job, tp, tokens = self._job, self._route(layout.tp, 1), self._job.tokens(layout)
+        chunks = math.ceil(tokens / loss_chunk_tokens(job.shape.hidden, job.shape.vocab, layout.tp))
+        whole, beside = tokens * job.shape.hidden * job.element_bytes, job.tp_overlap * matmul
+        statistics = tp.gather(8 * tokens * layout.tp, chunks)
+        if layout.sequence_shards == 1:
+            return statistics + tp.exposed(tp.all_reduce(whole, chunks), beside)
+        moving = tp.gather(whole, chunks)
+        return statistics + moving / chunks + tp.exposed((2 - 1 / chunks) * moving, 2 * beside)
 
     def _cp_layer(self, layout: Layout, tokens: int, attention: float) -> float:
         """Ulysses hides nothing. The ring hides each hop behind the attention of the hop before."""

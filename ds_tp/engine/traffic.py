@@ -61,7 +61,7 @@ def _collective(
     whole = given[holder]
     sums = given.get("op", deepspeed_comm.ReduceOp.SUM) == deepspeed_comm.ReduceOp.SUM
     if name == "reduce_scatter_tensor" and collectives.is_gloo(group) and sums and not overlap:
-        given["output_tensor"].copy_(collectives.reduce_scatter(whole, group))  # ours sends half the bytes
+        given["output_tensor"].copy_(collectives.reduce_scatter(whole, group)())  # ours sends half the bytes
         return None
     whole_bytes = whole.nbytes if isinstance(whole, Tensor) else sum(part.nbytes for part in whole)
     call = Call(axis_of(group), operation, ring_bytes(operation, whole_bytes, group.size()))

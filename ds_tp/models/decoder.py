@@ -41,7 +41,7 @@ def shard_decoder(model: Any, topology: Topology, layout: ParallelismConfig, seq
         decoder.layers[index] = transplant(layer, DecoderLayer(blueprint, index, layer)) if ours else nn.Identity()
     if stage.is_last:
         softcap = family.logit_softcap(description)
-        head = TensorParallelHead(shape.hidden, shape.vocab, softcap=softcap, **blueprint.placement)
+        head = TensorParallelHead(shape.hidden, shape.vocab, softcap=softcap, **blueprint.row_options)
         decoder.norm, model.lm_head = transplant(decoder.norm, blueprint.norm()), transplant(model.lm_head, head)
     else:
         decoder.norm, model.lm_head = nn.Identity(), nn.Identity()

@@ -17,6 +17,8 @@ from ds_tp.layout.shape import ModelShape
 from ds_tp.layout.splits import scaled, split_heads
 from ds_tp.models.families import Family, ModelDescription
 from ds_tp.models.rotary import Rotation
+from ds_tp.tensor.backlog import late_gradients
+from ds_tp.tensor.boundaries import splits_sequence
 from ds_tp.tensor.deferred import Deferred
 from ds_tp.tensor.linear import TensorParallelColumnLinear, TensorParallelRowLinear, fused_columns
 from ds_tp.tensor.mlp import TensorParallelMLP
@@ -116,6 +118,13 @@ class DecoderLayer(nn.Module):
         if shape.post_norms:
             self.pre_feedforward_layernorm = blueprint.norm()
             self.post_feedforward_layernorm = blueprint.norm()
+        # A row layer's weight gradient hides its block's reduction. Where gradients are gathered too, that frees
+        # the MLP's columns to hide attention's gather.
+        self._late: list[Any] = []
+        if blueprint.pg.size() > 1 and blueprint.layout.tp_linear_async_communication:
+            self._late += [self.mlp.down_proj, self.self_attn.o_proj]
+            if splits_sequence(blueprint.layout.tp_mode):
+                self._late += [self.mlp.gate_proj, self.mlp.up_proj]
 
     def forward(self, stream: Tensor, tokens: Tokens) -> Tensor:
         if self._recompute and stream.requires_grad:
@@ -123,6 +132,10 @@ class DecoderLayer(nn.Module):
         return self._forward(stream, tokens)
 
     def _forward(self, stream: Tensor, tokens: Tokens) -> Tensor:
+        with late_gradients(stream, [layer.weight for layer in self._late]) as stream:
+            return self._blocks(stream, tokens)
+
+    def _blocks(self, stream: Tensor, tokens: Tokens) -> Tensor:
         def normed(norm: TensorParallelRMSNorm, activation: Tensor) -> Deferred:
             return norm.deferred(activation, tokens.norm_weights[norm])
 

@@ -30,6 +30,10 @@ def _all_gather(tensor: Tensor, pg: ProcessGroup) -> Tensor:
     return collectives.all_gather(tensor, pg)()
 
 
+def _reduce_scatter(tensor: Tensor, pg: ProcessGroup) -> Tensor:
+    return collectives.reduce_scatter(tensor, pg)()
+
+
 def _own_shard(tensor: Tensor, pg: ProcessGroup) -> Tensor:
     length = collectives.shard_length(len(tensor), pg)
     return tensor.narrow(0, pg.rank() * length, length).clone()
@@ -61,7 +65,7 @@ def enter_parallel(
 ) -> Tensor:
     """The whole sequence, for ranks that each compute a different part of the result from it."""
     if splits_sequence(mode):
-        return _cross(stream, pg, _all_gather, collectives.reduce_scatter, sequence_dim)
+        return _cross(stream, pg, _all_gather, _reduce_scatter, sequence_dim)
     return _cross(stream, pg, _identity, _all_reduce)
 
 
@@ -70,7 +74,7 @@ def leave_parallel(
 ) -> Tensor:
     """The sum of the ranks' partial results, as the stream."""
     if splits_sequence(mode):
-        return _cross(partial, pg, collectives.reduce_scatter, _all_gather, sequence_dim)
+        return _cross(partial, pg, _reduce_scatter, _all_gather, sequence_dim)
     return _cross(partial, pg, _all_reduce, _identity)
 
 

@@ -1,6 +1,7 @@
 """Column- and row-parallel linear maps, as functions."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from ds_tp.comm import collectives
 from ds_tp.config import TensorParallelLinearMode
+from ds_tp.tensor.backlog import claim
 from ds_tp.tensor.boundaries import splits_sequence
 from ds_tp.tensor.deferred import Deferred, as_deferred
 from ds_tp.tensor.overlap import TensorAxis, gathered_matmul, reduced_matmul
@@ -70,11 +72,9 @@ def _apply(
     if dtype := autocast_dtype(tokens):
         function, tokens, others = None, as_deferred(activation).value().to(dtype), []
         weights, bias = [weight.to(dtype) for weight in weights], None if bias is None else bias.to(dtype)
-    if axis.gathers and sequence_dim % tokens.ndim == tokens.ndim - 1:
-        raise ValueError(f"sequence_dim {sequence_dim} is the feature dimension of a {tuple(tokens.shape)} input.")
+    dim = axis.sequence_dim(tokens, sequence_dim)
     if tokens.ndim == 2:
         return linear.apply(axis, function, len(weights), bias, *weights, tokens, *others)
-    dim = sequence_dim if axis.gathers else 0
     tokens = tokens.movedim(dim, 0)
     result = linear.apply(axis, function, len(weights), bias, *weights, tokens.reshape(-1, tokens.shape[-1]), *others)
     if tokens.ndim == 1:
@@ -111,7 +111,7 @@ class _Column(torch.autograd.Function):
     ) -> Tensor:
         weights, inputs = tensors[:count], tensors[count:]
         result, whole = gathered_matmul(Deferred(function, inputs).compute(), _stacked(weights).T, axis)
-        ctx.axis, ctx.function, ctx.count = axis, function, count
+        ctx.axis, ctx.function, ctx.count, ctx.claim = axis, function, count, claim(weights)
         keeps_whole = axis.gathers and not axis.regather
         ctx.save_for_backward(whole if keeps_whole else None, *(weights if keeps_whole and not function else tensors))
         return result if bias is None else result.add_(bias)
@@ -124,13 +124,13 @@ class _Column(torch.autograd.Function):
         weights, inputs = tensors[:count], tuple(tensors[count:])
         stream, to_inputs = Deferred(ctx.function, inputs or (whole,)).replay()
         trains_weights = any(ctx.needs_input_grad[4 : 4 + count])
-        regathers = trains_weights and axis.gathers and axis.regather
-        gathered = collectives.all_gather(stream, axis.pg, overlap=axis.overlap) if regathers else None
+        gathered = axis.gather(stream) if trains_weights and whole is None else lambda: whole
         stream_grad = reduced_matmul(grad, _stacked(weights), axis) if any(ctx.needs_input_grad[4 + count :]) else None
-        weight_grads: Sequence[Tensor | None] = [None] * count
-        if trains_weights:
-            whole = gathered() if gathered else stream if whole is None else whole
-            weight_grads = (grad.T @ whole).split([len(weight) for weight in weights])
+        ctx.claim.work_off()
+        sizes = [len(weight) for weight in weights]
+        weight_grads = (
+            ctx.claim.submit(lambda: (grad.T @ gathered()).split(sizes)) if trains_weights else [None] * count
+        )
         bias_grad = grad.sum(0) if ctx.needs_input_grad[3] else None
         input_grads = to_inputs(stream_grad()) if stream_grad else [None] * (len(inputs) or 1)
         return None, None, None, bias_grad, *weight_grads, *input_grads
@@ -147,7 +147,7 @@ class _Row(torch.autograd.Function):
         weight: Tensor,
         *inputs: Tensor,
     ) -> Tensor:
-        ctx.axis, ctx.function = axis, function
+        ctx.axis, ctx.function, ctx.claim = axis, function, claim([weight])
         ctx.save_for_backward(weight, *inputs)
         result = reduced_matmul(Deferred(function, inputs).compute(), weight.T, axis)()
         return result if bias is None else result.add_(bias)
@@ -156,9 +156,15 @@ class _Row(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *inputs = ctx.saved_tensors
-        features_grad, whole_grad = gathered_matmul(grad, weight, ctx.axis)
-        features, to_inputs = Deferred(ctx.function, tuple(inputs)).replay()
+        replay = cache(Deferred(ctx.function, tuple(inputs)).replay)
+
+        def meanwhile() -> None:
+            ctx.claim.work_off()
+            replay()
+
+        features_grad, whole_grad = gathered_matmul(grad, weight, ctx.axis, meanwhile)
+        features, to_inputs = replay()
         # Taken from the whole sequence, the bias's gradient is the same on every rank with no further sum.
         bias_grad = whole_grad.sum(0) if ctx.needs_input_grad[3] else None
-        weight_grad = whole_grad.T @ features if ctx.needs_input_grad[4] else None
-        return None, None, None, bias_grad, weight_grad, *to_inputs(features_grad)
+        weight_grads = ctx.claim.submit(lambda: [whole_grad.T @ features]) if ctx.needs_input_grad[4] else [None]
+        return None, None, None, bias_grad, *weight_grads, *to_inputs(features_grad)

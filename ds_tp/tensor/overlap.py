@@ -1,5 +1,6 @@
 """Matmuls with their collective cut into pieces, so that one piece travels while the next is multiplied."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,11 +9,7 @@ from torch.distributed import ProcessGroup
 
 from ds_tp.comm import collectives
 from ds_tp.comm.collectives import Exchange, Parcel, Pending
-from ds_tp.layout.splits import even_split
-
-# Fewer rows than this make a matmul too small to keep the device busy.
-MIN_PIECE_ROWS = 256
-_PIECES = 4
+from ds_tp.layout.pieces import matmul_pieces
 
 
 @dataclass(frozen=True)
@@ -26,13 +23,36 @@ class TensorAxis:
 
     @property
     def gathers(self) -> bool:
-        return self.splits_sequence and self.pg.size() > 1
+        return self.shards > 1
+
+    @property
+    def shards(self) -> int:
+        return self.pg.size() if self.splits_sequence else 1
+
+    def sequence_dim(self, tokens: Tensor, requested: int) -> int:
+        """The dimension to put first, so that the ranks' shards lie end to end."""
+        if not self.gathers:
+            return 0
+        if requested % tokens.ndim == tokens.ndim - 1:
+            raise ValueError(f"sequence_dim {requested} is the feature dimension of a {tuple(tokens.shape)} input.")
+        return requested % tokens.ndim
+
+    def gather(self, stream: Tensor) -> Pending:
+        """The whole sequence."""
+        return collectives.all_gather(stream, self.pg, overlap=self.overlap) if self.gathers else lambda: stream
+
+    def reduce(self, partial: Tensor) -> Pending:
+        """The sum of the ranks' terms, as the stream. It may overwrite `partial`."""
+        reduction = collectives.reduce_scatter if self.splits_sequence else collectives.all_reduce
+        return reduction(partial, self.pg, overlap=self.overlap)
 
 
-def gathered_matmul(stream: Tensor, matrix: Tensor, axis: TensorAxis) -> tuple[Tensor, Tensor]:
-    """The whole sequence times `matrix`, and that whole sequence."""
+def gathered_matmul(
+    stream: Tensor, matrix: Tensor, axis: TensorAxis, meanwhile: Callable[[], None] = lambda: None
+) -> tuple[Tensor, Tensor]:
+    """The whole sequence times `matrix`, and that whole sequence. `meanwhile` runs if there is a gather to hide."""
     if not (axis.gathers and axis.overlap):
-        whole = collectives.all_gather(stream, axis.pg)() if axis.gathers else stream
+        whole = axis.gather(stream)()
         return whole @ matrix, whole
     stream = stream.contiguous()
     pg, rows = axis.pg, len(stream)
@@ -45,6 +65,7 @@ def gathered_matmul(stream: Tensor, matrix: Tensor, axis: TensorAxis) -> tuple[T
     waits = [transfer.step([Parcel(stream[piece], target)]) for piece, _, target in steps]
     slots[pg.rank()].copy_(stream)
     torch.mm(stream, matrix, out=results[pg.rank()])
+    meanwhile()
     for wait, (piece, source, _) in zip(waits, steps, strict=True):
         wait()
         torch.mm(slots[source][piece], matrix, out=results[source][piece])
@@ -55,10 +76,7 @@ def reduced_matmul(whole: Tensor, matrix: Tensor, axis: TensorAxis) -> Pending:
     """`whole @ matrix`, summed over the group into the stream. Work done before the wait hides the last piece."""
     if axis.overlap and axis.pg.size() > 1:
         return (_scatter_in_pieces if axis.splits_sequence else _all_reduce_in_pieces)(whole, matrix, axis.pg)
-    if axis.splits_sequence:
-        stream = collectives.reduce_scatter(whole @ matrix, axis.pg)
-        return lambda: stream
-    return collectives.all_reduce(whole @ matrix, axis.pg)
+    return axis.reduce(whole @ matrix)
 
 
 def _all_reduce_in_pieces(whole: Tensor, matrix: Tensor, pg: ProcessGroup) -> Pending:
@@ -66,7 +84,7 @@ def _all_reduce_in_pieces(whole: Tensor, matrix: Tensor, pg: ProcessGroup) -> Pe
     call = collectives.ring_call("all_reduce", product.nbytes, pg)
     sums = [
         collectives.all_reduce(torch.mm(whole[piece], matrix, out=product[piece]), pg, overlap=True, call=call)
-        for piece in _pieces(len(whole), _PIECES)
+        for piece in matmul_pieces(len(whole))
     ]
 
     def finish() -> Tensor:
@@ -95,12 +113,8 @@ def _scatter_in_pieces(whole: Tensor, matrix: Tensor, pg: ProcessGroup) -> Pendi
     return finish
 
 
-def _pieces(rows: int, most: int) -> list[slice]:
-    return [slice(span.start, span.stop) for span in even_split(rows, max(1, min(most, rows // MIN_PIECE_ROWS)))]
-
-
 def _steps(rows: int, pg: ProcessGroup) -> list[tuple[slice, int, int]]:
     """(rows of a shard, the rank we receive from, the rank we send to): each step uses every link once."""
     size, rank = pg.size(), pg.rank()
-    pieces = _pieces(rows, _PIECES // size)
+    pieces = matmul_pieces(rows, size)
     return [(piece, (rank - hop) % size, (rank + hop) % size) for hop in range(1, size) for piece in pieces]

@@ -1,13 +1,11 @@
 import pytest
 
 from ds_tp import UserError
-from ds_tp.cost import memory, timing
 from ds_tp.cost.calibrate import calibrate
 from ds_tp.cost.cluster import PRESETS, Link, read_cluster
 from ds_tp.cost.job import Layout
 from ds_tp.cost.search import plan
 from ds_tp.layout.fit import check_fit
-from ds_tp.tensor import head, overlap
 from tests.cost.helpers import LLAMA_70B, config_for, job_of
 from tests.ranks import run_ranks
 
@@ -40,11 +38,6 @@ def test_layers_are_recomputed_only_where_memory_is_short():
     pins = {"tp": 8, "pp": 1, "cp": 1, "zero": 3, "tp_mode": "reduce_scatter"}
     by_micro = {estimate.layout.micro: estimate.layout.recompute for estimate in plan(JOB, H100, 64, pins)}
     assert (by_micro[1], by_micro[8]) == (False, True)
-
-
-def test_the_planner_cuts_tensors_as_the_layers_do():
-    assert (timing.MIN_PIECE_ROWS, timing.MAX_PIECES) == (overlap.MIN_PIECE_ROWS, overlap._PIECES)
-    assert memory.MIN_LOSS_CHUNK == head.MIN_CHUNK_TOKENS
 
 
 def test_calibration_on_one_node_gives_a_file_that_does_not_guess_the_network(tmp_path):
