@@ -1,10 +1,11 @@
 """What the meter costs: one engine takes steps with it and without it, in turns."""
 
+import math
 import os
 import tempfile
 import time
 from pathlib import Path
-from statistics import quantiles
+from statistics import median
 
 import torch
 
@@ -13,7 +14,7 @@ from benchmarks.workloads import WORKLOADS
 from ds_tp.run.metrics import Extremes, combine
 from tests.ranks import run_ranks
 
-PAIRS = 60
+PAIRS = 150
 WIDE = WORKLOADS["wide"]
 
 
@@ -45,8 +46,11 @@ def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as root:
         config = WIDE.config(WIDE.save(Path(root)), "run", {"tp": 2, "tp_mode": "reduce_scatter"})
-        low, middle, high = quantiles(run_ranks(2, measure, config, timeout=1800)[0])
-    print(f"Metered over bare step time, {PAIRS} pairs: median {middle:.3f}, quartiles {low:.3f} to {high:.3f}")
+        ratios = sorted(run_ranks(2, measure, config, timeout=1800)[0])
+    # The number of pairs below the true median is binomial, whatever the noise is.
+    outside = math.floor(PAIRS / 2 - 1.96 * math.sqrt(PAIRS) / 2) - 1
+    interval = f"95% confidence interval {ratios[outside]:.3f} to {ratios[-1 - outside]:.3f}"
+    print(f"Metered over bare step time, {PAIRS} pairs: median {median(ratios):.3f}, {interval}")
 
 
 if __name__ == "__main__":
