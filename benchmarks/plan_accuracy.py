@@ -16,7 +16,8 @@ import ds_tp
 from ds_tp.comm.control import on_first_rank
 from ds_tp.cost.calibrate import calibrate
 from ds_tp.cost.job import Job
-from ds_tp.cost.search import describe, plan
+from ds_tp.cost.messages import describe
+from ds_tp.cost.search import plan
 from ds_tp.cost.sizes import read_shape
 from ds_tp.cost.table import best_of_each_grid
 from ds_tp.processes.rank import prefer_cpu_without_gpu, run_rank

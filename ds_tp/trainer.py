@@ -20,8 +20,7 @@ from ds_tp.checkpoint.saving import save_checkpoint
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.comm.meter import Meter
 from ds_tp.config import Config
-from ds_tp.data import sample_indices
-from ds_tp.engine.context import ParallelContext, world_size
+from ds_tp.engine.context import context_of, world_size
 from ds_tp.engine.setup import initialize
 from ds_tp.engine.steps import LossFunction, train_step
 from ds_tp.environment import read_launch
@@ -35,7 +34,7 @@ from ds_tp.run.activations import ActivationMeter
 from ds_tp.run.chatter import chatter_to
 from ds_tp.run.evaluation import evaluate
 from ds_tp.run.folder import RunFolder
-from ds_tp.run.inputs import open_inputs, provenance
+from ds_tp.run.inputs import open_inputs, provenance, step_order
 from ds_tp.run.resume import check_resume
 
 
@@ -54,10 +53,7 @@ class Trainer:
         self._reader = ThreadPoolExecutor(1, "ds_tp data")
         self._prefetched: dict[int, Future[dict[str, np.ndarray]]] = {}
         with self._quiet():
-            layout, timeout = config.parallelism, config.train.timeout_seconds
-            self.parallel_context = ParallelContext(
-                layout.tp, layout.pp, layout.dp or 1, layout.cp, timeout_seconds=timeout
-            )
+            self.parallel_context = context_of(config)
             try:
                 self._build(self._find_checkpoint())
             except BaseException:
@@ -185,10 +181,8 @@ class Trainer:
         return ready.result() if ready else self._read_samples(step)
 
     def _read_samples(self, step: int) -> dict[str, np.ndarray]:
-        config, dataset, context = self.config, self._inputs.dataset, self.parallel_context
-        order = sample_indices(
-            step, config.batch_size, len(dataset), shuffle=config.data.shuffle, seed=config.train.seed
-        )
+        dataset, context = self._inputs.dataset, self.parallel_context
+        order = step_order(self.config, dataset, step)
         return dataset.read(order.reshape(context.data_parallel_size, -1)[context.dp_rank])
 
     def _speed_and_memory(self, extremes: metrics.Extremes, communication: dict[str, float]) -> dict[str, float]:

@@ -48,7 +48,7 @@ def test_a_signal_to_one_rank_makes_all_save_and_stop(workspace, tmp_path, numbe
     assert_saved_where_it_stopped(tmp_path)
 
 
-def test_the_command_saves_on_ctrl_c_and_names_a_dead_rank(workspace, tmp_path):
+def test_the_command_saves_on_ctrl_c_and_on_a_hang_up_and_names_a_dead_rank(workspace, tmp_path):
     folder, file = tmp_path / "run", tmp_path / "config.json"
     file.write_text(
         run_config(workspace, folder, {"tp": 2}, steps=10**6, **{"wandb.mode": "offline"}).model_dump_json()
@@ -77,6 +77,9 @@ def test_the_command_saves_on_ctrl_c_and_names_a_dead_rank(workspace, tmp_path):
         os.killpg(job.pid, signal.SIGINT)
 
     assert interrupt(press_ctrl_c_behind_tee, 0)[0] == 0
+    assert_saved_where_it_stopped(folder)
+
+    assert interrupt(lambda job, _: job.send_signal(signal.SIGHUP), len(read_metrics(folder)))[0] == 0
     assert_saved_where_it_stopped(folder)
 
     def kill_rank_1(_, family):

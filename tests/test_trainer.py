@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import ds_tp
-from ds_tp.report import PANELS
 from tests.ranks import run_ranks
+from tests.report.samples import PANELS
 from tests.report.wandb_file import read_run
 from tests.tiny import (
     column,

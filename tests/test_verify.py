@@ -8,6 +8,7 @@ import ds_tp
 from ds_tp.models.description import read_description, shape_of
 from ds_tp.proof.shrink import shrink
 from ds_tp.tensor import boundaries, norm
+from ds_tp.tensor.overlap import TensorAxis
 from tests.parity import _verdict, verdict_of
 from tests.test_exact import FAMILIES
 from tests.tiny import run_config
@@ -22,13 +23,20 @@ def _without_the_norm_weight_sum(*arguments):
 
 def _with_a_boundary_the_wrong_way_round(*arguments):
     ds_tp.tensor.embedding.leave_parallel = lambda partial, pg, *_: boundaries._cross(
-        partial, pg, boundaries._all_reduce, boundaries._all_reduce
+        partial, pg, boundaries.all_reduced, boundaries.all_reduced
     )
     return _verdict(*arguments)
 
 
 def _with_two_boundaries_swapped(*arguments):
-    ds_tp.tensor.head.enter_parallel = boundaries.leave_parallel
+    class Swapped(TensorAxis):
+        def gather(self, stream):
+            return lambda: boundaries.all_reduced(stream, self.pg)
+
+        def reduce(self, partial):
+            return lambda: partial
+
+    ds_tp.tensor.head.TensorAxis = Swapped
     return _verdict(*arguments)
 
 

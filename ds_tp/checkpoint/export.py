@@ -12,6 +12,7 @@ from ds_tp.checkpoint import disk
 from ds_tp.checkpoint.reading import find_trained_model, stored_tensors
 from ds_tp.data import BYTES, load_tokenizer
 from ds_tp.errors import RunError, UserError
+from ds_tp.outputs import check_empty
 from ds_tp.tensor.shard import Box
 from ds_tp.tensor.source import SafetensorsSource
 
@@ -21,8 +22,7 @@ FILE_BYTES = 5 * 10**9
 
 def export(run: Path, target: Path, dtype: torch.dtype, *, plugins: list[str], say: Callable[[str], None]) -> None:
     target = target.resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} exists and is not empty. Name another folder, or remove it.")
+    check_empty(target)
     found, description = find_trained_model(run, plugins)
     for warning in found.warnings:
         say(warning)

@@ -9,12 +9,11 @@ from typing import Any
 import yaml
 
 from ds_tp.cli import train
-from ds_tp.cli.options import unused_folder
 from ds_tp.config import Config, TensorParallelLinearMode
 from ds_tp.config.arguments import config_from_arguments
+from ds_tp.conventions import AXES
 from ds_tp.errors import RunError, UserError
-
-_SIZES = ("tp", "cp", "dp", "pp")
+from ds_tp.outputs import check_empty, unused_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,18 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     base = config_from_arguments(args.config, args)
-    out = args.out or unused_folder(Path(f"{Path(base.train.output_dir)}-compare"))
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"--out: {out} exists and is not empty.")
+    out = args.out or unused_path(Path(f"{Path(base.train.output_dir)}-compare"))
+    check_empty(out)
     trials = plan_trials(base, args.layout, args.cp_modes, args.steps, out)
     from ds_tp.processes.launcher import launch_with_config
     from ds_tp.report import compare_runs, cost_svg, read_run, write_report
-    from ds_tp.run.inputs import open_inputs
     from ds_tp.run.preflight import preflight
 
-    for check in (open_inputs, preflight):  # preflight makes folders, so every input is checked first
-        for trial in trials:
-            check(trial)
+    preflight(*trials)
     runs = []
     for trial in trials:
         launch_with_config("ds_tp.train", trial, ["--no-save"])
@@ -80,7 +75,7 @@ def plan_trials(base: Config, layouts: list[str], cp_modes: str | None, steps: i
         layout = trial.parallelism
         if cp_modes and layout.cp == 1:
             raise UserError("--cp-modes: cp is 1, so the modes do not differ. Give --cp.")
-        parts = [f"{size}{getattr(layout, size)}" for size in _SIZES if getattr(layout, size) > 1]
+        parts = [f"{size}{getattr(layout, size)}" for size in AXES if getattr(layout, size) > 1]
         parts += [layout.tp_mode] * (layout.tp > 1) + [layout.cp_mode] * (layout.cp > 1)
         name = "-".join([str(number), *parts])
         trials.append(trial.updated({"train.output_dir": out / name, "wandb.name": name}))
@@ -95,7 +90,7 @@ def _parse_layout(text: str) -> dict[str, Any]:
             raise UserError(f"--layout {text!r}: write each setting as key=value, such as tp=2,cp=2,zero=1.")
         path = "deepspeed.zero_optimization.stage" if key == "zero" else f"parallelism.{key.replace('-', '_')}"
         change[path] = yaml.safe_load(value)
-    sizes = dict.fromkeys((f"parallelism.{size}" for size in _SIZES), 1)
+    sizes = dict.fromkeys((f"parallelism.{size}" for size in AXES), 1)
     return sizes | change if sizes.keys() & change.keys() else change
 
 

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from ds_tp.cli.options import unused_folder
 from ds_tp.config import Config
 from ds_tp.config.arguments import add_config_arguments, overrides_from_arguments
 from ds_tp.errors import UserError
+from ds_tp.outputs import unused_path
 
 _CONFIG = Path(__file__).with_name("demo.yaml")
 _TEXT = Path("runs/demo.txt")
@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
     from ds_tp.data import demo_text
     from ds_tp.processes.launcher import launch_with_config
 
-    places = [f"data.path={_TEXT}", f"train.output_dir={unused_folder(Path('runs/demo'))}"]
+    places = [f"data.path={_TEXT}", f"train.output_dir={unused_path(Path('runs/demo'))}"]
     config = Config.from_file(_CONFIG, [*places, *overrides_from_arguments(args)]).resolved()
     try:
         _TEXT.parent.mkdir(exist_ok=True)

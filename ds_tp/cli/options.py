@@ -1,8 +1,6 @@
 """Options that several commands share."""
 
 import argparse
-from itertools import count
-from pathlib import Path
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -17,8 +15,3 @@ def add_dtype(parser: argparse.ArgumentParser) -> None:
         metavar="|".join(_DTYPES),
         help="default: fp32",
     )
-
-
-def unused_folder(wanted: Path) -> Path:
-    names = (wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}") for number in count(1))
-    return next(name for name in names if not name.exists())

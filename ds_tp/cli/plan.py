@@ -4,7 +4,6 @@ import argparse
 import math
 import os
 from collections.abc import Callable
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from ds_tp.config.arguments import add_config_arguments, overrides_from_argument
 from ds_tp.cost.cluster import PRESETS, Cluster, Flops, Link, read_cluster
 from ds_tp.cost.job import DTYPE_BYTES, Job
 from ds_tp.errors import UserError
+from ds_tp.outputs import unused_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -116,8 +116,7 @@ def _amended(cluster: Cluster, args: argparse.Namespace, job: Job) -> Cluster:
 
 
 def _write(config: Config, out: Path | None) -> Path:
-    names = (Path("plan.yaml" if number == 1 else f"plan-{number}.yaml") for number in count(1))
-    out = out or next(name for name in names if not name.exists())
+    out = out or unused_path(Path("plan"), ".yaml")
     settings = config.model_dump(mode="json", exclude_unset=True)
     try:
         out.write_text(yaml.safe_dump({name: block for name, block in settings.items() if block}, sort_keys=False))

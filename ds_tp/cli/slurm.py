@@ -8,6 +8,7 @@ from ds_tp.cli import train
 from ds_tp.config import ParallelismConfig
 from ds_tp.config.arguments import config_from_arguments
 from ds_tp.errors import UserError
+from ds_tp.outputs import replace_file
 from ds_tp.processes.slurm import client
 from ds_tp.processes.slurm.options import SAVE_SECONDS, long_option, signal_option
 from ds_tp.processes.slurm.placement import Placement, in_this_job, ranks_per_node
@@ -87,7 +88,5 @@ def _in_new_job(layout: ParallelismConfig, gpus: int, cpus: int | None) -> Place
 
 
 def _write(script: JobScript) -> None:
-    from ds_tp.report.files import replace_file
-
     for path, text in script.files.items():
         replace_file(path, [text])

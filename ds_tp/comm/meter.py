@@ -13,7 +13,6 @@ import torch
 from ds_tp.comm.timing import Clock, CudaClock, HostClock, Launch, Span, Wait, wait_for
 from ds_tp.errors import CollectiveError
 
-AXES = ("tp", "cp", "dp", "pp")
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv", "broadcast", "reduce")
 PHASES = ("forward", "backward", "optimizer")
 

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from ds_tp.config.rules import AnyCase, Count, Number, Size
 
 UNSET = (None, "auto")
+DEFAULT_BUCKET_ELEMENTS = 500_000_000  # DeepSpeed's reduce_bucket_size
 
 
 def refused(reason: str, *harmless: object) -> Any:

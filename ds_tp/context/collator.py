@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ContextParallelMode, ParallelismConfig, TensorParallelLinearMode
 from ds_tp.context.split import SequenceSplit, to_device
+from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
 from ds_tp.layout.splits import padded_length
 from ds_tp.tensor.boundaries import splits_sequence
-from ds_tp.tensor.loss import IGNORE_INDEX
 
 Samples = Mapping[str, Any]
 """`input_ids`, and optionally `labels` and `position_ids`, each `[batch, length]`: whole, and not shifted."""

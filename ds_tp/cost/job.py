@@ -1,9 +1,11 @@
 """What is to be trained, and one way of laying it out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
 from ds_tp.config import Config, ContextParallelMode, TensorParallelLinearMode
+from ds_tp.config.deepspeed_keys import DEFAULT_BUCKET_ELEMENTS
 from ds_tp.layout.shape import ModelShape
 from ds_tp.layout.splits import padded_length
 
@@ -17,6 +19,13 @@ CHOICES = {
     "micro": "deepspeed.train_micro_batch_size_per_gpu",
     "accumulation": "deepspeed.gradient_accumulation_steps",
 }
+Pins = Mapping[str, Any]
+"""Choices that the user has made, by their names in `CHOICES`."""
+
+
+def global_batch(config: Config) -> int:
+    """The samples of a step. If the config states them, its layout need not be valid."""
+    return config.deepspeed.get("train_batch_size") or config.resolved().batch_size
 
 
 class Layout(NamedTuple):
@@ -30,13 +39,6 @@ class Layout(NamedTuple):
     micro: int
     accumulation: int
     recompute: bool
-
-    @classmethod
-    def of(cls, config: Config) -> Self:
-        config = config.resolved()
-        own = config.parallelism
-        split = own.tp, own.pp, own.dp or 1, own.cp, own.tp_mode, own.ulysses_degree
-        return cls(*split, config.zero_stage, config.micro_batch_size, config.accumulation_steps, own.recompute_layer)
 
     @property
     def ring(self) -> int:
@@ -97,7 +99,7 @@ class Job:
         return cls(
             shape=shape,
             seq_len=config.data.seq_len,
-            batch=settings.get("train_batch_size") or config.resolved().batch_size,
+            batch=global_batch(config),
             dtype=dtype,
             element_bytes=DTYPE_BYTES[dtype],
             gradient_bytes=DTYPE_BYTES[settings.get("data_types", {}).get("grad_accum_dtype", dtype)],
@@ -106,7 +108,7 @@ class Job:
             tp_overlap=config.parallelism.tp_linear_async_communication,
             regather=config.parallelism.tp_recompute_allgather,
             # The defaults are DeepSpeed's.
-            bucket=zero.get("reduce_bucket_size", 500_000_000),
+            bucket=zero.get("reduce_bucket_size", DEFAULT_BUCKET_ELEMENTS),
             sub_group=zero.get("sub_group_size", 1_000_000_000),
             persistence_threshold=zero.get("stage3_param_persistence_threshold", 100_000),
             prefetch=zero.get("stage3_prefetch_bucket_size", 50_000_000),

@@ -10,7 +10,7 @@ from ds_tp.config.findings import Findings
 from ds_tp.config.overrides import apply_changes, parse_overrides
 from ds_tp.config.reading import read_settings
 from ds_tp.config.rules import screen
-from ds_tp.cost.job import CHOICES
+from ds_tp.cost.job import CHOICES, global_batch
 from ds_tp.errors import UserError
 from ds_tp.models.description import computed_fields
 
@@ -45,8 +45,7 @@ def base_config(target: str, changes: Mapping[str, Any], default_dtype: str) -> 
     if stored is not None and "model_type" not in stored:
         # Changed only once its layout is gone, since a new batch need not suit the old layout.
         config = Config.from_file(path)
-        batch = config.deepspeed.get("train_batch_size") or config.resolved().batch_size
-        blank = dict.fromkeys(CHOICES.values()) | {"deepspeed.train_batch_size": batch}
+        blank = dict.fromkeys(CHOICES.values()) | {"deepspeed.train_batch_size": global_batch(config)}
         return config.updated(blank | dict(changes)), config.parallelism.world_size
 
     if not {"data.seq_len", "deepspeed.train_batch_size"} <= changes.keys():

@@ -1,23 +1,20 @@
 """Every valid layout of a job on a cluster, fastest first."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ds_tp.config import TensorParallelLinearMode
 from ds_tp.cost.cluster import Cluster
-from ds_tp.cost.job import CHOICES, Job, Layout
+from ds_tp.cost.job import Job, Layout, Pins
 from ds_tp.cost.memory import Memory, memory
+from ds_tp.cost.messages import no_layout, no_room
 from ds_tp.cost.timing import StepTimer
 from ds_tp.errors import UserError
 from ds_tp.layout.fit import divisors, misfits
-from ds_tp.report import units
 
 USABLE_MEMORY = 0.9  # the rest is for the runtime, the communication library and fragmentation
-
-Pins = Mapping[str, Any]
-"""Choices that the user has made, by their names in `CHOICES`."""
 
 _divisors = cache(divisors)
 
@@ -45,11 +42,11 @@ def plan(job: Job, cluster: Cluster, gpus: int, pins: Pins | None = None) -> lis
             leaner = layout._replace(recompute=True)
             needs[leaner] = memory(job, leaner)
     if not needs:
-        raise UserError(_no_layout(job, gpus, pins))
+        raise UserError(no_layout(job, gpus, pins))
     timer = StepTimer(job, cluster, gpus)
     fitting = [Estimate(layout, need, timer.seconds(layout)) for layout, need in needs.items() if need.total <= usable]
     if not fitting:
-        raise UserError(_no_room(*min(needs.items(), key=lambda item: item[1].total), usable, bool(pins)))
+        raise UserError(no_room(*min(needs.items(), key=lambda item: item[1].total), usable, bool(pins)))
     return sorted(fitting, key=lambda estimate: (estimate.seconds, estimate.memory.total))
 
 
@@ -75,33 +72,3 @@ def _grids(job: Job, gpus: int) -> Iterator[tuple[int, int, int, int, int]]:
                 cp = gpus // (dp * tp * pp)
                 if 2 * cp <= job.seq_len and fits(tp, pp, 1):
                     yield from ((tp, pp, dp, cp, ulysses) for ulysses in _divisors(cp) if fits(tp, 1, ulysses))
-
-
-def describe(layout: Layout) -> str:
-    """The choices that make a difference, in words."""
-    cp_mode = f"hybrid {layout.ulysses}" if layout.ulysses_size else layout.cp_mode
-    axes = {"tp": f" {layout.tp_mode}", "cp": f" {cp_mode}", "pp": "", "dp": ""}
-    words = [f"{axis} {getattr(layout, axis)}{mode}" for axis, mode in axes.items() if getattr(layout, axis) > 1]
-    words += [f"ZeRO {layout.zero}", f"micro {layout.micro}"]
-    return ", ".join([*words, "recompute"] if layout.recompute else words)
-
-
-def _no_layout(job: Job, gpus: int, pins: Pins) -> str:
-    reasons = list(misfits(job.shape, tp=pins.get("tp", 1), pp=pins.get("pp", 1), ulysses=pins.get("ulysses_size", 1)))
-    rules = (
-        f"tp x pp x dp x cp must be {gpus}, micro x accumulation x dp must be {job.batch}, pp needs ZeRO 0 or 1, "
-        f"and the model has {job.shape.heads} heads and {job.shape.layers} layers to share out"
-    )
-    pinned = "".join(f", with {CHOICES[name]}={value}" for name, value in pins.items())
-    return f"No layout is valid on {gpus} ranks{pinned}: {'; '.join(reasons) or rules}."
-
-
-def _no_room(layout: Layout, need: Memory, usable: float, has_pins: bool) -> str:
-    parts = ", ".join(f"{name} {units.size(size)}" for name, size in need._asdict().items())
-    states = need.weights + need.gradients + need.optimizer
-    remedy = "more GPUs or more memory" + (", or a shorter sequence" if states < usable else "")
-    return (
-        f"Nothing fits: memory is short by an estimated {units.size(need.total - usable)} a rank. The leanest layout "
-        f"({describe(layout)}) needs {units.size(need.total)} ({parts}), and {units.size(usable)} is usable. "
-        f"It takes {remedy}{', or fewer pinned choices' if has_pins else ''}."
-    )

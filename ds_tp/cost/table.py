@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ds_tp.cost.cluster import Cluster
 from ds_tp.cost.job import Job
-from ds_tp.cost.search import Estimate, describe
+from ds_tp.cost.messages import describe
+from ds_tp.cost.search import Estimate
 from ds_tp.cost.traffic import Traffic, traffic
 from ds_tp.report import units
 from ds_tp.report.tables import markdown

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ds_tp.data.corpus import IGNORED
+from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data.readers import Row
 from ds_tp.data.textfile import SURROGATE
 
@@ -51,7 +51,7 @@ def encode_chat(row: Row, tokenizer: Any | None) -> tuple[np.ndarray, np.ndarray
             if not (turn := _find_turn(text, messages, index, render)):
                 raise row.error(f"cannot tell where the chat template puts message {index + 1}. {_OWN_LABELS}")
             trained |= (turn[0] < ends) & (ends <= turn[1])
-    return tokens, np.where(trained, tokens, IGNORED)
+    return tokens, np.where(trained, tokens, IGNORE_INDEX)
 
 
 def _messages(row: Row) -> list[Message]:

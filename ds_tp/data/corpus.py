@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-IGNORED = -100
+from ds_tp.conventions import IGNORE_INDEX
 
 
 class Span(NamedTuple):
@@ -19,7 +19,7 @@ class Span(NamedTuple):
 
     def has_target(self) -> bool:
         """Whether the loss would count a token. Nothing predicts the first token of a document."""
-        return bool(((self.labels != IGNORED) & (self.position_ids != 0)).any())
+        return bool(((self.labels != IGNORE_INDEX) & (self.position_ids != 0)).any())
 
 
 @dataclass(frozen=True)

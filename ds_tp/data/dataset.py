@@ -8,7 +8,8 @@ from itertools import accumulate
 import numpy as np
 
 from ds_tp.config import DataConfig
-from ds_tp.data.corpus import IGNORED, Corpus, Span
+from ds_tp.conventions import IGNORE_INDEX
+from ds_tp.data.corpus import Corpus, Span
 from ds_tp.errors import UserError
 
 _ROWS_AT_ONCE = 2**14
@@ -42,7 +43,7 @@ class Dataset:
         its own, of token 0 and label -100.
         """
         input_ids, labels, position_ids = np.zeros((3, len(indices), self._seq_len), dtype=np.int64)
-        labels[:] = IGNORED
+        labels[:] = IGNORE_INDEX
         for slot, index in enumerate(indices):
             span = self._span(int(index))
             length = len(span.input_ids)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data.chat import encode_chat
-from ds_tp.data.corpus import IGNORED, Span, start_at_zero
+from ds_tp.data.corpus import Span, start_at_zero
 from ds_tp.data.readers import Row
 from ds_tp.data.text import NoCutError, TextEncoder
 from ds_tp.data.textfile import BLOCK, SURROGATE
@@ -152,7 +153,7 @@ def _given_tokens(row: Row, vocab_size: int) -> Span:
     tokens = _integers(row, "input_ids", vocab_size, "the model's vocabulary")
     span = Span(tokens, tokens, np.arange(len(tokens)))
     if row.fields.get("labels") is not None:
-        span = span._replace(labels=_integers(row, "labels", vocab_size, "the model's vocabulary", IGNORED))
+        span = span._replace(labels=_integers(row, "labels", vocab_size, "the model's vocabulary", IGNORE_INDEX))
     if row.fields.get("position_ids") is not None:
         span = span._replace(position_ids=_integers(row, "position_ids", 2**31, "the positions"))
     if row.fields.get("attention_mask") is not None:

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from ds_tp.comm.meter import naming_failures
 from ds_tp.comm.topology import Topology
+from ds_tp.config import Config
 from ds_tp.engine.traffic import meter_deepspeed
 from ds_tp.environment import Launch, export_launch, read_launch
 from ds_tp.errors import UserError
@@ -45,6 +46,12 @@ class ParallelContext(Topology):
     @property
     def mpu(self) -> "ModelParallelUnit":
         return ModelParallelUnit(self)
+
+
+def context_of(config: Config) -> ParallelContext:
+    """For a resolved config."""
+    layout, timeout = config.parallelism, config.train.timeout_seconds
+    return ParallelContext(layout.tp, layout.pp, layout.dp or 1, layout.cp, timeout_seconds=timeout)
 
 
 def world_size() -> int:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ds_tp.comm import collectives
 from ds_tp.config import ParallelismConfig, resolve_deepspeed
+from ds_tp.config.deepspeed_keys import DEFAULT_BUCKET_ELEMENTS
 from ds_tp.engine.allocate import allocate, allocate_partitioned, matrices_first
 from ds_tp.engine.context import ParallelContext
 from ds_tp.engine.pipeline import staged_module
@@ -26,8 +27,6 @@ from ds_tp.tensor.shard import shard_of
 from ds_tp.tensor.source import TensorSource
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
-
-_DEFAULT_BUCKET_ELEMENTS = 500_000_000  # DeepSpeed's
 
 
 def initialize(
@@ -119,7 +118,7 @@ def _engine_config(settings: Mapping[str, Any], elements: int) -> dict[str, Any]
     # DeepSpeed works out its own batch size, in which it counts cp ranks as data ranks.
     config = {key: value for key, value in settings.items() if key not in ("train_batch_size", "optimizer")}
     # The default bucket is allocated whole, however small the model is.
-    bucket = {"reduce_bucket_size": min(_DEFAULT_BUCKET_ELEMENTS, elements)}
+    bucket = {"reduce_bucket_size": min(DEFAULT_BUCKET_ELEMENTS, elements)}
     return config | {
         "zero_optimization": bucket | settings["zero_optimization"],
         "zero_allow_untested_optimizer": True,

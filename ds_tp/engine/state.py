@@ -12,7 +12,7 @@ from torch import Tensor
 from ds_tp.engine.pipeline import model_of
 from ds_tp.engine.remedies import is_counted_here, unfused_pairs
 from ds_tp.layout.splits import even_split, overlap
-from ds_tp.tensor.shard import Box, shard_of
+from ds_tp.tensor.shard import Box, place_of
 from ds_tp.tensor.source import TensorSource
 
 
@@ -47,9 +47,7 @@ def fragments(engine: Any) -> list[Fragment]:
     masters = dict(unfused_pairs(wrapper)) if isinstance(wrapper, FP16_UnfusedOptimizer) else {}
     found = []
     for name, parameter in model_of(engine).named_parameters():
-        shard = shard_of(parameter)
-        shape = shard.shape if shard else tuple(getattr(parameter, "ds_shape", parameter.shape))
-        box = shard.box if shard else Box.whole(shape)
+        shape, box = place_of(parameter, getattr(parameter, "ds_shape", None))
         if partition := _zero_partition(engine, parameter):
             holder, offset, elements = partition
             unique = elements = overlap(elements, range(box.size))

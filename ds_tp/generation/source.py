@@ -16,7 +16,7 @@ from ds_tp.models.description import description_from, import_plugins, read_desc
 from ds_tp.models.families import ModelDescription
 from ds_tp.models.parallelize import parallelize
 from ds_tp.models.weights import empty_model, first_weights
-from ds_tp.tensor.shard import Box, shard_of
+from ds_tp.tensor.shard import place_of
 from ds_tp.tensor.source import TensorSource
 
 
@@ -33,9 +33,7 @@ class Source(NamedTuple):
         model = parallelize(empty_model(self.description), topology, tp_mode=mode).requires_grad_(False)
         allocate(model, topology.device, dtype)
         for name, parameter in model.named_parameters():
-            shard = shard_of(parameter)
-            shape = shard.shape if shard else tuple(parameter.shape)
-            parameter.copy_(self.weights.read(name, shape, shard.box if shard else Box.whole(shape)).view_as(parameter))
+            parameter.copy_(self.weights.read(name, *place_of(parameter)).view_as(parameter))
         return model.to(topology.device).eval()  # moves the rotary tables
 
 

@@ -5,15 +5,14 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed import ProcessGroup
 
-from ds_tp.comm import collectives
 from ds_tp.config import ParallelismConfig
 from ds_tp.errors import UserError
 from ds_tp.layout.splits import even_split, scaled
 from ds_tp.models.surgery import Transplant
-from ds_tp.tensor.boundaries import splits_sequence
+from ds_tp.tensor.boundaries import all_reduced, splits_sequence
 from ds_tp.tensor.dropout import TensorParallelDropout
 from ds_tp.tensor.embedding import TensorParallelEmbedding
 from ds_tp.tensor.linear import TensorParallelColumnLinear, TensorParallelRowLinear
@@ -52,7 +51,7 @@ def apply_plan(model: nn.Module, plan: Plan, pg: ProcessGroup, layout: Paralleli
     for parameter, kind in kinds.items():
         if kind == "per_head" or (kind == "stream" and splits_sequence(layout.tp_mode)):
             trained = parameter.requires_grad  # a frozen weight needs its hook too, for when it is thawed
-            parameter.requires_grad_().register_hook(partial(_summed, pg))
+            parameter.requires_grad_().register_hook(partial(all_reduced, pg=pg))
             parameter.requires_grad_(trained)
 
 
@@ -66,10 +65,6 @@ def _kind_of(name: str, parameter: nn.Parameter, rules: Mapping[str, _Rule]) -> 
         if not path:
             raise UserError(f"The plan does not place the parameter {name}.")
     return rules[path].kind
-
-
-def _summed(pg: ProcessGroup, grad: Tensor) -> Tensor:
-    return collectives.all_reduce(grad.contiguous().clone(), pg)()
 
 
 def _match(model: nn.Module, plan: Plan) -> dict[str, _Rule]:

@@ -15,9 +15,10 @@ from pathlib import Path
 import psutil
 
 from ds_tp.config import Config
+from ds_tp.conventions import STOP_SIGNALS
 from ds_tp.errors import RunError, UserError
 from ds_tp.processes.failures import FAILURES_VARIABLE, first_cause
-from ds_tp.processes.lifetime import STOP_SIGNALS, signal_when_parent_dies
+from ds_tp.processes.lifetime import signal_when_parent_dies
 from ds_tp.processes.rank import SUPERVISOR_VARIABLE, prefer_cpu_without_gpu
 
 

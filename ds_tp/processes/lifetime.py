@@ -7,7 +7,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+from ds_tp.conventions import STOP_SIGNALS
+
 _PR_SET_PDEATHSIG = 1
 
 

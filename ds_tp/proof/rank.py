@@ -19,24 +19,18 @@ def main() -> None:
 
 
 def _verify(config: Config, steps: int, tolerance: float, report: Path) -> None:
-    from ds_tp.data import sample_indices
-    from ds_tp.engine.context import ParallelContext
+    from ds_tp.engine.context import context_of
     from ds_tp.models.parallelize import parallelize
     from ds_tp.models.weights import empty_model, first_weights
     from ds_tp.proof.check import verify
     from ds_tp.proof.reference import untouched_model
     from ds_tp.run.chatter import chatter_to
-    from ds_tp.run.inputs import open_inputs
+    from ds_tp.run.inputs import open_inputs, step_order
 
     inputs, layout, seed = open_inputs(config), config.parallelism, config.train.seed
-    orders = (
-        sample_indices(step, config.batch_size, len(inputs.dataset), shuffle=config.data.shuffle, seed=seed)
-        for step in range(1, steps + 1)
-    )
+    orders = (step_order(config, inputs.dataset, step) for step in range(1, steps + 1))
     with chatter_to(report.with_suffix(".log")):
-        context = ParallelContext(
-            layout.tp, layout.pp, layout.dp or 1, layout.cp, timeout_seconds=config.train.timeout_seconds
-        )
+        context = context_of(config)
         weights = first_weights(config.model, inputs.description, seed)
         model = parallelize(empty_model(inputs.description), context, layout, seq_len=config.data.seq_len)
         reference = (

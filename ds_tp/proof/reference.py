@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ds_tp.config import ModelConfig
 from ds_tp.context.collator import Samples
+from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.models.families import ModelDescription
-from ds_tp.tensor.loss import IGNORE_INDEX
 from ds_tp.tensor.shard import Box
 from ds_tp.tensor.source import TensorSource
 

@@ -3,8 +3,7 @@
 from ds_tp.report.charts import cost_svg
 from ds_tp.report.comparison import Comparison, compare_runs
 from ds_tp.report.page import write_report
-from ds_tp.report.panels import PANELS, Panel
 from ds_tp.report.run import Run, read_run
 from ds_tp.report.run_log import RunLog
 
-__all__ = ["PANELS", "Comparison", "Panel", "Run", "RunLog", "compare_runs", "cost_svg", "read_run", "write_report"]
+__all__ = ["Comparison", "Run", "RunLog", "compare_runs", "cost_svg", "read_run", "write_report"]

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, tostring
 
+from ds_tp.conventions import AXES
 from ds_tp.report import svg
 from ds_tp.report.labels import label_runs
 from ds_tp.report.panels import ACTIVATIONS, BYTES_BY_AXIS, EXPOSED_BY_AXIS, Panel
-from ds_tp.report.run import AXES, Run
+from ds_tp.report.run import Run
 
 BARS_NOTE = "Bars show one rank in a mean step, without the warm-up step. Exposed time is time that compute waited."
 

@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ds_tp.errors import RunError, UserError
+from ds_tp.errors import UserError
+from ds_tp.outputs import replace_file, writing
 
 METRICS_FILE = "metrics.jsonl"
 CONFIG_FILE = "config.json"
@@ -42,28 +42,6 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 def read_config(run_dir: Path) -> dict[str, Any]:
     return json.loads((run_dir / CONFIG_FILE).read_text(encoding="utf-8"))
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns a failed write, such as on a full disk, into one clear message."""
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}.") from error
-
-
-def replace_file(path: Path, chunks: Iterable[str]) -> None:
-    """Writes `path` so that a kill leaves the old content or the new, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.writelines(chunks)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 class MetricsWriter:

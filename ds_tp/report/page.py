@@ -7,10 +7,10 @@ from xml.etree.ElementTree import tostring
 from jinja2 import Environment, StrictUndefined
 
 from ds_tp.errors import UserError
+from ds_tp.outputs import replace_file
 from ds_tp.report import svg
 from ds_tp.report.charts import BARS_NOTE, draw
 from ds_tp.report.comparison import Comparison
-from ds_tp.report.files import replace_file
 from ds_tp.report.labels import label_runs
 from ds_tp.report.panels import SECTIONS
 from ds_tp.report.run import Run, layout

@@ -13,7 +13,6 @@ class Panel:
     pattern: str  # a metric's key, or a regular expression whose groups name a bar
     unit: Callable[[float], str]
     curve: bool = False  # the report draws it over the steps, not as bars of its mean
-    optional: bool = False  # only some runs log it
 
     @property
     def is_family(self) -> bool:
@@ -36,18 +35,17 @@ SECTIONS = {
     "Training": (
         Panel("Loss", "loss", units.number, curve=True),
         Panel("Tokens a second", "tokens_per_second", units.count, curve=True),
-        Panel("Evaluation loss", "eval/loss", units.number, curve=True, optional=True),
-        Panel("Model FLOPs utilisation", "mfu", units.percent, curve=True, optional=True),
+        Panel("Evaluation loss", "eval/loss", units.number, curve=True),
+        Panel("Model FLOPs utilisation", "mfu", units.percent, curve=True),
     ),
     "Communication": (
         BYTES_BY_AXIS,
         EXPOSED_BY_AXIS,
-        Panel("Bytes sent by operation", r"comm/(\w+)/(\w+)/\w+/bytes", units.size, optional=True),
-        Panel("Exposed time by operation", r"comm/(\w+)/(\w+)/\w+/exposed_seconds", units.seconds, optional=True),
+        Panel("Bytes sent by operation", r"comm/(\w+)/(\w+)/\w+/bytes", units.size),
+        Panel("Exposed time by operation", r"comm/(\w+)/(\w+)/\w+/exposed_seconds", units.seconds),
         Panel("Calls by axis", r"comm/(\w+)/calls", units.number),
         Panel("Bandwidth by axis", r"comm/(\w+)/bytes_per_second", units.rate),
-        Panel("Pipeline bubble", "pipeline/bubble", units.percent, optional=True),
+        Panel("Pipeline bubble", "pipeline/bubble", units.percent),
     ),
     "Memory": (ACTIVATIONS, Panel("Peak memory", "memory/peak_bytes", units.size)),
 }
-PANELS = tuple(panel for panels in SECTIONS.values() for panel in panels)

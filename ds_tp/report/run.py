@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ds_tp.conventions import AXES
 from ds_tp.errors import UserError
 from ds_tp.report.files import CONFIG_FILE, METRICS_FILE, Row, read_config, read_rows
-
-AXES = ("tp", "cp", "dp", "pp")
 
 
 def layout(parallelism: Mapping[str, Any]) -> str:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Self, TextIO
 
 from ds_tp.config import Config
+from ds_tp.outputs import replace_file
 from ds_tp.report import units
-from ds_tp.report.files import CONFIG_FILE, METRICS_FILE, WANDB_DIR, MetricsWriter, Row, read_rows, replace_file
+from ds_tp.report.files import CONFIG_FILE, METRICS_FILE, WANDB_DIR, MetricsWriter, Row, read_rows
 from ds_tp.report.run import Run, layout
 from ds_tp.report.tables import axis_costs, markdown
 from ds_tp.report.terminal import Terminal

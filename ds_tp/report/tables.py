@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from ds_tp.conventions import AXES
 from ds_tp.report import units
 from ds_tp.report.labels import label_runs
-from ds_tp.report.run import AXES, Run
+from ds_tp.report.run import Run
 
 Table = Sequence[Sequence[str]]  # the header, then the rows
 

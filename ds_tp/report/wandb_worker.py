@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
+from ds_tp.conventions import STOP_SIGNALS
 from ds_tp.report.files import METRICS_FILE, Row, decode_row
 from ds_tp.report.wandb_mirror import kill_descendants
 
@@ -61,7 +62,7 @@ def _abandon(*_: object) -> NoReturn:
 
 def main(run_dir: str, run_id: str, first_step: str, patience: str) -> None:
     # The trainer answers these by finishing its step, which we must live to log.
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+    for stop in (*STOP_SIGNALS, signal.SIGHUP):
         signal.signal(stop, signal.SIG_IGN)
     signal.signal(signal.SIGALRM, _abandon)
     say = partial(print, file=os.fdopen(os.dup(1), "w", encoding="utf-8"), flush=True)

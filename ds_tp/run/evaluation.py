@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ds_tp.comm import collectives
+from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data import Dataset
 from ds_tp.engine.steps import token_logprobs
-from ds_tp.tensor.loss import IGNORE_INDEX
 
 
 def evaluate(engine: Any, dataset: Dataset, limit: int | None) -> dict[str, float]:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ds_tp.config import Config
-from ds_tp.data import Dataset, open_dataset
+from ds_tp.data import Dataset, open_dataset, sample_indices
 from ds_tp.layout.fit import check_fit
 from ds_tp.layout.shape import ModelShape
 from ds_tp.models.description import read_description, read_generation_settings, shape_of
@@ -38,6 +40,11 @@ def open_inputs(config: Config) -> Inputs:
             f"max_position_embeddings of {description.max_position_embeddings}."
         )
     return Inputs(description, shape, training, held_out, notices)
+
+
+def step_order(config: Config, dataset: Dataset, step: int) -> np.ndarray:
+    """The indices of a step's samples, for all dp ranks."""
+    return sample_indices(step, config.batch_size, len(dataset), shuffle=config.data.shuffle, seed=config.train.seed)
 
 
 def tokenizer_name(config: Config) -> str | None:

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ds_tp.comm.meter import AXES, OPERATIONS, PHASES, Cost, Key, naming_failures
+from ds_tp.comm.meter import OPERATIONS, PHASES, Cost, Key, naming_failures
+from ds_tp.conventions import AXES
 
 _KEYS = {Key(*key): row for row, key in enumerate(product(AXES, OPERATIONS, PHASES))}
 _FIELDS = [field.name for field in fields(Cost)]

@@ -9,8 +9,14 @@ from ds_tp.run.inputs import open_inputs, provenance
 from ds_tp.run.resume import check_resume
 
 
-def preflight(config: Config) -> None:
+def preflight(*configs: Config) -> None:
     """Also downloads the model and tokenises the data, once, while no rank is waiting."""
+    for folder in [_checked_folder(config) for config in configs]:  # none is made unless all pass
+        folder.claim()
+        folder.release()
+
+
+def _checked_folder(config: Config) -> RunFolder:
     folder = RunFolder(config)
     resumes = folder.resume_candidates()
     inputs = open_inputs(config)
@@ -18,5 +24,4 @@ def preflight(config: Config) -> None:
         check_resume(newest_whole(resumes, read_manifest), provenance(config, inputs), say=lambda _: None)
     else:
         first_weights(config.model, inputs.description, config.train.seed)
-    folder.claim()
-    folder.release()
+    return folder

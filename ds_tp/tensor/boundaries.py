@@ -22,7 +22,8 @@ def _identity(tensor: Tensor, pg: ProcessGroup) -> Tensor:
     return tensor
 
 
-def _all_reduce(tensor: Tensor, pg: ProcessGroup) -> Tensor:
+def all_reduced(tensor: Tensor, pg: ProcessGroup) -> Tensor:
+    """The sum over the group, in a new tensor."""
     return collectives.all_reduce(tensor.clone(memory_format=torch.contiguous_format), pg)()
 
 
@@ -66,7 +67,7 @@ def enter_parallel(
     """The whole sequence, for ranks that each compute a different part of the result from it."""
     if splits_sequence(mode):
         return _cross(stream, pg, _all_gather, _reduce_scatter, sequence_dim)
-    return _cross(stream, pg, _identity, _all_reduce)
+    return _cross(stream, pg, _identity, all_reduced)
 
 
 def leave_parallel(
@@ -75,7 +76,7 @@ def leave_parallel(
     """The sum of the ranks' partial results, as the stream."""
     if splits_sequence(mode):
         return _cross(partial, pg, _reduce_scatter, _all_gather, sequence_dim)
-    return _cross(partial, pg, _all_reduce, _identity)
+    return _cross(partial, pg, all_reduced, _identity)
 
 
 def split_sequence(whole: Tensor, pg: ProcessGroup, sequence_dim: int = 0) -> Tensor:

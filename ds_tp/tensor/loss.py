@@ -9,10 +9,9 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from ds_tp.comm import collectives
+from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.layout.splits import even_split
 from ds_tp.tensor.embedding import locate
-
-IGNORE_INDEX = -100
 
 
 class Scores(NamedTuple):

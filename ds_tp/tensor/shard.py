@@ -5,7 +5,7 @@ tensor as a matrix, `[shape[0], everything else]`, and every part of it as a box
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -87,6 +87,14 @@ class Shard:
 def shard_of(parameter: Tensor) -> Shard | None:
     """None for a parameter that every tp rank holds whole."""
     return getattr(parameter, "ds_tp_shard", None)
+
+
+def place_of(parameter: Tensor, own_shape: Sequence[int] | None = None) -> tuple[tuple[int, ...], Box]:
+    """The whole parameter's shape, and this tp rank's part. `own_shape` is for one whose data ZeRO-3 has taken away."""
+    if shard := shard_of(parameter):
+        return shard.shape, shard.box
+    shape = tuple(parameter.shape if own_shape is None else own_shape)
+    return shape, Box.whole(shape)
 
 
 class ShardedModule(nn.Module):

@@ -1,5 +1,5 @@
 from ds_tp import Config
-from ds_tp.cost.job import Job
+from ds_tp.cost.job import Job, Layout
 from ds_tp.cost.sizes import read_shape
 
 LLAMA_70B = {
@@ -31,3 +31,10 @@ def config_for(fields, seq_len, batch, **parallelism):
 
 def job_of(config):
     return Job.of(config, read_shape(config.model))
+
+
+def layout_of(config):
+    config = config.resolved()
+    own = config.parallelism
+    split = own.tp, own.pp, own.dp, own.cp, own.tp_mode, own.ulysses_degree
+    return Layout(*split, config.zero_stage, config.micro_batch_size, config.accumulation_steps, own.recompute_layer)

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import ds_tp
-from ds_tp.cost.job import Layout
 from ds_tp.cost.memory import stage_memories
 from ds_tp.cost.traffic import traffic
-from tests.cost.helpers import job_of
+from tests.cost.helpers import job_of, layout_of
 from tests.ranks import run_ranks
 from tests.tiny import SHAPE
 
@@ -82,7 +81,7 @@ def runs(tmp_path_factory):
     for world in (2, 4):
         alike = {name: config for name, config in configs.items() if config.parallelism.world_size == world}
         rows |= run_ranks(world, _steady_rows, alike)[0]
-    return {name: (job_of(config), Layout.of(config), rows[name]) for name, config in configs.items()}
+    return {name: (job_of(config), layout_of(config), rows[name]) for name, config in configs.items()}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,12 +9,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ds_tp
 from ds_tp.comm.topology import Topology
-from ds_tp.cost.job import Layout
 from ds_tp.cost.memory import memory
 from ds_tp.cost.traffic import traffic
 from ds_tp.models.stage import Prediction, Task, stage_of
 from ds_tp.run.activations import ActivationMeter
-from tests.cost.helpers import LLAMA_70B, config_for, job_of
+from tests.cost.helpers import LLAMA_70B, config_for, job_of, layout_of
 from tests.ranks import run_ranks
 
 
@@ -34,7 +33,7 @@ def test_one_rank_of_70b_on_1024():
     modes = {"tp_mode": "reduce_scatter", "cp_mode": "hybrid", "ulysses_size": 2}
     config = config_for(LLAMA_70B, 32768, 16, tp=16, cp=4, dp=16, **modes)
     ((sent, activations, weights),) = run_ranks(1, _one_micro_batch, config)
-    job, layout = job_of(config), Layout.of(config)
+    job, layout = job_of(config), layout_of(config)
     optimizer_scalars = 2 * 15 / 16 * 5  # no optimizer ran, so nothing summed its norm and overflow flag
     assert traffic(job, layout)[:2] == (sent["tp"] + optimizer_scalars, sent["cp"])
     assert memory(job, layout).activations == pytest.approx(activations, rel=0.1)

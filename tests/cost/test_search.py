@@ -3,10 +3,9 @@ import pytest
 from ds_tp import UserError
 from ds_tp.cost.calibrate import calibrate
 from ds_tp.cost.cluster import PRESETS, Link, read_cluster
-from ds_tp.cost.job import Layout
 from ds_tp.cost.search import plan
 from ds_tp.layout.fit import check_fit
-from tests.cost.helpers import LLAMA_70B, config_for, job_of
+from tests.cost.helpers import LLAMA_70B, config_for, job_of, layout_of
 from tests.ranks import run_ranks
 
 H100 = PRESETS["h100"]
@@ -20,7 +19,7 @@ def test_listed_layouts_are_valid_configs_that_fit_in_order():
     for layout, need, _ in estimates[:: len(estimates) // 20]:
         config = layout.applied_to(CONFIG).resolved(48)
         check_fit(JOB.shape, config.parallelism)
-        assert (Layout.of(config), config.batch_size) == (layout, 128)
+        assert (layout_of(config), config.batch_size) == (layout, 128)
         assert need.total < H100.memory
 
 

@@ -5,6 +5,9 @@ from pathlib import Path
 
 from ds_tp.config import Config
 from ds_tp.report import Run, RunLog, read_run
+from ds_tp.report.panels import SECTIONS
+
+PANELS = [panel for panels in SECTIONS.values() for panel in panels]
 
 
 def make_config(output_dir: Path, *, steps=4, wandb=None, **parallelism) -> Config:

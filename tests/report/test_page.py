@@ -7,9 +7,9 @@ import pytest
 
 from ds_tp.cli import report
 from ds_tp.errors import UserError
-from ds_tp.report import PANELS, compare_runs, cost_svg, read_run, write_report
+from ds_tp.report import compare_runs, cost_svg, read_run, write_report
 from ds_tp.report.charts import draw
-from tests.report.samples import make_row, make_run
+from tests.report.samples import PANELS, make_row, make_run
 
 
 @pytest.fixture
@@ -27,7 +27,8 @@ def test_the_command_writes_a_self_contained_page(runs, tmp_path, monkeypatch):
     report.add_arguments(parser)
     assert report.run(parser.parse_args(["a", "b"])) == 0
     html = (tmp_path / "report.html").read_text()
-    assert {panel.title for panel in PANELS if not panel.optional} <= set(re.findall('aria-label="(.*?)"', html))
+    undrawn = {panel.title for panel in PANELS} - set(re.findall('aria-label="(.*?)"', html))
+    assert undrawn == {"Evaluation loss", "Model FLOPs utilisation", "Pipeline bubble"}
     assert "Pipeline bubble" not in html
     assert not re.search(r"<script|<link|src=|url\(|https?:", html)
 
