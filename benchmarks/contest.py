@@ -26,9 +26,7 @@ OURS = {
     "ds_tp all_reduce": {"tp": 2},
     "ds_tp ring": {"cp": 2},
 }
-# What our trainer asks of glibc by itself.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
-TUNED = " + allocator"
+TUNED = " + tuning"  # a peer with the allocator and thread settings that our trainer makes for itself on a CPU
 LINK_BITS = 400e6
 WARM_UP_STEPS = 2
 
@@ -52,9 +50,9 @@ class Team:
 
     def __init__(self, stack, name, workload, folder, hosts):
         self._log = folder / f"{name}.log"
-        arguments = json.dumps([name.removesuffix(TUNED), workload, str(folder), OURS.get(name)])
+        arguments = json.dumps([name.removesuffix(TUNED), workload, str(folder), OURS.get(name), TUNED in name])
         shared = {"WORLD_SIZE": "2", "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
-        shared |= {"MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1"} | (ALLOCATOR if TUNED in name else {})
+        shared |= {"MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1"}
         self._ranks = []
         for rank in range(2):
             command = [sys.executable, "-m", "benchmarks.contestant", arguments]
@@ -145,7 +143,7 @@ def main():
             print("\nslow-link is left out: it needs CPU ranks, root and iproute2.")
             continue
         names = [name for name in OURS if event == "long" or "tp" in OURS[name]] + list(PEERS)
-        names += [name + TUNED for name in PEERS if event == "wide" and not on_gpus]
+        names += [name + TUNED for name in PEERS if not on_gpus]
         hold(event, [EVENTS[event].ours, *args.only] if args.only else names, args.rounds)
 
 

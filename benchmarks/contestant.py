@@ -19,6 +19,7 @@ from benchmarks import memory
 from benchmarks.peers import PEERS
 from benchmarks.workloads import WORKLOADS
 from ds_tp import Trainer
+from ds_tp.run.host import tune_for_cpu
 
 
 def ours(name, workload, folder, layout):
@@ -43,13 +44,15 @@ def peer(name, workload, folder):
 
 
 def main():
-    name, workload, folder, layout = json.loads(sys.argv[1])
+    name, workload, folder, layout, is_tuned = json.loads(sys.argv[1])
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     torch.compile(abs)  # DeepSpeed's ZeRO loads the compiler; count that among everybody's imports
     after_imports = 0 if torch.cuda.is_available() else memory.peak_bytes()
     arguments = name, WORKLOADS[workload], Path(folder)
     step = ours(*arguments, layout) if layout else peer(*arguments)
+    if is_tuned:
+        tune_for_cpu()
     for command in sys.stdin:
         dist.barrier()
         start = time.perf_counter()
