@@ -60,6 +60,14 @@ def test_each_weight_gradient_is_taken_while_a_collective_travels(switches, expe
     assert run_ranks(2, _hiding_places, switches)[0] == dict(zip(WEIGHTS.values(), expected, strict=True))
 
 
+def assert_same_gradients(model, reference):
+    for name, parameter in model.named_parameters():
+        expected, shard = reference.get_parameter(name).grad, shard_of(parameter)
+        if expected is None and parameter.requires_grad and parameter.grad is not None:
+            expected = torch.zeros(shard.shape if shard else parameter.shape)  # norms share one bucket
+        assert_close(parameter.grad, shard.take(expected) if shard and expected is not None else expected)
+
+
 def _partly_frozen():
     context, samples = context_for({"tp": 2}), random_samples(2, 12)
     choices = ([], ["gate_proj"], ["down_proj", "q_proj"], ["_proj"], ["embed"], ["model."], ["lm_head", "layers.1"])
@@ -72,10 +80,41 @@ def _partly_frozen():
             loss = either(**samples).loss
             loss.backward(retain_graph=True)
             loss.backward()
-        for name, parameter in model.named_parameters():
-            expected, shard = reference.get_parameter(name).grad, shard_of(parameter)
-            assert_close(parameter.grad, shard.take(expected) if shard and expected is not None else expected)
+        assert_same_gradients(model, reference)
 
 
 def test_gradients_are_whole_with_frozen_weights_and_in_a_second_backward():
     run_ranks(2, _partly_frozen)
+
+
+def _after_a_partial_backward():
+    context, samples = context_for({"tp": 2}), random_samples(2, 12)
+    for mode, is_whole in itertools.product(MODES, (True, False)):
+        reference = tiny_model(num_hidden_layers=1)
+        model = ds_tp.parallelize(copy.deepcopy(reference), context, tp_mode=mode)
+        for either in (reference, model):
+            attended = []
+            either.model.layers[0].self_attn.o_proj.register_forward_hook(
+                lambda _, __, output, keep=attended.append: keep(output)
+            )
+            loss = either(**samples).loss
+            torch.autograd.grad(loss, attended, retain_graph=True)
+            (3 * loss if is_whole else attended[0].sum()).backward()
+        assert_same_gradients(model, reference)
+
+
+def test_a_backward_that_stops_inside_a_layer_leaves_nothing_for_the_next():
+    run_ranks(2, _after_a_partial_backward)
+
+
+def _phases_of_training_the_head_alone():
+    context = context_for({"tp": 2})
+    model = ds_tp.parallelize(tiny_model(), context)
+    model.model.requires_grad_(False)
+    with ds_tp.Meter(context.device) as meter:
+        model(**random_samples(2, 12)).loss.backward()
+    return {key.phase for key in meter.costs}
+
+
+def test_a_frozen_body_is_sent_no_gradient():
+    assert run_ranks(2, _phases_of_training_the_head_alone)[0] == {"forward"}

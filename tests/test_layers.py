@@ -136,7 +136,8 @@ def _head_on_rows():
         adopt(head, weight=weight)
         given = own(x.detach(), pg, 1).clone().requires_grad_()
         with ActivationMeter() as saved:
-            actual = head(given, labels, reduction)
+            actual = head(given, buffer := labels.T.contiguous().T, reduction)
+        buffer.zero_()
         actual.backward(upstream)
         assert_close(actual, expected)
         assert_close(given.grad, own(x.grad, pg, 1))

@@ -74,6 +74,15 @@ def test_autograd_tells_when_it_is_running():
     assert torch._C._current_graph_task_id() == -1 != seen[0]
 
 
+def test_autograd_runs_a_queued_callback_when_the_pass_ends():
+    seen, leaf = [], torch.ones((), requires_grad=True)
+    result = 2 * leaf
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    result.register_hook(lambda _: queue(lambda: seen.append(leaf.grad)))
+    result.backward()
+    assert seen == [2]
+
+
 def _with_deepspeed_s_own_clip(*arguments):
     def remedies(engine, _):
         parameters = list(engine.module.parameters())

@@ -46,7 +46,7 @@ def wait_for(works: Sequence[Work]) -> None:
 
 
 class HostClock:
-    """For gloo, whose sends cannot be polled: a thread waits on them, so that hidden ones get their true end."""
+    """For gloo, whose sends cannot be polled: a thread waits on them, so that the end of a hidden one is seen."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[tuple[Sequence[Work], _Outcome] | None] = queue.SimpleQueue()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 
 Gradients = Callable[[], Sequence[Tensor]]
 
@@ -19,8 +20,17 @@ class _Backlog:
 
     def work_off(self) -> None:
         while self.waiting:
-            slots, gradients = self.waiting.pop()
+            slots, gradients = self.waiting.pop(0)
             self.taken.update(zip(slots, gradients(), strict=True))
+
+    def add(self, slots: Sequence[int], gradients: Gradients) -> None:
+        self.waiting.append((slots, gradients))
+        Variable._execution_engine.queue_callback(self._end_pass)
+
+    def _end_pass(self) -> None:
+        """A backward pass that stops inside the block must leave the next one no gradient, and no gather under way."""
+        self.work_off()
+        self.taken.clear()
 
 
 _open: ContextVar[_Backlog | None] = ContextVar("backlog", default=None)
@@ -41,7 +51,7 @@ class Claim(NamedTuple):
         """What the layer's backward returns for its weights."""
         if not (self.backlog and self.slots):
             return gradients()
-        self.backlog.waiting.append((self.slots, gradients))
+        self.backlog.add(self.slots, gradients)
         return [None] * len(self.slots)
 
 

@@ -5,8 +5,8 @@ the chunk after, and the reduction of its gradient behind the weight's gradient.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,13 @@ from ds_tp.tensor.overlap import TensorAxis
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """In fp32 at least: a bf16 running sum would drop the later terms' low bits."""
+    if total is None:
+        return (left @ right).to(torch.promote_types(left.dtype, torch.float32))
+    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
 
 
 class _Chunk(NamedTuple):
@@ -52,26 +59,25 @@ class ChunkedLoss:
         return self._joined([chunk.scores().losses for chunk in self._chunks(stream, weight)])
 
     def losses_and_grads(
-        self, stream: Tensor, weight: Tensor, losses_grad: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        losses, stream_grad, weight_grad = [], torch.empty_like(stream), None
+        self, stream: Tensor, weight: Tensor, losses_grad: Tensor | None, wanted: Sequence[bool]
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """`wanted` says whether the stream and the weight need their gradients."""
+        losses, weight_grad = [], None
+        stream_grad = torch.empty_like(stream) if wanted[0] else None
         for rows, hidden, targets, scores, slope in self._chunks(stream, weight):
             loss, softmax, share = scores()
             grad = targets.logits_grad(softmax, share, 1.0 if losses_grad is None else self._taken(losses_grad, rows))
             grad = (grad if slope is None else grad.mul_(slope)).to(weight.dtype)
             losses.append(loss)
-            with phase("backward"):
-                reduced = self.axis.reduce(grad @ weight)
-            if weight_grad is None:
-                weight_grad = (grad.T @ hidden).to(loss.dtype)
-            elif weight_grad.dtype == weight.dtype:
-                weight_grad.addmm_(grad.T, hidden)
-            else:  # a bf16 running sum would drop the later chunks' low bits
-                weight_grad += grad.T @ hidden
-            stream_grad[rows] = reduced()
-            del scores, softmax, grad, slope, reduced  # before the next chunk's are made
-        assert weight_grad is not None
-        return self._joined(losses), stream_grad, weight_grad.to(weight.dtype)
+            if stream_grad is not None:
+                with phase("backward"):
+                    reduced = self.axis.reduce(grad @ weight)
+            if wanted[1]:
+                weight_grad = _add_product(weight_grad, grad.T, hidden)
+            if stream_grad is not None:
+                stream_grad[rows] = reduced()
+            del scores, softmax, grad, slope  # before the next chunk's are made
+        return self._joined(losses), stream_grad, None if weight_grad is None else weight_grad.to(weight.dtype)
 
     def _chunks(self, stream: Tensor, weight: Tensor) -> Iterator[_Chunk]:
         axis = self.axis
@@ -102,25 +108,24 @@ class ChunkedLoss:
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: ChunkedLoss, stream: Tensor, weight: Tensor) -> Tensor:
-        losses, *grads = loss.losses_and_grads(stream, weight, None)
+        losses, *grads = loss.losses_and_grads(stream, weight, None, ctx.needs_input_grad[1:])
         ctx.save_for_backward(*grads)
         return losses.sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        stream_grad, weight_grad = ctx.saved_tensors
-        return None, stream_grad * grad, weight_grad * grad
+        return None, *(None if saved is None else saved * grad for saved in ctx.saved_tensors)
 
 
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: ChunkedLoss, stream: Tensor, weight: Tensor) -> Tensor:
-        ctx.loss = loss
+        ctx.loss = replace(loss, labels=loss.labels.clone())  # the caller may fill its buffer again
         ctx.save_for_backward(stream, weight)
         return loss.losses(stream, weight)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.loss.losses_and_grads(*ctx.saved_tensors, grad)[1:]
+        return None, *ctx.loss.losses_and_grads(*ctx.saved_tensors, grad, ctx.needs_input_grad[1:])[1:]
