@@ -29,7 +29,7 @@ WARM_UP_STEPS = 2  # ZeRO-3 traces the first
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    sizes = {"hidden": 384, "layers": 3, "vocab": 2048, "seq-len": 512, "batch-size": 4, "rounds": 3}
+    sizes = {"hidden": 384, "layers": 3, "vocab": 2048, "seq-len": 512, "batch-size": 4, "rounds": 15}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     parser.add_argument("--scale", type=float, default=1, help="below 1, calibrate on smaller tensors")

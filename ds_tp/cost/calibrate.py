@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from ds_tp.comm import collectives
 from ds_tp.comm.collectives import Parcel
 from ds_tp.comm.control import on_every_rank, on_first_rank
+from ds_tp.comm.meter import Meter
 from ds_tp.comm.timing import Wait
 from ds_tp.context.attention import context_parallel_attention
 from ds_tp.context.split import SequenceSplit
@@ -24,7 +25,7 @@ from ds_tp.errors import UserError
 from ds_tp.processes.rank import prefer_cpu_without_gpu, run_rank
 from ds_tp.run.host import tune_for_cpu
 
-_ROUNDS = 7
+_ROUNDS = 15
 _CHAIN = 100  # operations or messages in a row, where one is too short to time
 
 
@@ -40,15 +41,24 @@ class _Probe:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
 
     def seconds(self, work: Callable[[], object]) -> float:
-        """The median round of the slowest rank, which every rank gets. The first round warms up."""
-        rounds = []
-        for _ in range(1 + _ROUNDS):
-            dist.barrier()
-            start = time.perf_counter()
-            work()
-            torch.get_device_module(self.device).synchronize()
-            rounds.append(time.perf_counter() - start)
-        return max(on_every_rank("Calibrating", lambda: statistics.median(rounds[1:])))
+        return self.in_turn(work)[0]
+
+    def in_turn(self, *works: Callable[[], object]) -> list[float]:
+        """Each work's median round on the slowest rank. They alternate, so that drift in speed hits all alike."""
+        rounds: list[list[float]] = [[] for _ in works]
+        for _ in range(1 + _ROUNDS):  # the first warms up
+            for work, times in zip(works, rounds, strict=True):
+                dist.barrier()
+                start = time.perf_counter()
+                work()
+                torch.get_device_module(self.device).synchronize()
+                times.append(time.perf_counter() - start)
+        ranks = on_every_rank("Calibrating", lambda: [statistics.median(times[1:]) for times in rounds])
+        return [max(medians) for medians in zip(*ranks, strict=True)]
+
+    def piece(self) -> None:
+        """A matmul about as long as those between a layer's collectives."""
+        torch.mm(self.square[: self.side // 4], self.square)
 
     def matmul(self) -> float:
         square = self.square
@@ -75,29 +85,37 @@ class _Probe:
 
         return self.seconds(chain) / (2 * _CHAIN)
 
+    def latency(self, exchange: Callable[[], object]) -> float:
+        """What a small message costs between matmuls, as in a layer: it also waits for the rank that runs late."""
+        with Meter(self.device) as meter:
+            for _ in range(_CHAIN):
+                self.piece()
+                exchange()
+        waited = sum(cost.exposed_seconds for cost in meter.costs.values())
+        return statistics.mean(on_every_rank("Calibrating", lambda: waited)) / _CHAIN
+
     def link(self, pg: ProcessGroup) -> Link:
-        def shift(tensor: torch.Tensor) -> Wait:
+        def shift(tensor: torch.Tensor, overlap: bool = True) -> Wait:
             outgoing = Parcel(tensor, (pg.rank() + 1) % pg.size())
             incoming = Parcel(torch.empty_like(tensor), (pg.rank() - 1) % pg.size())
-            return collectives.exchange("send_recv", [outgoing], [incoming], pg, overlap=True)
+            return collectives.exchange("send_recv", [outgoing], [incoming], pg, overlap=overlap)
 
         small, large = self.random(1), self.square.new_zeros(2, *self.square.shape)
-        latency = self.seconds(lambda: [shift(small)() for _ in range(_CHAIN)]) / _CHAIN
-        sending = self.seconds(lambda: shift(large)())
-        summing = self.seconds(lambda: collectives.all_reduce(large, pg)())
         # About as much compute as the transfer takes, so that the difference stands out of the noise.
-        repeats = max(1, round(sending / self.seconds(lambda: self.square @ self.square)))
+        repeats = max(1, round(self.seconds(lambda: shift(large)()) / self.seconds(self.piece)))
 
         def compute(wait: Wait = lambda: None) -> None:
             for _ in range(repeats):
-                torch.mm(self.square, self.square)
+                self.piece()
             wait()
 
-        computing = self.seconds(compute)
-        hidden = (sending + computing - self.seconds(lambda: compute(shift(large)))) / min(sending, computing)
+        sending, summing, computing, both = self.in_turn(
+            lambda: shift(large)(), lambda: collectives.all_reduce(large, pg)(), compute, lambda: compute(shift(large))
+        )
+        hidden = (sending + computing - both) / min(sending, computing)
         return Link(
             bandwidth=large.nbytes / sending,
-            latency=latency,
+            latency=self.latency(lambda: shift(small, overlap=False)),
             all_reduce_efficiency=2 * (pg.size() - 1) / pg.size() * sending / summing,
             overlap=min(1, max(0, hidden)),
         )
