@@ -48,12 +48,13 @@ test-install: $(DEV)
 bench: $(DEV)
 	$(BIN)/python -m benchmarks.contest
 
-# the meter against the kernel's counters (needs root), its overhead, and memory's scaling
+# the meter against the kernel's counters (needs root), its overhead, memory's scaling, checkpoints and the planner
 bench-costs: $(DEV)
 	$(BIN)/python -m benchmarks.wire
 	$(BIN)/python -m benchmarks.meter_overhead
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.checkpoint
+	$(BIN)/python -m benchmarks.plan_speed
 
 $(INSTALLED): setup.cfg constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -35,22 +35,32 @@ def plan(job: Job, cluster: Cluster, gpus: int, pins: Pins | None = None) -> lis
             f"{gpus} ranks need several nodes of {cluster.gpus_per_node}, and the link between nodes is not known. "
             "Calibrate on two nodes, or give --bandwidth-between."
         )
-    usable, needs = USABLE_MEMORY * cluster.memory, {}
-    for layout in _layouts(job, gpus, pins):
-        needs[layout] = memory(job, layout)
-        if needs[layout].total > usable and "recompute" not in pins:  # it only costs time where memory is enough
-            leaner = layout._replace(recompute=True)
-            needs[leaner] = memory(job, leaner)
+    usable = USABLE_MEMORY * cluster.memory
+    needs = [need for series in _series(job, gpus, pins) for need in _until_full(job, series, usable, pins)]
     if not needs:
         raise UserError(no_layout(job, gpus, pins))
     timer = StepTimer(job, cluster, gpus)
-    fitting = [Estimate(layout, need, timer.seconds(layout)) for layout, need in needs.items() if need.total <= usable]
+    fitting = [Estimate(layout, need, timer.seconds(layout)) for layout, need in needs if need.total <= usable]
     if not fitting:
-        raise UserError(no_room(*min(needs.items(), key=lambda item: item[1].total), usable, bool(pins)))
+        raise UserError(no_room(*min(needs, key=lambda item: item[1].total), usable, bool(pins)))
     return sorted(fitting, key=lambda estimate: (estimate.seconds, estimate.memory.total))
 
 
-def _layouts(job: Job, gpus: int, pins: Pins) -> Iterator[Layout]:
+def _until_full(job: Job, series: list[Layout], usable: float, pins: Pins) -> Iterator[tuple[Layout, Memory]]:
+    """Memory only grows with the micro batch, so the first layout that cannot be made to fit is the last."""
+    for layout in series:
+        need = memory(job, layout)
+        yield layout, need
+        if need.total > usable and "recompute" not in pins:  # it only costs time where memory is enough
+            leaner = layout._replace(recompute=True)
+            need = memory(job, leaner)
+            yield leaner, need
+        if need.total > usable:
+            return
+
+
+def _series(job: Job, gpus: int, pins: Pins) -> Iterator[list[Layout]]:
+    """Layouts that differ only in the micro batch, smallest first."""
     recompute = pins.get("recompute", False)
     for tp, pp, dp, cp, ulysses in _grids(job, gpus):
         # A mode makes no difference on an axis of one rank.
@@ -58,10 +68,12 @@ def _layouts(job: Job, gpus: int, pins: Pins) -> Iterator[Layout]:
         lowest = int(job.gradient_bytes != job.element_bytes)  # fp32 accumulation needs ZeRO
         stages = range(lowest, 2 if pp > 1 else 4 if dp * cp > 1 or "zero" in pins else lowest + 1)
         checked = [pin for pin in pins.items() if cp > 1 or pin[0] not in ("cp_mode", "ulysses_size")]
-        for mode, zero, micro in product(modes, stages, _divisors(job.batch // dp)):
-            layout = Layout(tp, pp, dp, cp, mode, ulysses, zero, micro, job.batch // dp // micro, recompute)
-            if not checked or all(getattr(layout, name) == value for name, value in checked):
-                yield layout
+        batches = [(micro, job.batch // dp // micro) for micro in _divisors(job.batch // dp)]
+        for mode, zero in product(modes, stages):
+            series = [Layout(tp, pp, dp, cp, mode, ulysses, zero, *batch, recompute) for batch in batches]
+            for name, value in checked:
+                series = [layout for layout in series if getattr(layout, name) == value]
+            yield series
 
 
 def _grids(job: Job, gpus: int) -> Iterator[tuple[int, int, int, int, int]]:

@@ -42,22 +42,25 @@ class StepTimer:
         self._flops = cluster.flops[job.dtype]
         self._head_flops = job.shape.attention_flops(job.seq_len) / job.shape.heads
         self._route = cache(lambda ranks, stride: Route.among(cluster, gpus, ranks, stride))
-        self._micro_batch = cache(self._time_micro_batch)
+        self._micro_batch, self._update = cache(self._time_micro_batch), cache(self._time_update)
 
     def seconds(self, layout: Layout) -> float:
         """The first micro-batch passes through every stage; the others follow at the pace of the slowest."""
-        # With the fields that a micro-batch does not depend on blanked, many layouts share one result.
-        part = self._micro_batch(layout._replace(pp=1, dp=1, zero=0, accumulation=1))
-        handover = self._route(layout.pp, layout.tp * layout.data_ranks).send(part.stream_bytes)
-        first = 2 * (layout.pp - 1) * handover
+        # With the fields that a result does not depend on blanked, many layouts share it.
+        tp, pp, _, cp, mode, ulysses, zero_stage, micro, accumulation, recompute = layout
+        part = self._micro_batch(Layout(tp, 1, 1, cp, mode, ulysses, 0, micro, 1, recompute))
+        updated = Layout(tp, pp, layout.data_ranks, 1, mode, 1, zero_stage, 1, accumulation, False)
+        handover = self._route(pp, tp * layout.data_ranks).send(part.stream_bytes)
+        first = 2 * (pp - 1) * handover
         pace = ending = 0.0
-        for stage, _, number in pipeline_stages(self._job, layout.pp):
+        for stage, _, number in pipeline_stages(self._job, pp):
             compute = stage.layers * part.layer + stage.is_first * part.embedding + stage.is_last * part.head
             compute += part.norm_sum
             first += number * compute
             pace = max(pace, compute + 2 * (2 - stage.is_first - stage.is_last) * handover)  # sends block
-            ending = max(ending, self._zero_and_optimizer(layout, stage, layout.accumulation * compute))
-        return first + (layout.accumulation - 1) * pace + ending
+            gathering = self._zero_3(layout, stage, accumulation * compute) if zero_stage == 3 else 0
+            ending = max(ending, self._update(updated, stage) + gathering)
+        return first + (accumulation - 1) * pace + ending
 
     def _time_micro_batch(self, layout: Layout) -> _MicroBatch:
         job, share, tokens = self._job, widest_share(self._job, layout.tp), self._job.tokens(layout)
@@ -134,8 +137,8 @@ class StepTimer:
         laps = ring.exposed(hop, 2 * block) + max(0, layout.ring - 2) * ring.exposed(2 * hop, 2 * block) + hop
         return (1 + layout.recompute) * forward + trade + laps
 
-    def _zero_and_optimizer(self, layout: Layout, stage: Stage, compute: float) -> float:
-        """What a step adds to its micro-batches, which take `compute` seconds on this stage."""
+    def _time_update(self, layout: Layout, stage: Stage) -> float:
+        """What a step adds to its micro-batches, but for ZeRO-3's traffic beside them."""
         job, share = self._job, widest_share(self._job, layout.tp)
         elements, data = parameters(job, share, stage), self._route(layout.data_ranks, layout.tp)
         reductions = zero.reductions(layout) if layout.zero or layout.data_ranks > 1 else 0
@@ -148,16 +151,20 @@ class StepTimer:
         if layout.pp > 1 and job.shape.tied and (stage.is_first or stage.is_last):
             ends = self._route(layout.pp, layout.tp * layout.data_ranks)._replace(ranks=2)
             seconds += ends.all_reduce(share.vocab * job.shape.hidden * job.element_bytes)
-        if layout.zero < 3:
-            return seconds + data.all_reduce(moved.all_reduce, buckets)
+        return seconds + data.all_reduce(moved.all_reduce, buckets * (layout.zero < 3))
 
-        # ZeRO-3 prefetches all but its first bucket. Only a GPU has a stream on which to reduce meanwhile.
+    def _zero_3(self, layout: Layout, stage: Stage, compute: float) -> float:
+        """The exposed seconds beside micro-batches that take `compute` seconds in all."""
+        job, share = self._job, widest_share(self._job, layout.tp)
+        elements, data = parameters(job, share, stage), self._route(layout.data_ranks, layout.tp)
+        moved, buckets = zero.volumes(job, layout, share, stage), layout.accumulation * math.ceil(elements / job.bucket)
+        # It prefetches all but its first bucket. Only a GPU has a stream on which to reduce meanwhile.
         calls, hides = layout.accumulation * stage.layers, max(0, 1 - job.prefetch / elements) * compute / 3
         forward = data.gather(moved.forward_gather, calls)
         backward = data.gather(moved.backward_gather, calls * (moved.backward_gather > 0))
         scatter = data.gather(moved.reduce_scatter, buckets)
         beside, after = (scatter, 0.0) if self._cluster.device == "cuda" else (0.0, scatter)
-        return seconds + data.exposed(forward, hides) + data.exposed(backward + beside, 2 * hides) + after
+        return data.exposed(forward, hides) + data.exposed(backward + beside, 2 * hides) + after
 
     def _moving(self, nbytes: float) -> float:
         return nbytes / self._cluster.memory_bandwidth

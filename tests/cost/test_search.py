@@ -39,6 +39,13 @@ def test_layers_are_recomputed_only_where_memory_is_short():
     assert (by_micro[1], by_micro[8]) == (False, True)
 
 
+@pytest.mark.parametrize("pins", [{}, {"recompute": False}])
+def test_stopping_at_the_first_micro_batch_that_does_not_fit_loses_no_layout(pins):
+    job = job_of(config_for(LLAMA_70B, 4096, 24))
+    one_by_one = [plan(job, H100, 48, pins | {"micro": micro}) for micro in (1, 2, 3, 4, 6, 8, 12, 24)]
+    assert set(plan(job, H100, 48, pins)) == set().union(*one_by_one)
+
+
 def test_calibration_on_one_node_gives_a_file_that_does_not_guess_the_network(tmp_path):
     cluster, other = run_ranks(2, calibrate, scale=0.05)
     cluster.write(tmp_path / "cluster.json")
