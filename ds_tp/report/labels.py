@@ -14,7 +14,7 @@ def _settings(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
         if isinstance(value, Mapping):
             yield from _settings(value, f"{key}.")
         else:
-            yield key, f"{name}={value}"
+            yield key, f"{'zero' if key == 'deepspeed.zero_optimization.stage' else name}={value}"
 
 
 def label_runs(runs: Sequence[Run]) -> list[str]:

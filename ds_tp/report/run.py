@@ -59,4 +59,6 @@ def read_run(run_dir: str | Path) -> Run:
     rows = list(read_rows(path / METRICS_FILE))
     if not rows:
         raise UserError(f"{path} has not finished a step yet.")
+    if lacking := [row["step"] for row in rows if "loss" not in row]:
+        raise UserError(f"{path / METRICS_FILE} has no loss for step {lacking[0]}. Repair or delete its line.")
     return Run(path, config, rows)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -75,3 +76,9 @@ def test_one_run_is_refused(tmp_path):
 def test_labels_say_what_differs(tmp_path, change, labels):
     runs = [make_run(tmp_path / "a", [make_row(1)]), make_run(tmp_path / "b", [make_row(1)], **change)]
     assert label_runs(runs) == labels
+
+
+def test_three_tied_runs_are_listed_by_their_zero_stage(tmp_path):
+    run = make_run(tmp_path, [make_row(step) for step in range(1, 6)])
+    runs = [replace(run, config={**run.config, "deepspeed": {"zero_optimization": {"stage": n}}}) for n in range(3)]
+    assert "3 runs (zero=0; zero=1; zero=2)" in compare_runs(runs).advice

@@ -74,6 +74,9 @@ def test_folders_without_a_run_are_refused(tmp_path):
         read_run(tmp_path)
     with pytest.raises(UserError, match="not finished a step"):
         make_run(tmp_path, [])
+    (tmp_path / "metrics.jsonl").write_text('{"step": 5}\n')
+    with pytest.raises(UserError, match="no loss for step 5"):
+        read_run(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(UserError, match="not the config of a ds_tp run"):
         read_run(tmp_path)
