@@ -53,18 +53,21 @@ def run(args: argparse.Namespace) -> int:
         if file and file.exists() and not args.force:
             raise UserError(f"{file} exists. Name another file, or give --force.")
     pins, changes = split_pins(overrides_from_arguments(args))
-    cluster = _calibrate(args) if args.calibrate else read_cluster(args.cluster)
     if args.model is None:
+        _calibrate(args, args.dtype)
         return 0
+    # Calibration waits for the job: it needs the dtype, and a mistake should not cost a measurement.
+    known = None if args.calibrate else read_cluster(args.cluster)
+    default_dtype = next(iter(known.flops)) if known else "bf16" if _devices() else "fp32"
     flags = {
         "data.path": args.data,
         "data.seq_len": args.seq_len,
         "deepspeed.train_batch_size": args.batch_size,
         "deepspeed.bf16.enabled": args.dtype and args.dtype == "bf16",
     }
-    config, own_gpus = base_config(args.model, changes | _given(flags), default_dtype=next(iter(cluster.flops)))
+    config, own_gpus = base_config(args.model, changes | _given(flags), default_dtype)
     job = Job.of(config, read_shape(config.model))
-    cluster = _amended(cluster, args, job)
+    cluster = _amended(known or _calibrate(args, job.dtype), args, job)
     gpus = args.gpus or own_gpus or cluster.gpus_per_node
     estimates = plan(job, cluster, gpus, pins)
     print(summary(job, cluster, gpus, estimates, args.top))
@@ -89,14 +92,17 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _calibrate(args: argparse.Namespace) -> Cluster:
+def _devices() -> int:
     import torch
 
+    return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.accelerator.device_count()
+
+
+def _calibrate(args: argparse.Namespace, dtype: str | None) -> Cluster:
     from ds_tp.processes.launcher import launch
 
-    devices = 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.accelerator.device_count()
-    arguments = [str(args.calibrate), "--force", *(["--dtype", args.dtype] if args.dtype else [])]
-    launch("ds_tp.cost.calibrate", arguments, args.gpus_per_node or devices or 2)
+    arguments = [str(args.calibrate), "--force", *(["--dtype", dtype] if dtype else [])]
+    launch("ds_tp.cost.calibrate", arguments, args.gpus_per_node or _devices() or 2)
     print(f"Wrote {args.calibrate}. Plan for it with --cluster {args.calibrate}.")
     return read_cluster(str(args.calibrate))
 

@@ -5,6 +5,7 @@ import socket
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -85,11 +86,11 @@ class _Probe:
 
         return self.seconds(chain) / (2 * _CHAIN)
 
-    def latency(self, exchange: Callable[[], object]) -> float:
-        """What a small message costs between matmuls, as in a layer: it also waits for the rank that runs late."""
+    def waiting(self, exchange: Callable[[], object], between: Callable[[], None] = lambda: None) -> float:
+        """What a small message costs. With work between them, it also waits for the rank that runs late."""
         with Meter(self.device) as meter:
             for _ in range(_CHAIN):
-                self.piece()
+                between()
                 exchange()
         waited = sum(cost.exposed_seconds for cost in meter.costs.values())
         return statistics.mean(on_every_rank("Calibrating", lambda: waited)) / _CHAIN
@@ -113,9 +114,12 @@ class _Probe:
             lambda: shift(large)(), lambda: collectives.all_reduce(large, pg)(), compute, lambda: compute(shift(large))
         )
         hidden = (sending + computing - both) / min(sending, computing)
+        signal = partial(shift, small, overlap=False)
+        latency = self.waiting(signal)
         return Link(
             bandwidth=large.nbytes / sending,
-            latency=self.latency(lambda: shift(small, overlap=False)),
+            latency=latency,
+            skew=max(0, self.waiting(signal, self.piece) - latency),
             all_reduce_efficiency=2 * (pg.size() - 1) / pg.size() * sending / summing,
             overlap=min(1, max(0, hidden)),
         )

@@ -16,7 +16,8 @@ class _Record(BaseModel):
 
 class Link(_Record):
     bandwidth: Positive  # one way, for each rank, with all ranks sending at once
-    latency: Number
+    latency: Number  # of each hop
+    skew: Number = 0.0  # the wait for the rank that runs late, once for each collective
     all_reduce_efficiency: Positive = 1.0  # an all-reduce's bandwidth over that of plain sends
     overlap: Annotated[Number, Field(le=1)] = 1.0  # how much of a transfer compute can hide; loopback needs the cores
 

@@ -2,7 +2,7 @@
 
 from ds_tp.cost.job import CHOICES, Job, Layout, Pins
 from ds_tp.cost.memory import Memory
-from ds_tp.layout.fit import misfits
+from ds_tp.layout.fit import divisors, misfits
 from ds_tp.report import units
 
 
@@ -17,6 +17,8 @@ def describe(layout: Layout) -> str:
 
 def no_layout(job: Job, gpus: int, pins: Pins) -> str:
     reasons = list(misfits(job.shape, tp=pins.get("tp", 1), pp=pins.get("pp", 1), ulysses=pins.get("ulysses_size", 1)))
+    if pins.get("cp_mode") == "hybrid" and "cp" in pins and len(divisors(pins["cp"])) == 2:
+        reasons.append(f"hybrid needs groups larger than 1 and smaller than cp, and {pins['cp']} has no such divisor")
     rules = (
         f"tp x pp x dp x cp must be {gpus}, micro x accumulation x dp must be {job.batch}, pp needs ZeRO 0 or 1, "
         f"and the model has {job.shape.heads} heads and {job.shape.layers} layers to share out"

@@ -15,6 +15,7 @@ class Route(NamedTuple):
     ring_bandwidth: float
     all_reduce_bandwidth: float
     latency: float
+    skew: float
     overlap: float
 
     @classmethod
@@ -28,18 +29,22 @@ class Route(NamedTuple):
             # A ring leaves a node once, so its members there pool their network ports.
             pooled = link.bandwidth * max(1, min(ranks, node // stride))
             ring = max(link.bandwidth, min(ring, pooled))
-        return cls(ranks, link.bandwidth, ring, ring * link.all_reduce_efficiency, link.latency, link.overlap)
+        skew = link.skew if ranks > 1 else 0
+        return cls(ranks, link.bandwidth, ring, ring * link.all_reduce_efficiency, link.latency, skew, link.overlap)
+
+    def _start(self, calls: float, hops: int) -> float:
+        return calls * (self.skew + hops * self.latency)
 
     def send(self, sent: float, calls: float = 1) -> float:
-        return calls * self.latency + sent / self.bandwidth if sent and self.ranks > 1 else 0
+        return self._start(calls, 1) + sent / self.bandwidth if sent and self.ranks > 1 else 0
 
     def gather(self, whole: float, calls: float = 1) -> float:
         """An all-gather, or a reduce-scatter."""
-        return calls * (self.ranks - 1) * self.latency + ring_share(self.ranks) * whole / self.ring_bandwidth
+        return self._start(calls, self.ranks - 1) + ring_share(self.ranks) * whole / self.ring_bandwidth
 
     def all_reduce(self, whole: float, calls: float = 1) -> float:
-        hops = math.ceil(math.log2(self.ranks))  # as a tree
-        return 2 * (calls * hops * self.latency + ring_share(self.ranks) * whole / self.all_reduce_bandwidth)
+        hops = 2 * math.ceil(math.log2(self.ranks))  # up a tree, and down
+        return self._start(calls, hops) + 2 * ring_share(self.ranks) * whole / self.all_reduce_bandwidth
 
     def exposed(self, transfer: float, compute: float) -> float:
         """What is left of a transfer that runs beside some compute."""

@@ -16,6 +16,7 @@ from ds_tp.models.description import computed_fields
 
 PLACEHOLDER_DATA = "corpus.jsonl"
 
+_ANY_STAGE = {CHOICES["zero"]: 1}  # suits every other setting; it stands in until a layout is chosen
 _NAMES = {key: name for name, key in CHOICES.items()}
 _NAMES |= {f"parallelism.{long}": short for long, short in ParallelismConfig.long_names.items()}
 _RULES = {name: field.rebuild_annotation() for name, field in ParallelismConfig.model_fields.items()}
@@ -45,7 +46,7 @@ def base_config(target: str, changes: Mapping[str, Any], default_dtype: str) -> 
     if stored is not None and "model_type" not in stored:
         # Changed only once its layout is gone, since a new batch need not suit the old layout.
         config = Config.from_file(path)
-        blank = dict.fromkeys(CHOICES.values()) | {"deepspeed.train_batch_size": global_batch(config)}
+        blank = dict.fromkeys(CHOICES.values()) | _ANY_STAGE | {"deepspeed.train_batch_size": global_batch(config)}
         return config.updated(blank | dict(changes)), config.parallelism.world_size
 
     if not {"data.seq_len", "deepspeed.train_batch_size"} <= changes.keys():
@@ -56,7 +57,7 @@ def base_config(target: str, changes: Mapping[str, Any], default_dtype: str) -> 
         "train": {"steps": 100},
         "deepspeed": {"bf16": {"enabled": default_dtype == "bf16"}},
     }
-    settings = apply_changes(settings, changes.items(), findings)
+    settings = apply_changes(settings, {**changes, **_ANY_STAGE}.items(), findings)
     findings.raise_mistakes()
     return Config(**settings), None
 

@@ -8,6 +8,7 @@ import pytest
 
 from ds_tp import Config
 from ds_tp.cli import main
+from ds_tp.cost.cluster import PRESETS
 from tests.cost.helpers import LLAMA_70B, LLAMA_405B, config_for
 from tests.ranks import run_ranks
 from tests.tiny import SHAPE, read_metrics, train
@@ -57,6 +58,27 @@ def test_a_config_gives_the_defaults_keeps_its_settings_and_flags_pin_choices():
     assert (config.model, config.data, config.train, config.batch_size) == (given.model, given.data, given.train, 64)
 
 
+def test_fp32_accumulation_is_planned_with_zero_and_the_plan_can_be_planned_again():
+    assert plan(f"tiny {SIZES} deepspeed.data_types.grad_accum_dtype=fp32") == 0
+    assert plan("plan.yaml --gpus 2") == 0
+    config = Config.from_file("plan-2.yaml")
+    assert (config.deepspeed["data_types"], config.zero_stage > 0) == ({"grad_accum_dtype": "fp32"}, True)
+
+
+def test_calibration_comes_after_the_job_is_read_and_takes_its_dtype(monkeypatch):
+    launched = []
+
+    def launch(_module, arguments, _ranks):
+        launched.append(arguments)
+        PRESETS["h100"].write(Path(arguments[0]))
+
+    monkeypatch.setattr("ds_tp.processes.launcher.launch", launch)
+    assert (plan("tiny --calibrate cluster.json"), launched) == (2, [])
+    Path("run.json").write_text(json.dumps(config_for(SHAPE, 16, 4).to_dict()))
+    assert plan("run.json --calibrate cluster.json") == 0
+    assert [arguments[-2:] for arguments in launched] == [["--dtype", "bf16"]]
+
+
 def test_files_are_overwritten_only_when_asked():
     Path("plan.yaml").write_text("mine")
     assert (plan(f"tiny {SIZES}"), plan(f"tiny {SIZES} --out plan.yaml"), plan("--calibrate plan.yaml")) == (0, 2, 2)
@@ -75,6 +97,7 @@ def test_flags_amend_the_cluster():
         (f"70b {SIZES} --gpus 8", "memory is short by"),
         (f"70b {SIZES} --gpus 128 --tp 128", "only 64 attention heads"),
         (f"70b {SIZES} --gpus 64 --tp 3", "must be 64"),
+        (f"70b {SIZES} --gpus 64 --cp 2 --cp-mode hybrid", "2 has no such divisor"),
         (f"70b {SIZES} --tp-mode fast", "parallelism.tp_mode"),
         (f"70b {SIZES} --cluster v100", "not a100 or h100"),
         (f"70b {SIZES} --cluster 70b/config.json", "not a cluster file"),

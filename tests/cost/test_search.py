@@ -3,6 +3,7 @@ import pytest
 from ds_tp import UserError
 from ds_tp.cost.calibrate import calibrate
 from ds_tp.cost.cluster import PRESETS, Link, read_cluster
+from ds_tp.cost.network import Route
 from ds_tp.cost.search import plan
 from ds_tp.layout.fit import check_fit
 from tests.cost.helpers import LLAMA_70B, config_for, job_of, layout_of
@@ -44,6 +45,13 @@ def test_stopping_at_the_first_micro_batch_that_does_not_fit_loses_no_layout(pin
     job = job_of(config_for(LLAMA_70B, 4096, 24))
     one_by_one = [plan(job, H100, 48, pins | {"micro": micro}) for micro in (1, 2, 3, 4, 6, 8, 12, 24)]
     assert set(plan(job, H100, 48, pins)) == set().union(*one_by_one)
+
+
+@pytest.mark.parametrize(("ranks", "waits"), [(1, 0), (2, 1), (512, 1)])
+def test_a_collective_waits_once_for_a_late_rank_however_many_hops_it_has(ranks, waits):
+    link = Link(bandwidth=1e9, latency=0, skew=1)
+    route = Route.among(H100.model_copy(update={"inside": link, "between": link}), 512, ranks, 1)
+    assert route.gather(0) == route.all_reduce(0) == waits
 
 
 def test_calibration_on_one_node_gives_a_file_that_does_not_guess_the_network(tmp_path):
