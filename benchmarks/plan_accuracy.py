@@ -72,6 +72,8 @@ def report(cluster, estimates, times):
         table.append([describe(estimate.layout), *figures, f"{error:+.0%}"])
     print(cluster.model_dump_json(), markdown(table), sep="\n\n")
     print(f"\nThe first choice is {medians[0] / min(medians) - 1:.1%} slower than the fastest measured layout.")
+    best_tp = min(median for estimate, median in zip(estimates, medians, strict=True) if estimate.layout.tp > 1)
+    print(f"The best layout with tp is {best_tp / min(medians) - 1:.0%} slower than the fastest.")
     print(f"Step-time error: median {statistics.median(map(abs, errors)):.0%}, worst {max(map(abs, errors)):.0%}.")
 
 
