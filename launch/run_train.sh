@@ -41,4 +41,4 @@ done
 [[ $config ]] || fail "give --config-file CONFIG."
 
 python=${DS_TP_PYTHON:-$(find_python)}
-exec "$python" -m ds_tp slurm "$config" --use-allocation --job-name="${SLURM_JOB_NAME:-ds-tp}" "${arguments[@]}"
+exec "$python" -m ds_tp slurm "$config" --use-allocation "${arguments[@]}"

@@ -80,14 +80,29 @@ def test_a_short_job_is_warned_late(time, seconds):
 
 def test_too_small_a_job_hands_over_its_settings_but_not_its_variables(stub, monkeypatch, capsys):
     job = {"JOB_ID": "7", "JOB_NUM_NODES": "1", "TASKS_PER_NODE": "1", "JOB_PARTITION": "cpu", "JOB_ACCOUNT": "lab"}
-    for name, value in job.items():
+    for name, value in (job | {"JOB_NAME": "mine"}).items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     stub("squeue", "echo 1-00:00:00")
     sbatch = stub("sbatch", 'echo "8$SLURM_JOB_ID;cluster"')
     assert main(["slurm", "run.yaml", "--use-allocation"]) == 0
     assert "Submitted batch job 8\n" in capsys.readouterr().out
     assert {"--ntasks=16", "--partition=cpu", "--account=lab", "--time=1-00:00:00"} <= set(sbatch())
+    assert "--job-name=mine" in sbatch()
     assert "gpus" not in Path(sbatch()[-1]).read_text()
+
+
+def test_run_train_starts_the_ranks_in_a_job_that_holds_them_and_refuses_to_change_that_job(stub):
+    job = {"JOB_ID": "7", "JOB_NAME": "mine", "JOB_NUM_NODES": "1", "TASKS_PER_NODE": "16", "JOB_PARTITION": "cpu"}
+    env = os.environ | {f"SLURM_{name}": value for name, value in job.items()} | {"DS_TP_PYTHON": sys.executable}
+    stub("squeue", "echo 1-00:00:00")
+    stub("scontrol", "echo localhost")
+    srun = stub("srun")
+    command = [RUN_TRAIN, "--config-file", "run.yaml"]
+    refused = subprocess.run([*command, "--time=5"], env=env, capture_output=True, text=True, timeout=60)
+    assert (refused.returncode, srun()) == (2, None)
+    assert "--time cannot change a job that is running" in refused.stderr
+    subprocess.run(command, env=env, check=True, timeout=60)
+    assert "--ntasks=16" in srun()
 
 
 def test_a_copy_of_run_train_finds_the_python_of_its_checkout(stub, tmp_path):
@@ -102,7 +117,7 @@ def test_a_copy_of_run_train_finds_the_python_of_its_checkout(stub, tmp_path):
     env = os.environ | {"SLURM_JOB_ID": "7", "DS_TP_PYTHON": ""}
     command = [RUN_TRAIN, "--tp", "2", "--config-file", "a $b.yaml"]
     called = subprocess.check_output(command, env=env, text=True)
-    assert called == "-m|ds_tp|slurm|a $b.yaml|--use-allocation|--job-name=ds-tp|--tp|2|"
+    assert called == "-m|ds_tp|slurm|a $b.yaml|--use-allocation|--tp|2|"
 
 
 def test_run_train_asks_for_the_same_warning():

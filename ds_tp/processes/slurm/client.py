@@ -9,7 +9,13 @@ from pathlib import Path
 from ds_tp.errors import UserError
 
 _CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-_INHERITED = ("partition", "account", "qos", "reservation")
+_INHERITED = {
+    "job-name": "SLURM_JOB_NAME",
+    "partition": "SLURM_JOB_PARTITION",
+    "account": "SLURM_JOB_ACCOUNT",
+    "qos": "SLURM_JOB_QOS",
+    "reservation": "SLURM_JOB_RESERVATION",
+}
 
 
 class CommandError(UserError):
@@ -33,7 +39,7 @@ def gpus_per_node(partition: str | None) -> int:
 
 def options_of_this_job() -> dict[str, str]:
     """The sbatch options that a job submitted in place of the running one takes over from it."""
-    options = {name: value for name in _INHERITED if (value := os.environ.get(f"SLURM_JOB_{name.upper()}"))}
+    options = {name: value for name, variable in _INHERITED.items() if (value := os.environ.get(variable))}
     return options | {"time": _ask("squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-o", "%l")}
 
 
