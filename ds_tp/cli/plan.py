@@ -58,14 +58,13 @@ def run(args: argparse.Namespace) -> int:
         return 0
     # Calibration waits for the job: it needs the dtype, and a mistake should not cost a measurement.
     known = None if args.calibrate else read_cluster(args.cluster)
-    default_dtype = next(iter(known.flops)) if known else "bf16" if _devices() else "fp32"
     flags = {
         "data.path": args.data,
         "data.seq_len": args.seq_len,
         "deepspeed.train_batch_size": args.batch_size,
         "deepspeed.bf16.enabled": args.dtype and args.dtype == "bf16",
     }
-    config, own_gpus = base_config(args.model, changes | _given(flags), default_dtype)
+    config, own_gpus = base_config(args.model, changes | _given(flags), _default_dtype(known))
     job = Job.of(config, read_shape(config.model))
     cluster = _amended(known or _calibrate(args, job.dtype), args, job)
     gpus = args.gpus or own_gpus or cluster.gpus_per_node
@@ -90,6 +89,13 @@ def _positive(kind: type, unit: float = 1) -> Callable[[str], Any]:
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _default_dtype(cluster: Cluster | None) -> str:
+    """The cluster's, or what calibration would choose on this node."""
+    if cluster:
+        return next(iter(cluster.flops))
+    return "bf16" if _devices() else "fp32"
 
 
 def _devices() -> int:

@@ -157,12 +157,12 @@ class StepTimer:
         """The exposed seconds beside micro-batches that take `compute` seconds in all."""
         job, share = self._job, widest_share(self._job, layout.tp)
         elements, data = parameters(job, share, stage), self._route(layout.data_ranks, layout.tp)
-        moved, buckets = zero.volumes(job, layout, share, stage), layout.accumulation * math.ceil(elements / job.bucket)
+        moved = zero.volumes(job, layout, share, stage)
         # It prefetches all but its first bucket. Only a GPU has a stream on which to reduce meanwhile.
         calls, hides = layout.accumulation * stage.layers, max(0, 1 - job.prefetch / elements) * compute / 3
         forward = data.gather(moved.forward_gather, calls)
         backward = data.gather(moved.backward_gather, calls * (moved.backward_gather > 0))
-        scatter = data.gather(moved.reduce_scatter, buckets)
+        scatter = data.gather(moved.reduce_scatter, zero.reductions(layout) * math.ceil(elements / job.bucket))
         beside, after = (scatter, 0.0) if self._cluster.device == "cuda" else (0.0, scatter)
         return data.exposed(forward, hides) + data.exposed(backward + beside, 2 * hides) + after
 

@@ -81,8 +81,8 @@ def _explain_lead(best: _Candidate, second: _Candidate) -> str:
 def _pick_on_memory(tied: Sequence[_Candidate]) -> tuple[_Candidate, str]:
     """`tied` is sorted by step time."""
     noise = max(each.noise for each in tied)
-    *others, last = (each.label for each in tied)
-    names = f"{others[0]} and {last}" if len(others) == 1 else f"{len(tied)} runs ({'; '.join([*others, last])})"
+    labels = [each.label for each in tied]
+    names = " and ".join(labels) if len(labels) == 2 else f"{len(labels)} runs ({'; '.join(labels)})"
     if math.isinf(noise):
         timing = f"Too few steps were timed to tell {names} apart: run at least {MIN_TIMED_STEPS + 1}."
     else:
