@@ -31,6 +31,7 @@ from ds_tp.processes.lifetime import catching_stop_signals
 from ds_tp.report import RunLog
 from ds_tp.run import host, metrics
 from ds_tp.run.activations import ActivationMeter
+from ds_tp.run.agreement import check_same_job, check_shared_folder, describe_job
 from ds_tp.run.chatter import chatter_to
 from ds_tp.run.evaluation import evaluate
 from ds_tp.run.folder import RunFolder
@@ -52,8 +53,11 @@ class Trainer:
         self._activation_bytes: int | None = None
         self._reader = ThreadPoolExecutor(1, "ds_tp data")
         self._prefetched: dict[int, Future[dict[str, np.ndarray]]] = {}
+        # This may download the weights, so it comes before the ranks meet: NCCL aborts those that wait for long.
+        job = describe_job(config, self._inputs, resumes=self._folder.resumes())
         with self._quiet():
             self.parallel_context = context_of(config)
+            check_same_job(job)
             try:
                 self._build(self._find_checkpoint())
             except BaseException:
@@ -71,6 +75,8 @@ class Trainer:
         with ExitStack() as stack:
             stack.callback(self._folder.release)
             on_first_rank("Claiming the output folder", self._folder.claim)
+            if save:
+                check_shared_folder(self._folder.path)
             terminal = stack.enter_context(self._quiet())
             self._stop_requested.clear()
             stack.enter_context(catching_stop_signals(self._stop_requested))
@@ -83,12 +89,16 @@ class Trainer:
                 row = self.train_step()
                 # After a signal, the time that is left belongs to the save.
                 if self._inputs.held_out is not None and self._is_due(settings.eval_every) and not self._stopping:
-                    row |= self.evaluate()
+                    row |= evaluate(self.engine, self._inputs.held_out, settings.eval_samples, self._poll_stop)
+                    self._poll_stop()
                 if log:
                     log.log(row)
                 if save and (self._stopping or self._is_due(settings.save_every)):
                     self._save()
+                    self._poll_stop()
             if log:
+                if self._stopping:
+                    log.hurry()
                 log.summarize()
                 if save and self.step < settings.steps:
                     log.say(
@@ -122,6 +132,11 @@ class Trainer:
             raise UserError("There is nothing to evaluate: the config has no data.eval_path.")
         return evaluate(self.engine, self._inputs.held_out, self.config.train.eval_samples)
 
+    def _poll_stop(self) -> bool:
+        """Whether any rank has been signalled. A step finds that out with its metrics; other long work asks here."""
+        self._stopping = any(on_every_rank("Looking for a signal", self._stop_requested.is_set))
+        return self._stopping
+
     def _quiet(self) -> AbstractContextManager[TextIO]:
         launch = read_launch()
         return chatter_to(self._folder.path / "logs" / f"rank-{launch.rank if launch else 0}.log")
@@ -143,6 +158,8 @@ class Trainer:
         config, context, description = self.config, self.parallel_context, self._inputs.description
         if context.device.type == "cpu":
             host.tune_for_cpu()
+        else:
+            host.share_cores()
         torch.manual_seed(config.train.seed)
         self.model = parallelize(empty_model(description), context, config.parallelism, seq_len=config.data.seq_len)
         if found:

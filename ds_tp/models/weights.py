@@ -1,5 +1,6 @@
 """A model with no weights yet, and the source from which each rank then reads its own."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -37,6 +38,18 @@ def first_weights(model: ModelConfig, description: ModelDescription, seed: int) 
     if model.init == "random" or model.name_or_path is None:
         return RandomWeights(description, seed)
     return _pretrained_weights(model.name_or_path, description)
+
+
+def weights_fingerprint(model: ModelConfig, description: ModelDescription) -> str:
+    """A hash of the first row of every pretrained tensor: quick at any size, and blind to where the files lie."""
+    source = first_weights(model, description, seed=0)
+    if not isinstance(source, SafetensorsSource):
+        return "random"
+    digest = hashlib.sha256()
+    for name, shape in sorted(source.shapes.items()):
+        whole = Box.whole(shape)
+        digest.update(source.read(name, shape, Box(whole.rows[:1], whole.columns)).float().numpy().tobytes())
+    return digest.hexdigest()
 
 
 class RandomWeights:

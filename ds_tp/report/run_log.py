@@ -47,6 +47,11 @@ class RunLog:
         self._metrics.append(metrics)
         self._terminal.show_step(metrics)
 
+    def hurry(self) -> None:
+        """Makes leaving wait only briefly for W&B, as a job that was told to stop may have little time left."""
+        if self._wandb:
+            self._wandb.hurry()
+
     def say(self, text: str) -> None:
         """Prints a notice above the progress bar."""
         self._terminal.say(text)

@@ -18,6 +18,7 @@ from ds_tp.report.files import METRICS_FILE, WANDB_DIR
 
 PATIENCE_SECONDS = 60  # for any one call into the client
 REPLAY_SECONDS_A_STEP = 0.01
+HURRIED_SECONDS = 15
 
 
 def kill_descendants(pid: int) -> None:
@@ -51,6 +52,10 @@ class WandbMirror:
             )
         self._listener = threading.Thread(target=self._relay_notices, daemon=True)
         self._listener.start()
+
+    def hurry(self) -> None:
+        """Shortens the wait in `close`. A resume sends W&B whatever it then lacks."""
+        self._close_seconds = HURRIED_SECONDS
 
     def close(self, *, failed: bool) -> None:
         """Lets W&B catch up and finish the run."""

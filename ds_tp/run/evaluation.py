@@ -1,6 +1,7 @@
 """The loss on held-out data."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,20 @@ from ds_tp.data import Dataset
 from ds_tp.engine.steps import token_logprobs
 
 
-def evaluate(engine: Any, dataset: Dataset, limit: int | None) -> dict[str, float]:
-    """Over the first `limit` samples, each exactly once, whatever the layout. All ranks must call it."""
+def evaluate(
+    engine: Any, dataset: Dataset, limit: int | None, should_stop: Callable[[], bool] = lambda: False
+) -> dict[str, float]:
+    """Over the first `limit` samples, each exactly once, whatever the layout. All ranks must call it.
+
+    `should_stop` is asked before each batch, and must answer alike on all ranks. If it says so, there is no result.
+    """
     context = engine.parallel_context
     count = min(limit or len(dataset), len(dataset))
     own_size = engine.train_micro_batch_size_per_gpu() * engine.gradient_accumulation_steps()
     totals = torch.zeros(2, dtype=torch.float64, device=context.device)
     for start in range(0, count, own_size * context.data_parallel_size):
+        if should_stop():
+            return {}
         indices = start + context.dp_rank * own_size + np.arange(own_size)
         samples = dataset.read(indices % count)
         samples["labels"][indices >= count] = IGNORE_INDEX  # fillers, so that all dp ranks run in step

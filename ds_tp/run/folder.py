@@ -35,6 +35,10 @@ class RunFolder:
     def release(self) -> None:
         self._lock.release(force=True)
 
+    def resumes(self) -> bool:
+        """Whether the weights are to come from a checkpoint. It needs no lock, and refuses nothing."""
+        return bool(series.list_checkpoints(self.path)) if self._resume == "auto" else self._resume != "never"
+
     def resume_candidates(self) -> list[Path]:
         """The checkpoints that `train.resume` allows, oldest first; none for a fresh start."""
         own = series.list_checkpoints(self.path)

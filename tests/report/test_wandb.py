@@ -54,14 +54,16 @@ def _wait_until(condition) -> None:
 
 
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
-def test_a_dead_or_stuck_service_costs_one_notice(tmp_path, fault):
+def test_a_dead_or_stuck_service_costs_one_notice_and_does_not_hold_up_a_stop(tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(wandb_mirror, "PATIENCE_SECONDS", 10**6)  # so that only the hurry can end the wait
+    monkeypatch.setattr(wandb_mirror, "HURRIED_SECONDS", 0.5)
     stream = io.StringIO()
     with RunLog(make_config(tmp_path, wandb={"mode": "offline"}), run_id="r", first_step=1, stream=stream) as log:
         _wait_until(lambda: any(tmp_path.glob("wandb/offline-run-*/*.wandb")))
         worker = psutil.Process(log._wandb._worker.pid)
         (service,) = worker.children()
         getattr(service, fault)()
-        log._wandb._close_seconds = 1
+        log.hurry()
         for step in range(1, 5):
             log.log(make_row(step))
     assert stream.getvalue().count("W&B logging stopped") == 1

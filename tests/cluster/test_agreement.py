@@ -1,0 +1,80 @@
+"""Ranks whose nodes hold different things. Each rank works in a folder of its own, as if on its own disk."""
+
+import os
+import shutil
+
+import pytest
+
+import ds_tp
+from tests.ranks import run_ranks
+from tests.tiny import make_workspace, run_config, tiny_model
+
+MODEL = {"tie_word_embeddings": True, "attention_bias": True}  # the workspace's
+# What rank 1 is given, and what the refusal must say.
+DIFFERENCES = {
+    "seed": ({"train.seed": 1}, "train.seed: 1, but 0 on rank 0"),
+    "rate": ({"deepspeed.optimizer.params.lr": 0.5}, "deepspeed.optimizer.params.lr: 0.5, but 0.01 on rank 0"),
+    "own key": ({"deepspeed.optimizer.params.eps": 0.5}, "deepspeed.optimizer.params.eps: 0.5, but None on rank 0"),
+    "data": ({"data.path": "longer/data.jsonl"}, "the tokens of data.path: "),
+    "held out": ({"data.eval_path": "copy/data.jsonl"}, "the tokens of data.eval_path: "),
+    "weights": ({"model.name_or_path": "reseeded"}, "the weights of model.name_or_path: "),
+    "model": ({"model.name_or_path": "longer/model"}, "the model's rms_norm_eps: 0.5, but 1e-06 on rank 0"),
+}
+COPIES = {"model.name_or_path": "copy/model", "data.path": "copy/data.jsonl", "data.cache_dir": "cache"}
+
+
+def _outcome(config, changes, save=True):
+    """The number of steps taken, and the refusal if there was one."""
+    run = None
+    try:
+        run = ds_tp.Trainer(config.updated(changes) if os.environ["RANK"] == "1" else config)
+        run.train(save=save)
+    except ds_tp.UserError as error:
+        return run.step if run else 0, str(error)
+    return run.step, None
+
+
+def _outcomes(config, folder):
+    os.chdir(folder / f"node-{os.environ['RANK']}")
+    unshared = config.updated({"train.output_dir": "run"})
+    return {
+        **{name: _outcome(config, changes) for name, (changes, _) in DIFFERENCES.items()},
+        "copies": _outcome(config, COPIES | {"wandb.name": "other"}),
+        "unshared": _outcome(unshared, {}),
+        "unshared trial": _outcome(unshared, {}, save=False),
+    }
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("nodes")
+
+
+@pytest.fixture(scope="module")
+def outcomes(workspace, folder):
+    (folder / "node-0").mkdir()
+    shutil.copytree(workspace, folder / "node-1/copy", ignore=shutil.ignore_patterns("cache"))
+    make_workspace(folder / "node-1/longer", rows=65, rms_norm_eps=0.5, **MODEL)
+    tiny_model(seed=1, **MODEL).save_pretrained(folder / "node-1/reseeded")
+    first, second = run_ranks(2, _outcomes, run_config(workspace, folder / "run", {"tp": 2}, steps=1), folder)
+    assert first == second
+    return first
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_a_difference_is_refused_with_the_rank_and_the_key(outcomes, name):
+    steps, message = outcomes[name]
+    assert steps == 0
+    assert message.startswith("Rank 1 does not run the same job as rank 0:\n")
+    assert DIFFERENCES[name][1] in message
+
+
+def test_equal_copies_may_lie_anywhere(outcomes):
+    assert outcomes["copies"] == (1, None)
+
+
+def test_a_folder_that_is_not_shared_is_refused_before_the_first_step_unless_nothing_is_saved(outcomes, folder):
+    steps, message = outcomes["unshared"]
+    assert (steps, "rank 1 cannot see what rank 0 writes in run" in message) == (0, True)
+    assert outcomes["unshared trial"] == (1, None)
+    assert not list(folder.rglob(".probe-*"))
