@@ -1,11 +1,12 @@
-"""One rank of a training run: `deepspeed --num_gpus N --module ds_tp.train --config-file CONFIG`."""
+"""One rank of a training run: `deepspeed --module ds_tp.train --config-file CONFIG` starts one per visible GPU."""
 
 import argparse
 import os
 
 from ds_tp.config.arguments import add_config_arguments, config_from_arguments
+from ds_tp.engine.devices import SHARE_GPUS_HELP, prefer_cpu_without_gpu, share_gpus
 from ds_tp.environment import read_launch
-from ds_tp.processes.rank import prefer_cpu_without_gpu, run_rank
+from ds_tp.processes.rank import run_rank
 
 
 def main() -> None:
@@ -13,6 +14,7 @@ def main() -> None:
     parser.add_argument("--config-file", "--config_file", required=True, metavar="CONFIG", help="YAML or JSON")
     parser.add_argument("--local_rank", "--local-rank", type=int, help="set by the launcher")
     parser.add_argument("--no-save", action="store_true", help="write no checkpoint, for a trial")
+    parser.add_argument("--share-gpus", action="store_true", help=SHARE_GPUS_HELP)
     add_config_arguments(parser)
     args = parser.parse_intermixed_args()
     if args.local_rank is not None:
@@ -20,6 +22,8 @@ def main() -> None:
     launch = read_launch()
     config = config_from_arguments(args.config_file, args).resolved(launch.world_size if launch else 1)
     prefer_cpu_without_gpu()
+    if args.share_gpus:
+        share_gpus()
     from ds_tp.trainer import Trainer
 
     Trainer(config).train(save=not args.no_save)

@@ -1,22 +1,33 @@
 """The commands, the examples and the shipped configs."""
 
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import ds_tp
+from ds_tp import report
 from ds_tp.cli import main
 from ds_tp.cli.compare import plan_trials
 from ds_tp.processes import launcher
+from tests.jobs import Job
 from tests.ranks import run_as_main, run_ranks
 from tests.report.wandb_file import read_run
 from tests.tiny import SHAPE, column, read_metrics, run_config, train_on_ranks
 
 ROOT = Path(__file__).parents[1]
+SHIPPED = {  # the ranks and the ZeRO stage that each config is meant for
+    "llama-8b-16gpu.yaml": (16, 1),
+    "smollm2-135m.yaml": (6, 1),
+    "tiny-pp2-cp2.json": (4, 1),
+    "tiny-tp2.yaml": (2, 0),
+}
 
 
 @pytest.fixture
@@ -35,16 +46,31 @@ def forked_ranks(monkeypatch):
 
 
 def test_the_demo_learns_and_shows_each_axis_s_cost(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "ds_tp", "demo"], cwd=tmp_path, capture_output=True, text=True, timeout=400
-    )
-    assert done.returncode == 0, done.stderr
+    with Job(tmp_path / "output", "-m", "ds_tp", "demo") as job:
+        status, lines = job.finish()
+    output = "\n".join(lines)
+    assert status == 0, output
     losses = column(read_metrics(tmp_path / "runs/demo"), "loss")
     assert losses[-1] < 0.8 * losses[0]
-    assert "tp 2 x cp 2 x dp 1 x pp 1" in done.stdout
-    assert "reduce_scatter" in done.stdout
-    assert re.findall(r"^\| (\w\w) \d", done.stdout, re.MULTILINE) == ["tp", "cp", "dp", "pp"]
-    assert "WARNING" not in done.stdout + done.stderr
+    assert "tp 2 x cp 2 x dp 1 x pp 1" in output
+    assert "reduce_scatter" in output
+    assert re.findall(r"^\| (\w\w) \d", output, re.MULTILINE) == ["tp", "cp", "dp", "pp"]
+    assert "WARNING" not in output
+
+
+def test_a_bare_checkout_trains_from_a_cold_start_with_no_wandb(config_file, tmp_path):
+    checkout = tmp_path / "checkout"
+    shutil.copytree(ROOT / "ds_tp", checkout / "ds_tp")
+    (checkout / "wandb.py").write_text("raise ModuleNotFoundError('wandb')")
+    (checkout / "where.py").write_text("import os, ds_tp; os.write(2, f'{ds_tp.__file__}\\n'.encode())")
+    variables = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
+    variables |= {"PYTHONPATH": str(checkout), "PATH": os.defpath, "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "ds_tp", "train", config_file, "--tp=1", "model.plugins=[where]"]
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.splitlines() == [str(checkout / "ds_tp/__init__.py")] * 2  # the command, and its rank
+    assert "WARNING" not in done.stdout
+    assert column(read_metrics(tmp_path / "run"), "step") == [1, 2, 3]
 
 
 def test_help_and_config_mistakes_do_not_import_torch(config_file):
@@ -99,11 +125,13 @@ def test_compare_runs_both_modes_in_one_wandb_group(config_file, tmp_path, capsy
     from_scratch = f"model={json.dumps({'overrides': SHAPE})}"
     assert main(["compare", config_file, "--steps", "4", "wandb.mode=offline", from_scratch]) == 0
     out, output = tmp_path / "run-compare", capsys.readouterr().out
-    runs = [read_run(out / name) for name in ("1-tp2-all_reduce", "2-tp2-reduce_scatter")]
+    names = ("1-tp2-all_reduce", "2-tp2-reduce_scatter")
+    runs = [read_run(out / name) for name in names]
     assert [config["tp_mode"] for config, _, _ in runs] == ["all_reduce", "reduce_scatter"]
     assert column(runs[0][1], "loss") == pytest.approx(column(runs[1][1], "loss"), rel=1e-5)
     assert len({records[0].run_group for _, _, records in runs} - {""}) == 1
-    assert "all_reduce" in output
+    comparison = report.compare_runs([report.read_run(out / name) for name in names])
+    assert output.endswith(f"{comparison.table()}\n\n{comparison.advice}\n\nReport: {out / 'report.html'}\n")
     assert "<svg" in (out / "report.html").read_text()
     assert not list(out.glob("*/checkpoints"))
 
@@ -125,7 +153,8 @@ def test_every_shipped_config_loads(file):
         config = ds_tp.Config.from_file(ROOT / "configs/tiny-tp2.yaml", [f"deepspeed={file}"])
         assert config.batch_size == json.loads(file.read_text())["train_batch_size"]
     else:
-        assert ds_tp.Config.from_file(file).resolved().parallelism.world_size in (2, 4, 6, 16)
+        config = ds_tp.Config.from_file(file).resolved()
+        assert (config.parallelism.world_size, config.zero_stage) == SHIPPED[file.name]
 
 
 def example_losses(name, ranks, folder, *arguments):
@@ -146,10 +175,16 @@ def test_the_dpo_example_is_the_same_in_any_layout(tmp_path):
 
 
 def test_the_finetune_example(workspace, tmp_path):
-    assert example_losses(
-        "finetune.py", 2, tmp_path, workspace / "data.jsonl", f"--model={workspace / 'model'}", "--steps=2"
+    arguments = workspace / "data.jsonl", f"--model={workspace / 'model'}", "--steps=2"
+    losses, run = example_losses("finetune.py", 2, tmp_path, *arguments), tmp_path / "runs/finetune"
+    assert losses == pytest.approx(column(read_metrics(run), "loss"), abs=1e-4)
+    assert len(losses) == 2
+    assert main(["export", str(run), str(tmp_path / "finetuned")]) == 0
+    before, after = (
+        load_file(folder / "model.safetensors") for folder in (workspace / "model", tmp_path / "finetuned")
     )
-    assert main(["export", str(tmp_path / "runs/finetune"), str(tmp_path / "finetuned")]) == 0
+    # Each of AdamW's two steps moves a weight by about the learning rate, 1e-4.
+    assert all(0 < (after[name] - weight).abs().max() < 3e-4 for name, weight in before.items())
 
 
 def test_the_type_stub_lists_the_public_names():

@@ -1,10 +1,9 @@
-"""Signals, dead ranks, stuck collectives and non-finite numbers."""
+"""Signals, stuck collectives and non-finite numbers."""
 
 import os
 import signal
-import subprocess
-import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -14,7 +13,7 @@ import torch
 import ds_tp
 from ds_tp.checkpoint.series import list_checkpoints, step_of
 from ds_tp.engine.state import fragments
-from ds_tp.processes.failures import Failure, first_cause
+from tests.jobs import Job, deepspeed_launchers
 from tests.ranks import Ranks, run_ranks
 from tests.tiny import (
     context_for,
@@ -28,11 +27,15 @@ from tests.tiny import (
 )
 
 
-def wait_for_a_step(folder, after=0):
+def wait_until(condition):
     deadline = time.monotonic() + 200
-    while not ((folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").read_text().count("\n") > after):
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def wait_for_a_step(folder):
+    wait_until(lambda: (folder / "metrics.jsonl").exists() and "\n" in (folder / "metrics.jsonl").read_text())
 
 
 def assert_saved_where_it_stopped(folder):
@@ -48,52 +51,70 @@ def test_a_signal_to_one_rank_makes_all_save_and_stop(workspace, tmp_path, numbe
     assert_saved_where_it_stopped(tmp_path)
 
 
-def test_the_command_saves_on_ctrl_c_and_on_a_hang_up_and_names_a_dead_rank(workspace, tmp_path):
-    folder, file = tmp_path / "run", tmp_path / "config.json"
-    file.write_text(
-        run_config(workspace, folder, {"tp": 2}, steps=10**6, **{"wandb.mode": "offline"}).model_dump_json()
-    )
-
-    def interrupt(act, after):
-        command = [sys.executable, "-m", "ds_tp", "train", file]
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
-        ) as job:
-            try:
-                wait_for_a_step(folder, after)
-                family = psutil.Process(job.pid).children(recursive=True)
-                act(job, family)
-                job.wait(timeout=120)
-                output = "\n" if job.stdout.closed else job.stdout.read()
-            finally:
-                job.kill()
-        _, alive = psutil.wait_procs(family, timeout=30)
-        assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
-        assert "Traceback" not in output
-        return job.returncode, output.splitlines()[-1]
-
-    def press_ctrl_c_behind_tee(job, _):
-        job.stdout.close()
-        os.killpg(job.pid, signal.SIGINT)
-
-    assert interrupt(press_ctrl_c_behind_tee, 0)[0] == 0
-    assert_saved_where_it_stopped(folder)
-
-    assert interrupt(lambda job, _: job.send_signal(signal.SIGHUP), len(read_metrics(folder)))[0] == 0
-    assert_saved_where_it_stopped(folder)
-
-    def kill_rank_1(_, family):
-        next(process for process in family if process.environ().get("RANK") == "1").kill()
-
-    status, last_line = interrupt(kill_rank_1, len(read_metrics(folder)))
-    assert (status, last_line[:26]) == (1, "ds-tp: error: rank 1 died ")
+@pytest.fixture
+def endless(workspace, tmp_path):
+    """The config file of a run into `tmp_path / "run"` that only a signal ends."""
+    file = tmp_path / "config.json"
+    file.write_text(run_config(workspace, tmp_path / "run", {"tp": 2}, steps=10**6).model_dump_json())
+    return file
 
 
-def test_the_first_real_error_outranks_its_echoes(tmp_path):
-    Failure.of(ds_tp.CollectiveError("all_reduce on the tp axis lost a peer."), 0).record(tmp_path)
-    Failure.of(KeyError("the cause"), 2).record(tmp_path)
-    Failure.of(ValueError("a later one"), 1).record(tmp_path)
-    assert str(first_cause(tmp_path, 3)) == "rank 2 failed:\nKeyError: 'the cause'"
+def test_the_command_saves_on_ctrl_c_behind_tee_and_leaves_no_process(endless, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    tee = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    with Job(pipe, "-m", "ds_tp", "train", endless, "wandb.mode=offline") as job:
+        wait_for_a_step(tmp_path / "run")
+        family = psutil.Process(job.launcher.pid).children(recursive=True)
+        os.close(tee)  # Ctrl-C ends it too
+        os.killpg(job.launcher.pid, signal.SIGINT)
+        job.launcher.join(120)
+    assert job.launcher.exitcode == 0
+    assert_saved_where_it_stopped(tmp_path / "run")
+    _, alive = psutil.wait_procs(family, timeout=30)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+def test_the_command_saves_on_a_hang_up_and_needs_no_wandb(endless, tmp_path):
+    with Job(tmp_path / "output", "-m", "ds_tp", "train", endless, absent=["wandb"]) as job:
+        wait_for_a_step(tmp_path / "run")
+        os.kill(job.launcher.pid, signal.SIGHUP)
+        status, lines = job.finish()
+    assert (status, lines[-1][:30]) == (0, "Stopped by a signal, and saved")
+    assert_saved_where_it_stopped(tmp_path / "run")
+
+
+def test_the_command_waits_for_a_slow_rank_until_a_second_ctrl_c(endless, tmp_path):
+    with Job(tmp_path / "output", "-m", "ds_tp", "train", endless) as job:
+        wait_for_a_step(tmp_path / "run")
+        ranks = psutil.Process(job.launcher.pid).children()
+        ranks[1].suspend()
+        os.kill(job.launcher.pid, signal.SIGINT)
+        wait_until(lambda: "Ctrl-C again" in job.output.read_text())
+        job.launcher.join(0.5)
+        assert all(rank.is_running() for rank in ranks)
+        os.kill(job.launcher.pid, signal.SIGINT)
+        status, lines = job.finish()
+    assert (status, lines[-1]) == (1, "ds-tp: error: stopped by a signal before it could finish.")
+
+
+def test_no_rank_outlives_a_killed_command(endless, tmp_path):
+    with Job(tmp_path / "output", "-m", "ds_tp", "train", endless) as job:
+        wait_for_a_step(tmp_path / "run")
+        job.launcher.kill()
+        assert job.finish()[0] == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("target", ["rank", "launcher"])
+def test_a_stop_under_deepspeed_s_launcher_is_not_taken_for_a_failure(endless, tmp_path, target):
+    (launcher,) = deepspeed_launchers(1, 2)
+    with Job(tmp_path / "output", *launcher, "--module", "ds_tp.train", "--config-file", endless) as job:
+        wait_for_a_step(tmp_path / "run")
+        process = psutil.Process(job.launcher.pid)
+        (process if target == "launcher" else process.children()[1]).terminate()
+        status, lines = job.finish()
+    assert status == (1 if target == "launcher" else 0)  # DeepSpeed's launcher exits with 1 after any signal
+    assert not [line for line in lines if "ds-tp: error" in line]
+    assert_saved_where_it_stopped(tmp_path / "run")
 
 
 def _step_alone(layout, zero):
@@ -101,6 +122,7 @@ def _step_alone(layout, zero):
     context_for(layout)  # lets both ranks arrive before the short timeout applies
     context = ds_tp.ParallelContext(*sizes, timeout_seconds=2)
     engine = ds_tp.initialize(ds_tp.parallelize(tiny_model(), context), context, deepspeed_config(zero))
+    torch.distributed.group.WORLD.set_timeout(timedelta(seconds=2))  # ZeRO-3 uses it, and it had the long one
     if context.rank == 1:
         with pytest.raises(ds_tp.CollectiveError) as caught, ds_tp.Meter(context.device):
             ds_tp.train_step(engine, random_samples(4, 8))
@@ -136,10 +158,16 @@ def _poisoned_step(config):
     assert not list_checkpoints(Path(config.train.output_dir))
 
 
-@pytest.mark.parametrize("bf16", [False, True])
+def _poisoned_steps(configs):
+    for config in configs:
+        _poisoned_step(config)
+
+
 @pytest.mark.parametrize(
     ("layout", "zero"), [({"tp": 2}, 0), ({"pp": 2}, 0), ({"dp": 2}, 1), ({"cp": 2}, 3)], ids=describe
 )
-def test_a_non_finite_loss_reaches_neither_weights_nor_checkpoint(workspace, tmp_path, layout, zero, bf16):
-    changes = {"train.save_every": 1, "deepspeed.bf16.enabled": bf16, "deepspeed.gradient_clipping": 0}
-    run_ranks(2, _poisoned_step, run_config(workspace, tmp_path, layout, zero, **changes))
+def test_a_non_finite_loss_reaches_neither_weights_nor_checkpoint(workspace, tmp_path, layout, zero):
+    fp32 = run_config(workspace, tmp_path / "fp32", layout, zero)
+    fp32 = fp32.updated({"train.save_every": 1, "deepspeed.gradient_clipping": 0})
+    bf16 = fp32.updated({"train.output_dir": tmp_path / "bf16", "deepspeed.bf16.enabled": True})
+    run_ranks(2, _poisoned_steps, [fp32, bf16])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ds_tp import __version__
+from ds_tp.cli.options import add_share_gpus
 from ds_tp.errors import RunError, UserError
 
 COMMANDS = (
@@ -21,6 +22,7 @@ COMMANDS = (
     "report",
     "dashboard",
 )
+_MAY_SHARE_GPUS = ("demo", "train", "verify", "generate")  # the others measure time, or start no rank here
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = {name: import_module(f"{__name__}.{name}") for name in COMMANDS}
     for name, command in commands.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    for name in _MAY_SHARE_GPUS:
+        add_share_gpus(subparsers.choices[name])
     if not argv or argv[0] not in commands:
         parser.parse_args(argv or ["--help"])
     # Only a subcommand's own parser can take overrides on both sides of a flag.

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from ds_tp.cli.options import share_gpus_if_asked
 from ds_tp.config import Config
 from ds_tp.config.arguments import add_config_arguments, overrides_from_arguments
 from ds_tp.errors import UserError
@@ -20,6 +21,7 @@ def run(args: argparse.Namespace) -> int:
 
     places = [f"data.path={_TEXT}", f"train.output_dir={unused_path(Path('runs/demo'))}"]
     config = Config.from_file(_CONFIG, [*places, *overrides_from_arguments(args)]).resolved()
+    share_gpus_if_asked(args)
     try:
         _TEXT.parent.mkdir(exist_ok=True)
         if not _TEXT.exists():

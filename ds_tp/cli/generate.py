@@ -2,11 +2,10 @@
 
 import argparse
 import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 
-from ds_tp.cli.options import add_dtype
+from ds_tp.cli.options import add_dtype, share_gpus_if_asked
 from ds_tp.config import TensorParallelLinearMode
 from ds_tp.errors import UserError
 from ds_tp.generation.job import Job, Sampling
@@ -36,10 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     job = job_from_arguments(args)
-    from ds_tp.processes.launcher import launch
+    share_gpus_if_asked(args)
+    from ds_tp.processes.launcher import folder_for_logs, launch
 
-    with tempfile.TemporaryDirectory(prefix="ds_tp-") as folder:
-        job.save(file := Path(folder) / "job.json")
+    with folder_for_logs() as folder:
+        job.save(file := folder / "job.json")
         launch("ds_tp.generation.rank", [str(file)], job.tp)
     return 0
 

@@ -2,6 +2,8 @@
 
 import argparse
 
+from ds_tp.engine.devices import SHARE_GPUS_HELP, share_gpus
+
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -15,3 +17,12 @@ def add_dtype(parser: argparse.ArgumentParser) -> None:
         metavar="|".join(_DTYPES),
         help="default: fp32",
     )
+
+
+def add_share_gpus(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--share-gpus", action="store_true", help=SHARE_GPUS_HELP)
+
+
+def share_gpus_if_asked(args: argparse.Namespace) -> None:
+    if args.share_gpus:
+        share_gpus()

@@ -2,6 +2,7 @@
 
 import argparse
 
+from ds_tp.cli.options import share_gpus_if_asked
 from ds_tp.config import Config
 from ds_tp.config.arguments import add_config_arguments, config_from_arguments
 
@@ -13,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = config_from_arguments(args.config, args).resolved()
+    share_gpus_if_asked(args)
     from ds_tp.processes.launcher import launch_with_config
     from ds_tp.run.preflight import preflight
 

@@ -1,10 +1,9 @@
 """Check a config's layout against one untouched process: the loss, the gradient norm and every gradient."""
 
 import argparse
-import tempfile
-from pathlib import Path
 
 from ds_tp.cli import train
+from ds_tp.cli.options import share_gpus_if_asked
 from ds_tp.config.arguments import config_from_arguments
 from ds_tp.errors import UserError
 
@@ -22,9 +21,10 @@ def run(args: argparse.Namespace) -> int:
     config = config_from_arguments(args.config, args).resolved()
     if args.steps < 1 or not args.tolerance > 0:
         raise UserError("--steps and --tolerance must be above 0.")
+    share_gpus_if_asked(args)
     from ds_tp.layout.fit import check_fit
     from ds_tp.models.description import read_description, shape_of
-    from ds_tp.processes.launcher import launch_with_config
+    from ds_tp.processes.launcher import folder_for_logs, launch_with_config
     from ds_tp.proof.shrink import shrink
     from ds_tp.report.run import layout
     from ds_tp.run.inputs import open_inputs
@@ -36,8 +36,8 @@ def run(args: argparse.Namespace) -> int:
     modes = config.parallelism
     print(f"Verifying {layout(modes.model_dump())}, {modes.tp_mode}, {modes.cp_mode}, ZeRO stage {config.zero_stage}.")
     print(*notes, "Worst relative error against one process:", sep="\n", flush=True)
-    with tempfile.TemporaryDirectory(prefix="ds_tp-") as folder:
-        report = Path(folder) / "report.txt"
+    with folder_for_logs() as folder:
+        report = folder / "report.txt"
         arguments = [f"--steps={args.steps}", f"--tolerance={args.tolerance}", f"--report={report}"]
         try:
             launch_with_config("ds_tp.proof.rank", config, arguments)

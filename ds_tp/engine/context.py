@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from ds_tp.comm.meter import naming_failures
 from ds_tp.comm.topology import Topology
 from ds_tp.config import Config
+from ds_tp.engine.devices import claim_gpu, prefer_cpu_without_gpu
 from ds_tp.engine.traffic import meter_deepspeed
 from ds_tp.environment import Launch, export_launch, read_launch
 from ds_tp.errors import UserError
@@ -66,22 +67,31 @@ def _join_job(timeout: timedelta) -> torch.device:
     accelerator = get_accelerator()
     alone = Launch(dist.get_rank(), dist.get_world_size(), 0, 1) if dist.is_initialized() else Launch(0, 1, 0, 1)
     launch = read_launch() or alone
-    if accelerator.device_name() != "cpu":
-        if launch.local_rank >= accelerator.device_count():
-            raise UserError(f"Local rank {launch.local_rank} has no GPU: this node has {accelerator.device_count()}.")
-        accelerator.set_device(launch.local_rank)
-    os.environ.setdefault("LOCAL_RANK", str(launch.local_rank))
-    backend = accelerator.communication_backend_name()
-    if not dist.is_initialized() and launch.world_size == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
-    elif not dist.is_initialized():
+    if not dist.is_initialized() and launch.world_size > 1:
         export_launch(launch)
         if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
             raise UserError(f"WORLD_SIZE is {launch.world_size}, but {' and '.join(missing)} must be set too.")
+    if accelerator.device_name() == "cpu":
+        prefer_cpu_without_gpu()  # DeepSpeed also falls back to the CPU when CUDA is broken
+        os.environ.setdefault("LOCAL_RANK", str(launch.local_rank))
+    else:
+        accelerator.set_device(claim_gpu(launch, accelerator.device_count(), _users_gpu()))
+    backend = accelerator.communication_backend_name()
+    if not dist.is_initialized() and launch.world_size == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     # DeepSpeed would probe every op and compile its shared-memory all-reduce, which only inference uses.
     with mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None):
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=timeout)
     return torch.device(accelerator.current_device_name())
+
+
+def _users_gpu() -> int | None:
+    """The GPU that the user chose for a job that they have joined. GPU 0 is current by default, so it is no choice."""
+    if not dist.is_initialized():
+        return None
+    if dist.group.WORLD and (bound := dist.group.WORLD.bound_device_id):
+        return bound.index
+    return get_accelerator().current_device() or None
 
 
 @dataclass(frozen=True)

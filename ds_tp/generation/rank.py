@@ -14,14 +14,14 @@ from ds_tp.generation.output import render
 from ds_tp.generation.source import open_source
 from ds_tp.generation.text import Codec
 from ds_tp.processes.rank import run_rank
-from ds_tp.run.chatter import chatter_to
+from ds_tp.run.chatter import chatter_to, rank_log
 from ds_tp.run.host import tune_for_cpu
 
 
 def main() -> None:
     file = Path(sys.argv[1])
     try:
-        with chatter_to(file.with_suffix(".log")) as terminal:
+        with chatter_to(rank_log(file.parent)) as terminal:
             run_job(Job.load(file), terminal)
     except BrokenPipeError as error:
         raise RunError("standard output was closed before the text was whole.") from error

@@ -1,6 +1,9 @@
-"""Why a job failed. When one rank fails the others soon lose a peer, and their errors must not bury the first."""
+"""Why a rank failed, in one line that names the rank and the cause, with the details apart."""
 
-import json
+import os
+import re
+import signal
+import textwrap
 import time
 import traceback
 from pathlib import Path
@@ -8,38 +11,74 @@ from typing import NamedTuple
 
 from ds_tp.errors import CollectiveError, RunError, UserError
 
-FAILURES_VARIABLE = "DS_TP_FAILURES"
+_SUMMARY_CHARACTERS = 600
+_TAIL_LINES, _TAIL_BYTES = 20, 1 << 14
+_NCCL_TIMEOUT = re.compile(r"Watchdog caught collective operation timeout.*")  # from torch's ProcessGroupNCCL.cpp
 
 
 class Failure(NamedTuple):
-    is_echo: bool
     time: float
     rank: int
-    message: str
-    status: int
+    summary: str
+    details: str = ""
+    status: int = 1
 
     @classmethod
-    def of(cls, error: BaseException, rank: int) -> "Failure":
-        known = isinstance(error, UserError | RunError)
-        message = str(error) if known else f"rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
-        if isinstance(error, CollectiveError):
-            message = f"rank {rank}: {message}"
-        return cls(
-            isinstance(error, CollectiveError), time.time(), rank, message, 2 if isinstance(error, UserError) else 1
-        )
+    def of_error(cls, error: BaseException, rank: int) -> "Failure":
+        now = time.time()
+        if isinstance(error, UserError):  # a mistake is every rank's, unless rank 0 did not meet it
+            return cls(now, rank, f"rank {rank}: {error}" if rank else str(error), status=2)
+        if isinstance(error, RunError):
+            backend = error.__cause__ if isinstance(error, CollectiveError) else None
+            return cls(now, rank, f"rank {rank}: {_one_line(str(error))}", str(backend or ""))
+        summary = _one_line(f"{type(error).__name__}: {error}".removesuffix(": "))
+        return cls(now, rank, f"rank {rank} failed: {summary}", "".join(traceback.format_exception(error)).rstrip())
 
-    def record(self, folder: Path) -> None:
-        draft = folder / f"{self.rank}.draft"
-        draft.write_text(json.dumps(self))
-        draft.rename(draft.with_suffix(".json"))
+    @classmethod
+    def of_exit(cls, returncode: int | None, rank: int, stderr: str = "") -> "Failure":
+        """For a rank that left no message. It sorts first, because the errors of the others may only echo it."""
+        if returncode is None:
+            how = "ended without a message; its launcher has its exit code or signal."
+        elif returncode >= 0:
+            how = f"exited with code {returncode}, without a message."
+        elif returncode != -signal.SIGABRT:
+            names = {number.value: number.name for number in signal.Signals}
+            how = f"was killed by {names.get(-returncode, f'signal {-returncode}')}."
+        elif timeout := _NCCL_TIMEOUT.search(stderr):
+            how = f"was killed by SIGABRT from NCCL's watchdog: {_one_line(timeout[0])}"
+        else:
+            how = "was killed by SIGABRT. Native code, such as NCCL's watchdog on a timeout, prints its reason above."
+        return cls(0, rank, f"rank {rank} {how}")
+
+    def with_log(self, path: str = "", start: int = 0) -> "Failure":
+        """With the end of the rank's log before the details. What lies before `start` belongs to an earlier run."""
+        if self.status == 2 or not (lines := _tail(Path(path), start)):
+            return self
+        tail = "\n  ".join([f"The end of {path}:", *lines])
+        return self._replace(details=f"{tail}\n{self.details}".rstrip())
+
+    @property
+    def last_line(self) -> str:
+        return f"ds-tp: error: {self.summary}"
+
+    def __str__(self) -> str:
+        return f"{self.details}\n{self.last_line}".lstrip()
 
 
-def first_cause(folder: Path, ranks: int) -> Exception:
-    """The error to show for a job whose ranks recorded their failures in `folder`."""
-    failures = sorted(Failure(*json.loads(file.read_text())) for file in folder.glob("*.json"))
-    silent = sorted(set(range(ranks)) - {failure.rank for failure in failures})
-    if failures and (not failures[0].is_echo or "timed out" in failures[0].message or not silent):
-        return (UserError if failures[0].status == 2 else RunError)(failures[0].message)
-    return RunError(
-        f"rank {' or '.join(map(str, silent))} died without a message: it was killed, perhaps for lack of memory."
-    )
+def leave_progress_bar() -> None:
+    """Rank 0 hides the terminal's cursor behind its progress bar, and leaves it so when it is killed."""
+    if os.isatty(2):
+        os.write(2, b"\x1b[?25h\n")
+
+
+def _one_line(text: str) -> str:
+    return textwrap.shorten(text, _SUMMARY_CHARACTERS, placeholder=" ...")
+
+
+def _tail(path: Path, start: int) -> list[str]:
+    try:
+        with path.open("rb") as log:
+            log.seek(max(start, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            return log.read().decode(errors="replace").strip().splitlines()[-_TAIL_LINES:]
+    except OSError:
+        return []

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ds_tp.conventions import STOP_SIGNALS
+from ds_tp.processes.reporting import failing_together
 
 _PR_SET_PDEATHSIG = 1
 
@@ -19,10 +20,12 @@ def signal_when_parent_dies(number: signal.Signals) -> None:
 
 @contextmanager
 def catching_stop_signals(requested: threading.Event) -> Iterator[None]:
+    """All ranks of a job must enter it. A launcher's SIGTERM cannot end them in here, so a failure has to."""
     names = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     previous = {name: signal.signal(name, lambda *_: requested.set()) for name in names}
     try:
-        yield
+        with failing_together():
+            yield
     finally:
         for name, handler in previous.items():
             signal.signal(name, handler)

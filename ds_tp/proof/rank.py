@@ -24,12 +24,12 @@ def _verify(config: Config, steps: int, tolerance: float, report: Path) -> None:
     from ds_tp.models.weights import empty_model, first_weights
     from ds_tp.proof.check import verify
     from ds_tp.proof.reference import untouched_model
-    from ds_tp.run.chatter import chatter_to
+    from ds_tp.run.chatter import chatter_to, rank_log
     from ds_tp.run.inputs import open_inputs, step_order
 
     inputs, layout, seed = open_inputs(config), config.parallelism, config.train.seed
     orders = (step_order(config, inputs.dataset, step) for step in range(1, steps + 1))
-    with chatter_to(report.with_suffix(".log")):
+    with chatter_to(rank_log(report.parent)):
         context = context_of(config)
         weights = first_weights(config.model, inputs.description, seed)
         model = parallelize(empty_model(inputs.description), context, layout, seq_len=config.data.seq_len)

@@ -8,7 +8,14 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from ds_tp.environment import read_launch
 from ds_tp.errors import UserError
+from ds_tp.processes.reporting import note_log
+
+
+def rank_log(folder: Path) -> Path:
+    launch = read_launch()
+    return folder / f"rank-{launch.rank if launch else 0}.log"
 
 
 @contextmanager
@@ -19,6 +26,7 @@ def chatter_to(path: Path) -> Iterator[TextIO]:
         log = path.open("a", buffering=1, encoding="utf-8")
     except OSError as error:
         raise UserError(f"The output folder cannot be written: {error}") from error
+    note_log(str(path.absolute()), log.tell())
 
     def show(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
         log.write(warnings.formatwarning(message, category, filename, lineno, line))
