@@ -1,14 +1,19 @@
 """When one rank fails, the whole job ends, and its last line gives the rank and the cause."""
 
+import os
+import platform
 import re
+import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import ds_tp
+from ds_tp.processes.exit_status import ExitStatus
 from ds_tp.processes.failures import Failure
 from tests.jobs import Job, deepspeed_launchers
+from tests.ranks import free_port
 from tests.tiny import run_config
 
 PLUGIN = "tests.planted_fault"  # importing it would plant the fault in this process
@@ -28,6 +33,7 @@ CASES = {
     ("deepspeed", "1:SIGABRT"): "was killed by SIGABRT.",
     ("deepspeed on gloo", "1:SIGKILL"): "was killed by SIGKILL.",
     ("deepspeed on two nodes", "2:exit"): "exited with code 3, without a message.",
+    ("torchrun", "1:error"): OUT_OF_MEMORY,
     ("a script under deepspeed", "1:error"): OUT_OF_MEMORY,
 }
 
@@ -41,6 +47,9 @@ def commands(start, workspace, folder):
     if "deepspeed" in start:
         target = [SCRIPT] if "script" in start else ["--module", "ds_tp.train", "--config-file"]
         return [[*launcher, *target, file] for launcher in deepspeed_launchers(nodes, 2)]
+    if start == "torchrun":
+        flags = ["--nproc_per_node=2", f"--master_port={free_port()}", "--module", "ds_tp.train"]
+        return [["-m", "torch.distributed.run", *flags, "--config-file", file]]
     if start == "generate":
         flags = ["--tp=2", "--tokenizer=bytes", "--prompt=ABC", f"--plugin={PLUGIN}"]
         return [["-m", "ds_tp", "generate", workspace / "model", *flags]]
@@ -83,6 +92,41 @@ def test_the_end_of_the_failed_ranks_log_is_shown_and_the_log_is_kept(jobs, star
 @pytest.mark.parametrize("case", [("train", "1:error"), ("deepspeed", "0:error"), ("generate", "1:SIGSEGV")])
 def test_the_failed_ranks_stack_is_shown(jobs, case):
     assert any("in _fail_or_wait" in line for line in jobs[case][0].finish()[1])
+
+
+def test_ranks_that_srun_started_end_each_other(workspace, tmp_path):
+    ((*_, file),) = commands("train", workspace, tmp_path)
+    shared = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_NODEID": "0"}
+    # srun gives the node's name, whose address is not 127.0.0.1.
+    shared |= {"MASTER_ADDR": "127.0.0.2", "MASTER_PORT": str(free_port()), "PLANTED_FAULT": "1:error"}
+
+    def task(rank):
+        own = {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}
+        return Job(tmp_path / f"task-{rank}.out", "-m", "ds_tp.train", "--config-file", file, **shared, **own)
+
+    with task("0") as waiting, task("1") as failing:
+        status, lines = failing.finish()
+        assert (status, waiting.finish()[0]) == (1, -9)
+    assert lines[-1].startswith(f"ds-tp: error: rank 1 {OUT_OF_MEMORY}")
+
+
+def test_a_mistake_under_deepspeed_s_launcher_is_its_last_line_and_its_status(workspace, tmp_path):
+    (command,) = commands("deepspeed", workspace, tmp_path)
+    with Job(tmp_path / "output", *command, "--tp=3") as job:
+        status, lines = job.finish()
+    assert status == 2
+    assert "but the world size is 2" in lines[-1]
+
+
+@pytest.mark.parametrize(("end", "returncode"), [("exit 3", 3), ("kill -KILL $$", -9), ("exit 0", 0)])
+def test_the_exit_status_is_read_without_being_the_parent(end, returncode):
+    with subprocess.Popen(["sh", "-c", f"read line; {end}"], stdin=subprocess.PIPE) as process:
+        status = ExitStatus(process.pid)
+        process.stdin.close()
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        assert status.read() == returncode
+    is_kept = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (6, 15) and hasattr(os, "pidfd_open")
+    assert status.read() == (returncode if is_kept else None)
 
 
 def test_a_silent_death_comes_before_any_error_and_then_the_earliest():

@@ -13,12 +13,12 @@ import sys
 import time
 from contextlib import suppress
 from multiprocessing.connection import wait
-from pathlib import Path
 
 import psutil
 
 from ds_tp.conventions import STOP_SIGNALS
 from ds_tp.processes import notes
+from ds_tp.processes.exit_status import ExitStatus
 from ds_tp.processes.failures import Failure, leave_progress_bar
 
 _POLL_SECONDS = 0.5
@@ -69,13 +69,13 @@ class Links:
 
 
 def main(rank: int, local_size: int, pid: int, launcher_pid: int, listener: int) -> None:
-    process, links = psutil.Process(pid), Links(socket.socket(fileno=listener))
+    process, status, links = psutil.Process(pid), ExitStatus(pid), Links(socket.socket(fileno=listener))
     launcher = psutil.Process(launcher_pid) if launcher_pid else None
     if os.fork():  # a launcher ends a rank's whole process tree
         os._exit(0)
     with suppress(ValueError, OSError):  # rank 0's monitor has a socket per rank
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    if not (failure := _wait_for_failure(rank, process, links)):
+    if not (failure := _wait_for_failure(rank, process, status, links)):
         return
     if not _spread_until_end(failure, links, process, _GRACE_SECONDS):
         with suppress(psutil.NoSuchProcess):
@@ -87,7 +87,7 @@ def main(rank: int, local_size: int, pid: int, launcher_pid: int, listener: int)
         _say(failure.last_line)
 
 
-def _wait_for_failure(rank: int, process: psutil.Process, links: Links) -> Failure | None:
+def _wait_for_failure(rank: int, process: psutil.Process, status: ExitStatus, links: Links) -> Failure | None:
     """The first failure that this monitor learns of, or None if its rank ends well."""
     told = b""
     while True:
@@ -96,7 +96,7 @@ def _wait_for_failure(rank: int, process: psutil.Process, links: Links) -> Failu
         if _STDIN in ready:
             told += (data := os.read(_STDIN, _MESSAGE_BYTES))
             has_ended = not data
-        returncode = _returncode(process.pid) if has_ended else None  # at once, before the launcher reaps it
+        returncode = status.read() if has_ended else None  # at once, before the launcher reaps it
         facts = notes.parse(told)
         if "hub" in facts:
             links.join(rank, *facts["hub"])
@@ -112,15 +112,6 @@ def _wait_for_failure(rank: int, process: psutil.Process, links: Links) -> Failu
             failure = Failure.of_exit(returncode, rank).with_log(*facts.get("log", ()))
             _say(str(failure))
             return failure
-
-
-def _returncode(pid: int) -> int | None:
-    """Of a process that has ended. Linux shows it to others than the parent until the parent asks (proc(5))."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return os.waitstatus_to_exitcode(int(fields[49]))
-    except (OSError, IndexError):
-        return None
 
 
 def _has_ended(process: psutil.Process) -> bool:
