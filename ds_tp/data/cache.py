@@ -37,7 +37,8 @@ class Cache:
         draft = entry.with_suffix(".partial")
         try:
             self._root.mkdir(parents=True, exist_ok=True)
-            with FileLock(entry.with_suffix(".lock")):
+            # A soft lock is a marker file, which would outlive a killed builder and block all others for ever.
+            with FileLock(entry.with_suffix(".lock"), fallback_to_soft=False):
                 shutil.rmtree(draft, ignore_errors=True)  # left by a builder that was killed
                 draft.mkdir()
                 try:
@@ -48,7 +49,7 @@ class Cache:
             kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else UserError
             raise kind(
                 f"Cannot write the token cache in {self._root}: {error.strerror or error}. "
-                "Set data.cache_dir to a folder that can be written and has room."
+                "Set data.cache_dir to a folder that can be written and has room, on a filesystem with file locks."
             ) from error
 
 

@@ -1,5 +1,6 @@
 """A run's output folder: who may write there, and where the run goes on from."""
 
+import errno
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,7 +18,8 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         self.path = Path(config.train.output_dir)
         self._resume = config.train.resume
-        self._lock = FileLock(self.path / _LOCK_FILE, timeout=_LOCK_WAIT_SECONDS, thread_local=False)
+        # A soft lock is a marker file, which would outlive a killed job and refuse its requeue on another node.
+        self._lock = FileLock(self.path / _LOCK_FILE, _LOCK_WAIT_SECONDS, thread_local=False, fallback_to_soft=False)
 
     def claim(self) -> None:
         """Lock the folder for this process. The lock goes when the process does, however it ends."""
@@ -30,6 +32,11 @@ class RunFolder:
         except Timeout:
             raise UserError(f"train.output_dir: another run is using {self.path}. Stop it, or name another.") from None
         except OSError as error:
+            if error.errno in (errno.ENOSYS, errno.ENOLCK):
+                raise UserError(
+                    f"train.output_dir: the filesystem of {self.path} has no file locks. "
+                    "Name a folder on one that has; Lustre needs the flock mount option."
+                ) from error
             raise UserError(f"train.output_dir: {self.path} cannot be written: {error}") from error
 
     def release(self) -> None:
