@@ -16,7 +16,7 @@ import psutil
 
 from ds_tp.report.files import METRICS_FILE, WANDB_DIR
 
-PATIENCE_SECONDS = 60  # for any one call into the client
+PATIENCE_SECONDS = 60  # for any one call into the client, beyond its own timeout
 REPLAY_SECONDS_A_STEP = 0.01
 HURRIED_SECONDS = 15
 

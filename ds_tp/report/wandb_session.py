@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import wandb
 
@@ -18,21 +19,25 @@ from ds_tp.report.files import METRICS_FILE, WANDB_DIR, read_config
 from ds_tp.report.run import layout
 from ds_tp.report.wandb_login import logged_in
 
-CONNECT_SECONDS = 15
 
-
-def open_run(run_dir: Path, run_id: str, first_step: int, say: Callable[[str], None]) -> wandb.Run:
+def open_run(
+    run_dir: Path, run_id: str, first_step: int, say: Callable[[str], None], allow: Callable[[float], None]
+) -> wandb.Run:
+    """Before each start of a run, `allow` is told for how many seconds the client itself will try."""
     config = read_config(run_dir)
     options, parallelism = config["wandb"], config["parallelism"]
     grouping = {"layout": layout(parallelism), "tp_mode": parallelism["tp_mode"], "cp_mode": parallelism["cp_mode"]}
-    init = partial(
-        wandb.init,
-        id=run_id,
-        dir=run_dir,
-        config=config | grouping,
-        name=options.get("name") or run_dir.resolve().name,
-        **{key: options.get(key) or None for key in ("project", "entity", "group", "tags")},
-    )
+
+    def init(**arguments: Any) -> wandb.Run:
+        allow(wandb.setup().settings.init_timeout)
+        return wandb.init(
+            id=run_id,
+            dir=run_dir,
+            config=config | grouping,
+            name=options.get("name") or run_dir.resolve().name,
+            **{key: options.get(key) or None for key in ("project", "entity", "group", "tags")} | arguments,
+        )
+
     # The client's own setting comes from WANDB_MODE or `wandb offline`, and is online by default.
     mode = options.get("mode") or wandb.setup().settings.mode
     if mode == "disabled":
@@ -77,7 +82,6 @@ def _settings(*, online: bool) -> wandb.Settings:
     return wandb.Settings(
         console="off",
         silent=True,
-        init_timeout=CONNECT_SECONDS,
         # The program, code and packages would describe this helper process, not the user's job.
         x_disable_meta=True,
         x_save_requirements=False,

@@ -3,6 +3,7 @@
 A line on stdin, or its end if the trainer was killed, tells it to finish. Each line on stdout is a notice.
 """
 
+import math
 import os
 import select
 import signal
@@ -34,6 +35,9 @@ def _mirror(run_dir: Path, run_id: str, first_step: int, patience: int, say: Cal
 
     from ds_tp.report.wandb_session import drop_superseded, open_run
 
+    def allow(seconds: float) -> None:
+        signal.alarm(math.ceil(seconds) + patience)
+
     def log_new_rows() -> None:
         for row in _new_rows(file):
             signal.alarm(patience)
@@ -43,7 +47,7 @@ def _mirror(run_dir: Path, run_id: str, first_step: int, patience: int, say: Cal
 
     with (run_dir / METRICS_FILE).open("rb") as file:
         signal.alarm(patience)
-        run = open_run(run_dir, run_id, first_step, say)
+        run = open_run(run_dir, run_id, first_step, say, allow)
         next_step = run.step
         log_new_rows()
         drop_superseded(run_dir, run)

@@ -99,18 +99,21 @@ def test_a_login_is_found_in_the_environment_or_netrc(tmp_path, monkeypatch):
     ],
 )
 def test_resuming_online_at_step_5(tmp_path, monkeypatch, held_steps, refused, attempts, next_step, notice):
-    seen, notices = [], []
+    seen, notices, allowed = [], [], []
 
-    def init(*, mode, resume=None, resume_from=None, **_):
+    def init(*, mode, settings, resume=None, resume_from=None, **_):
+        assert "init_timeout" not in settings.model_fields_set  # W&B's own holds, or WANDB_INIT_TIMEOUT
         seen.append(resume or resume_from or mode)
         if seen[-1] in refused:
             raise wandb.errors.CommError("refused")
         return SimpleNamespace(step=held_steps + 1 if resume else 5 if resume_from else 0, url="url", finish=list)
 
     monkeypatch.setattr(wandb, "init", init)
+    monkeypatch.setattr(wandb, "setup", lambda: SimpleNamespace(settings=wandb.Settings(init_timeout=200)))
     monkeypatch.setattr(wandb_session, "logged_in", lambda: True)
     monkeypatch.setattr(wandb_session, "read_config", lambda _: config.resolved().to_dict())
     config = make_config(tmp_path, wandb={"mode": "online"})
-    assert wandb_session.open_run(tmp_path, "r", 5, notices.append).step == next_step
+    assert wandb_session.open_run(tmp_path, "r", 5, notices.append, allowed.append).step == next_step
     assert seen == attempts
+    assert allowed == [200] * len(attempts)
     assert notice in notices[0]
