@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 from typing import NamedTuple
 
 
@@ -32,11 +31,14 @@ def export_launch(launch: Launch) -> None:
     env.update(RANK=str(launch.rank), WORLD_SIZE=str(launch.world_size), LOCAL_RANK=str(launch.local_rank))
     env["LOCAL_WORLD_SIZE"] = str(launch.local_size)  # with RANK set, `read_launch` no longer asks SLURM
     if "SLURM_STEP_NODELIST" in env:
-        if "MASTER_ADDR" not in env:
-            hosts = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
-            env["MASTER_ADDR"] = subprocess.run(hosts, check=True, capture_output=True, text=True).stdout.split()[0]
+        env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
         # Jobs and steps that share a node must not share a port.
         env.setdefault("MASTER_PORT", str(20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 10000))
+
+
+def first_host(hosts: str) -> str:
+    """SLURM's `gpu[03-05,9],login` as `gpu03`. scontrol could say, but a rank's container may not have it."""
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
 
 
 def per_node(counts: str) -> list[int]:

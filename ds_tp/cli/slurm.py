@@ -10,7 +10,7 @@ from ds_tp.config.arguments import config_from_arguments
 from ds_tp.errors import UserError
 from ds_tp.outputs import replace_file
 from ds_tp.processes.slurm import client
-from ds_tp.processes.slurm.options import SAVE_SECONDS, long_option, signal_option
+from ds_tp.processes.slurm.options import SAVE_SECONDS, long_option, memory_options, signal_option
 from ds_tp.processes.slurm.placement import Placement, in_this_job, ranks_per_node
 from ds_tp.processes.slurm.script import JobScript
 
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cpus-per-task", type=int, metavar="N", help=f"for each rank; default: {_CPUS_PER_GPU} with a GPU, else 1")
     for name in _PASSED_ON:
         add(f"--{name}", dest=name, help="as for sbatch")
+    add("--default-memory", action="store_true", help="take the cluster's default, not the GPUs' share of a node")
     add("--sbatch-option", action="append", default=[], metavar="NAME[=VALUE]", help="any other, such as mem=200G")
     add("--save-seconds", type=int, metavar="N", help=f"stop this long before the time limit; default: {SAVE_SECONDS}")
     add("--use-allocation", action="store_true", help="in a batch script: train in its job, if that is large enough")
@@ -41,9 +42,12 @@ def run(args: argparse.Namespace) -> int:
     named |= {name: value for name in _PASSED_ON if (value := vars(args)[name])}
     options = [f"--{name}={value}" for name, value in named.items()]
     options += [signal_option(named.get("time"), args.save_seconds), *map(long_option, args.sbatch_option)]
-    gpus = _gpus_per_node(args, named.get("partition"))
+    node = _usual_node(args, named.get("partition"))
+    gpus = node.gpus if args.gpus_per_node is None else args.gpus_per_node
     here = in_this_job(config.parallelism, wants_gpus=gpus > 0) if in_job else None
     placement = here or _in_new_job(config.parallelism, gpus, args.cpus_per_task)
+    if not (here or args.default_memory):
+        options += memory_options(node, placement.gpus_per_node, options)
     config = config.resolved(placement.ranks)
     script = JobScript(config, placement, options)
     for notice in config.notices:
@@ -70,16 +74,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _gpus_per_node(args: argparse.Namespace, partition: str | None) -> int:
-    if args.gpus_per_node is not None:
-        return args.gpus_per_node
+def _usual_node(args: argparse.Namespace, partition: str | None) -> client.Node:
     try:
-        return client.gpus_per_node(partition or os.environ.get("SBATCH_PARTITION"))
-    except client.CommandError:
-        if not args.dry_run:
+        return client.usual_node(partition or os.environ.get("SBATCH_PARTITION"))
+    except UserError as error:
+        if args.gpus_per_node is not None:  # the partition may be another cluster's, which only sbatch knows
+            return client.Node(args.gpus_per_node, megabytes=0)
+        if not (args.dry_run and isinstance(error, client.CommandError)):
             raise
         print(f"SLURM does not answer here, so --gpus-per-node is taken to be {_USUAL_GPUS}.", file=sys.stderr)
-        return _USUAL_GPUS
+        return client.Node(_USUAL_GPUS, megabytes=0)
 
 
 def _in_new_job(layout: ParallelismConfig, gpus: int, cpus: int | None) -> Placement:

@@ -33,7 +33,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
 MessageTimeout=60
 GresTypes=gpu
-NodeName={host} CPUs=32 {resources}
+NodeName={host} CPUs=32 RealMemory=1000 {resources}
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
 

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from ds_tp.environment import Launch, export_launch, per_node, read_launch
+from ds_tp.environment import Launch, export_launch, first_host, per_node, read_launch
 
 SRUN = {
     "SLURM_JOB_ID": "7",
@@ -33,15 +33,22 @@ def test_each_launcher_is_read(variables, launch):
         assert read_launch() == launch
 
 
-def test_srun_ranks_meet_on_the_first_node_at_a_port_of_their_step(stub):
-    stub("scontrol", r"printf 'node3\nnode4\nnode5\n'")
+def test_srun_ranks_meet_on_the_first_node_at_a_port_of_their_step():
     ports = set()
     for step in ({}, {"SLURM_STEP_ID": "1"}, {"SLURM_JOB_ID": "8"}):
-        with mock.patch.dict(os.environ, SRUN | step | {"PATH": os.environ["PATH"]}, clear=True):
+        with mock.patch.dict(os.environ, SRUN | step, clear=True):
             export_launch(read_launch())
             assert (os.environ["MASTER_ADDR"], read_launch()) == ("node3", Launch(9, 10, 1, 2))
             ports.add(os.environ["MASTER_PORT"])
     assert len(ports) == 3
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"),
+    [("a-1", "a-1"), ("b,a[1-2]", "b"), ("gpu[03-05,9],login", "gpu03"), ("r[2,4]n[08-10]", "r2n08")],
+)
+def test_the_first_host_is_read_without_scontrol(hosts, first):
+    assert first_host(hosts) == first
 
 
 def test_slurm_counts_are_written_out():

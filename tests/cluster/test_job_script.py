@@ -15,6 +15,7 @@ from ds_tp.processes.slurm.script import JobScript
 AWKWARD = """a b 'c' "d" $HOME $(touch run-as-code) `touch run-as-code` * #%j"""
 # Signals the batch script as SLURM would, then waits for the script to pass SIGUSR1 on.
 OUT_OF_TIME = "trap '{then}' USR1; sleep 0.05; kill -USR1 $PPID; for _ in $(seq 500); do sleep 0.01; done; exit 9"
+SAVE = "mkdir -p run/checkpoints/step-00000005"
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +32,7 @@ def run_job(resume="auto", restarts=0):
         replace_file(path, [text])
     assert Config.from_file(script.path.with_suffix(".json")) == config
     env = os.environ | {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(restarts), "RANK": "0"}
-    return subprocess.run(["bash", script.path], env=env, cwd="..").returncode
+    return subprocess.run(["bash", script.path], env=env, cwd="..", timeout=60).returncode
 
 
 def test_paths_stay_text(stub, tmp_path):
@@ -52,15 +53,40 @@ def test_paths_stay_text(stub, tmp_path):
         pytest.param(OUT_OF_TIME.format(then="exit 138"), 138, False, id="still starting"),
         pytest.param(OUT_OF_TIME.format(then="kill $PPID; sleep 0.1; exit 0"), 0, False, id="cancelled while saving"),
         pytest.param("kill $PPID; sleep 0.1", 0, False, id="cancelled"),
+        pytest.param(OUT_OF_TIME.format(then=f"{SAVE}; exit 1"), 1, True, id="failed after saving"),
+        pytest.param(f"{SAVE}; kill $PPID; sleep 0.1", 0, False, id="cancelled after saving"),
         pytest.param("exit 2", 2, False, id="failed"),
         pytest.param("exit 0", 0, False, id="done"),
     ],
 )
 def test_only_a_saved_and_unfinished_run_is_requeued(stub, ranks, status, requeues):
     stub("srun", ranks)
+    stub("squeue", "echo None")
     scontrol = stub("scontrol")
     assert run_job() == status
     assert scontrol() == (["requeue", "7"] if requeues else None)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "requeues"),
+    [
+        pytest.param(
+            SAVE, "until [[ -e requeues ]]; do sleep 0.01; done; exit 143", 1, id="without awaiting the ranks"
+        ),
+        pytest.param(":", f"sleep 0.1; {SAVE}; exit 143", 1, id="saved at the last moment"),
+        pytest.param(":", "sleep 0.1; exit 143", 0, id="got no further"),
+        pytest.param("mkdir run/checkpoints/step-00000012", "sleep 0.1; exit 143", 0, id="finished"),
+    ],
+)
+def test_the_limit_itself_requeues_once_a_job_that_got_further(stub, before, after, requeues):
+    Path("run/checkpoints/step-00000003").mkdir(parents=True)
+    stub("srun", f"sleep 0.05; {before}; kill $PPID; {after}")
+    stub("squeue", "echo TimeLimit")
+    stub("scontrol", 'echo "$@" >>requeues')
+    assert run_job() == 143
+    assert [line for file in Path().glob("requeues") for line in file.read_text().splitlines()] == [
+        "requeue 7"
+    ] * requeues
 
 
 @pytest.mark.parametrize(

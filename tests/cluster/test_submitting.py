@@ -1,6 +1,7 @@
 """`ds-tp slurm` and launch/run_train.sh, against stand-ins for SLURM's commands."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,11 @@ from ds_tp.cli import main
 from ds_tp.processes.slurm.options import SAVE_SECONDS, signal_option
 
 RUN_TRAIN = Path(__file__).parents[2] / "launch" / "run_train.sh"
-NODES = "big* gpu:a100:8(S:0-1)\nbig* gpu:a100:8(S:0-1),shard:64\nbig* gpu:7\nsmall gpu:2080:4\ncpu (null)"
+NODES = """big* 800000 gpu:a100:8(S:0-1)
+big* 900000 gpu:a100:8(S:0-1),shard:64
+big* 100000 gpu:7
+small 1 gpu:2080:4
+cpu 64000 (null)"""
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +47,26 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(arguments, directives, c
     assert main(["slurm", "run.yaml", "--dry-run", *arguments]) == 0
     assert {f"#SBATCH {directive}" for directive in directives} <= set(capsys.readouterr().out.splitlines())
     assert list(Path().iterdir()) == [Path("run.yaml")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "requests"),
+    [
+        ([], {}, ["--mem=720000M"]),
+        (["--gpus-per-node=4"], {}, ["--mem=360000M"]),
+        (["--sbatch-option=mem-per-cpu=9G"], {}, ["--mem-per-cpu=9G"]),  # sbatch refuses two kinds at once
+        ([], {"SBATCH_MEM_PER_NODE": "9G"}, []),
+        (["--default-memory"], {}, []),
+        (["--partition=small"], {}, []),  # 1 MB is what SLURM reports where memory is not configured
+        (["--partition=cpu"], {}, []),
+        (["--partition=of-another-cluster", "--gpus-per-node=4"], {}, []),
+    ],
+)
+def test_a_gpu_job_asks_for_its_share_of_the_memory(arguments, variables, requests, monkeypatch, capsys):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(["slurm", "run.yaml", "--dry-run", *arguments]) == 0
+    assert re.findall(r"^#SBATCH (--mem.*)", capsys.readouterr().out, re.MULTILINE) == requests
 
 
 def test_only_a_dry_run_goes_on_without_slurm(stub, capsys):
@@ -95,7 +120,6 @@ def test_run_train_starts_the_ranks_in_a_job_that_holds_them_and_refuses_to_chan
     job = {"JOB_ID": "7", "JOB_NAME": "mine", "JOB_NUM_NODES": "1", "TASKS_PER_NODE": "16", "JOB_PARTITION": "cpu"}
     env = os.environ | {f"SLURM_{name}": value for name, value in job.items()} | {"DS_TP_PYTHON": sys.executable}
     stub("squeue", "echo 1-00:00:00")
-    stub("scontrol", "echo localhost")
     srun = stub("srun")
     command = [RUN_TRAIN, "--config-file", "run.yaml"]
     refused = subprocess.run([*command, "--time=5"], env=env, capture_output=True, text=True, timeout=60)

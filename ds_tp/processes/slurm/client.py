@@ -5,6 +5,7 @@ import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ds_tp.errors import UserError
 
@@ -22,19 +23,26 @@ class CommandError(UserError):
     """A SLURM command is missing, or it failed."""
 
 
-def gpus_per_node(partition: str | None) -> int:
-    """What most of a partition's GPU nodes have, or 0 if it has none. Without a name, of the default partition."""
-    rows = [line.split(maxsplit=1) for line in _ask("sinfo", "--all", "--Node", "-h", "-o", "%P %G").splitlines()]
-    wanted = partition.split(",") if partition else [name.rstrip("*") for name, _ in rows if name.endswith("*")]
-    counts = [
-        sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", resources)))
-        for name, resources in rows
+class Node(NamedTuple):
+    gpus: int
+    megabytes: int
+
+
+def usual_node(partition: str | None) -> Node:
+    """What most of a partition's GPU nodes have; no GPUs if it has none. Without a name, of the default partition."""
+    rows = [line.split(maxsplit=2) for line in _ask("sinfo", "--all", "--Node", "-h", "-o", "%P %m %G").splitlines()]
+    wanted = partition.split(",") if partition else [name.rstrip("*") for name, *_ in rows if name.endswith("*")]
+    nodes = [
+        Node(sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", resources))), int(megabytes))
+        for name, megabytes, resources in rows
         if name.rstrip("*") in wanted
     ]
-    if not counts:
+    if not nodes:
         problem = f"no partition {partition!r}" if partition else "no default partition"
         raise UserError(f"SLURM has {problem}. Give --partition one of: {', '.join(sorted({row[0] for row in rows}))}.")
-    return max(filter(None, counts), key=counts.count, default=0)
+    counts = [node.gpus for node in nodes]
+    gpus = max(filter(None, counts), key=counts.count, default=0)
+    return min(node for node in nodes if node.gpus == gpus)
 
 
 def options_of_this_job() -> dict[str, str]:

@@ -1,13 +1,17 @@
 """sbatch's options: checking them, and writing them as a script's directives."""
 
 import math
+import os
 import re
 import shlex
+from collections.abc import Sequence
 
 from ds_tp.errors import UserError
+from ds_tp.processes.slurm.client import Node
 
 SAVE_SECONDS = 120
 _MOST_SAVE_SECONDS = 65535
+_USABLE_MEMORY = 0.9  # of a node's: sites keep some for the system
 
 
 def long_option(text: str) -> str:
@@ -25,6 +29,15 @@ def signal_option(time: str | None, save_seconds: int | None) -> str:
     elif not 0 < save_seconds < min(limit, _MOST_SAVE_SECONDS):
         raise UserError(f"--save-seconds is {save_seconds}; it must be above 0, and below --time and 65535.")
     return f"--signal=B:USR1@{save_seconds}"
+
+
+def memory_options(node: Node, gpus: int, given: Sequence[str]) -> list[str]:
+    """Ask for the share of a node's memory that goes with `gpus`: a site's default is often sized for CPU jobs."""
+    settings = [*given, *(f"{name}=" for name in os.environ)]
+    if not node.gpus or any(re.match(r"(--mem(-per-.pu)?|SBATCH_MEM_PER_\w+)=", setting) for setting in settings):
+        return []
+    megabytes = int(_USABLE_MEMORY * node.megabytes * min(1, gpus / node.gpus))
+    return [f"--mem={megabytes}M"] if megabytes else []  # a site that does not count memory reports 1 MB
 
 
 def directive(option: str) -> str:
