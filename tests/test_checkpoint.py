@@ -11,6 +11,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -27,7 +28,6 @@ from tests.tiny import (
     column,
     context_for,
     deepspeed_config,
-    describe,
     make_workspace,
     random_samples,
     read_metrics,
@@ -35,6 +35,7 @@ from tests.tiny import (
     run_config,
     stored,
     tiny_model,
+    train,
     train_on_ranks,
     train_untouched,
 )
@@ -48,6 +49,16 @@ def assert_same_state(first, second):
         torch.testing.assert_close(stored(first, kind), stored(second, kind), rtol=0, atol=0)
 
 
+def _in_turn(function, configs):
+    return {name: function(config) for name, config in configs.items()}
+
+
+def run_in_turn(function, configs):
+    """Rank 0's `function(config)` for each of a dict of configs. One set of ranks runs them all."""
+    (world_size,) = {config.parallelism.world_size for config in configs.values()}
+    return run_ranks(world_size, _in_turn, function, configs)[0]
+
+
 def test_a_run_resumed_in_three_layouts_equals_one_process(workspace, tmp_path):
     legs = [({"tp": 2, "pp": 2}, 1), ({"cp": 2, "dp": 2}, 3), ({"tp": 2, "tp_mode": "reduce_scatter"}, 0)]
     for number, (layout, zero) in enumerate(legs, 1):
@@ -59,28 +70,40 @@ def test_a_run_resumed_in_three_layouts_equals_one_process(workspace, tmp_path):
     assert all(relative_error(weight, weights[name]) < 1e-4 for name, weight in stored(tmp_path).items())
 
 
-@pytest.mark.parametrize(
-    ("layout", "zero", "bf16"),
-    [
-        ({"tp": 2}, 0, False),
-        ({"pp": 2}, 1, False),
-        ({"tp": 2}, 0, True),
-        ({"pp": 2}, 0, True),
-        ({"dp": 2}, 2, True),
-        ({"dp": 2}, 3, True),
-    ],
-    ids=describe,
-)
-def test_five_and_five_steps_equal_ten(workspace, tmp_path, layout, zero, bf16):
+RESUMES = {
+    "tp": ({"tp": 2}, 0, False),
+    "pp-zero1": ({"pp": 2}, 1, False),
+    "tp-bf16": ({"tp": 2}, 0, True),
+    "pp-bf16": ({"pp": 2}, 0, True),
+    "dp-zero2-bf16": ({"dp": 2}, 2, True),
+    "dp-zero3-bf16": ({"dp": 2}, 3, True),
+}
+
+
+@pytest.fixture(scope="module")
+def resumes(workspace, tmp_path_factory):
+    """For each case, a run of ten steps, and its last five again in other processes."""
+    folder = tmp_path_factory.mktemp("resumes")
     scheduler = {"type": "WarmupCosineLR", "params": {"total_num_steps": 10, "warmup_num_steps": 3}}
-    changes = {"deepspeed.scheduler": scheduler, "deepspeed.bf16.enabled": bf16}
-    unbroken = train_on_ranks(run_config(workspace, tmp_path / "unbroken", layout, zero, 10, **changes))
-    for steps in (5, 10):
-        resumed = train_on_ranks(run_config(workspace, tmp_path / "resumed", layout, zero, steps, **changes))
+    unbroken, resumed = {}, {}
+    for name, (layout, zero, bf16) in RESUMES.items():
+        changes = {"deepspeed.scheduler": scheduler, "deepspeed.bf16.enabled": bf16, "train.save_every": 5}
+        changes["deepspeed.train_batch_size"] = 4 * layout.get("dp", 1)
+        unbroken[name] = run_config(workspace, folder / name / "unbroken", layout, zero, 10, **changes)
+        halfway = series.checkpoint_path(folder / name / "unbroken", 5)
+        resumed[name] = unbroken[name].updated({"train.output_dir": folder / name / "resumed", "train.resume": halfway})
+    run_in_turn(train, unbroken)
+    run_in_turn(train, resumed)
+    return folder
+
+
+@pytest.mark.parametrize("name", RESUMES)
+def test_five_and_five_steps_equal_ten(resumes, name):
+    unbroken, resumed = (read_metrics(resumes / name / run) for run in ("unbroken", "resumed"))
     assert len(set(column(unbroken, "lr"))) > 7
     for key in ("step", "lr", "loss", "grad_norm"):
-        assert column(resumed, key) == column(unbroken, key)
-    assert_same_state(tmp_path / "resumed", tmp_path / "unbroken")
+        assert column(resumed, key) == column(unbroken, key)[5:]
+    assert_same_state(resumes / name / "resumed", resumes / name / "unbroken")
 
 
 def _resave(config, target):
@@ -88,26 +111,35 @@ def _resave(config, target):
     ds_tp.save_checkpoint(trainer.engine, target, read_manifest(Path(config.train.resume)).metadata)
 
 
-def _resave_in_turn(workspace, folder):
-    """Run in a fresh interpreter, whose ranks share its hash seed."""
-    source = series.list_checkpoints(folder.parent / "first")[-1]
+def _resave_in_turn(workspace, first, folder):
+    source = series.list_checkpoints(first)[-1]
     for number, (layout, zero) in enumerate([({"tp": 2}, 1), ({"cp": 3}, 3), ({"tp": 2}, 0)]):
-        changes = {"train.resume": source}
-        config = run_config(workspace, folder / f"run-{number}", layout, zero, **changes)
+        config = run_config(workspace, folder / f"run-{number}", layout, zero, **{"train.resume": source})
         source = folder / f"saved-{number}"
         run_ranks(config.parallelism.world_size, _resave, config, source)
 
 
-def test_changing_layout_changes_no_bit_under_any_hash_seed(workspace, tmp_path):
-    train_on_ranks(run_config(workspace, tmp_path / "first", {"tp": 4}))
-    _resave_in_turn(workspace, tmp_path / "random")
+@pytest.fixture(scope="module")
+def at_tp_4(workspace, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("at_tp_4")
+    train_on_ranks(run_config(workspace, folder, {"tp": 4}, steps=1))
+    return folder
+
+
+def test_changing_layout_changes_no_bit(workspace, at_tp_4, tmp_path):
+    _resave_in_turn(workspace, at_tp_4, tmp_path)
+    assert_same_state(tmp_path / "saved-2", at_tp_4)
+
+
+@pytest.mark.slow
+def test_changing_layout_changes_no_bit_under_another_hash_seed(workspace, at_tp_4, tmp_path):
+    """It takes a fresh interpreter, since forked ranks share their server's seed."""
     script = "import sys, pathlib, tests.test_checkpoint as t; t._resave_in_turn(*map(pathlib.Path, sys.argv[1:]))"
-    command = [sys.executable, "-c", script, workspace, tmp_path / "fixed"]
+    command = [sys.executable, "-c", script, workspace, at_tp_4, tmp_path]
     subprocess.run(
         command, env=os.environ | {"PYTHONHASHSEED": "1"}, cwd=Path(__file__).parents[1], check=True, timeout=300
     )
-    for folder in ("random", "fixed"):
-        assert_same_state(tmp_path / folder / "saved-2", tmp_path / "first")
+    assert_same_state(tmp_path / "saved-2", at_tp_4)
 
 
 @pytest.fixture(scope="module")
@@ -135,23 +167,36 @@ def _output(config):
     return output.getvalue()
 
 
-@pytest.mark.parametrize("damage", ["truncated", "altered", "missing", "manifest"])
-def test_a_damaged_checkpoint_is_named_and_passed_over(workspace, finished, run, damage):
-    older, newest = series.list_checkpoints(run)
-    assert (older.name, newest.name) == ("step-00000002", "step-00000003")
-    file = newest / ("manifest.json" if damage == "manifest" else "exp_avg-00001-0.safetensors")
-    data = file.read_bytes()
-    file.unlink()
-    if damage != "missing":
-        flipped = (
-            data.replace(b'"step": 3', b'"step": 4') if damage == "manifest" else data[:-1] + bytes([data[-1] ^ 1])
-        )
-        file.write_bytes(data[:-4] if damage == "truncated" else flipped)
-    config = run_config(
-        workspace, run, {"dp": 2}, 3, **{"wandb.mode": "offline" if damage == "missing" else "disabled"}
-    )
-    output = run_ranks(2, _output, config)[0]
-    assert f"WARNING: {file}" in output
+SHARD = "exp_avg-00001-0.safetensors"
+DAMAGES = {
+    "truncated": (SHARD, lambda data: data[:-4]),
+    "altered": (SHARD, lambda data: data[:-1] + bytes([data[-1] ^ 1])),
+    "missing": (SHARD, None),
+    "manifest": ("manifest.json", lambda data: data.replace(b'"step": 3', b'"step": 4')),
+}
+
+
+@pytest.fixture(scope="module")
+def damaged(workspace, finished, tmp_path_factory):
+    """A copy of the finished run for each damage to its newest checkpoint, and what resuming it printed."""
+    folder, configs = tmp_path_factory.mktemp("damaged"), {}
+    for name, (file_name, damage) in DAMAGES.items():
+        run = shutil.copytree(finished, folder / name, symlinks=True)
+        file = series.checkpoint_path(run, 3) / file_name
+        if damage:
+            file.write_bytes(damage(file.read_bytes()))
+        else:
+            file.unlink()
+        configs[name] = run_config(workspace, run, {"dp": 2}, 3, **{"wandb.mode": "disabled" if damage else "offline"})
+    return folder, run_in_turn(_output, configs)
+
+
+@pytest.mark.parametrize("name", DAMAGES)
+def test_a_damaged_checkpoint_is_named_and_passed_over(finished, damaged, name):
+    folder, outputs = damaged
+    run, newest = folder / name, series.checkpoint_path(folder / name, 3)
+    assert [series.step_of(checkpoint) for checkpoint in series.list_checkpoints(finished)] == [2, 3]
+    assert f"WARNING: {newest / DAMAGES[name][0]}" in outputs[name]
     assert column(read_metrics(run), "loss") == pytest.approx(column(read_metrics(finished), "loss"), rel=1e-5)
     assert newest.with_name(f"{newest.name}.damaged-1").is_dir()
     _, history, records = read_run(run)
@@ -168,7 +213,7 @@ def test_a_run_with_no_whole_checkpoint_is_not_started_afresh(workspace, run):
 
 def test_a_missing_tensor_is_an_error(workspace, run):
     newest = series.list_checkpoints(run)[-1]
-    manifest, file = read_manifest(newest), newest / "exp_avg-00001-0.safetensors"
+    manifest, file = read_manifest(newest), newest / SHARD
     save_file({key: value for key, value in load_file(file).items() if "layers.1.mlp.up_proj" not in key}, file)
     manifest.files[file.name].update(bytes=file.stat().st_size, sha256=file_checksum(file))
     (newest / "manifest.json").write_text(manifest.to_json())
@@ -177,28 +222,36 @@ def test_a_missing_tensor_is_an_error(workspace, run):
     )
 
 
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"data.seq_len": 12, "train.seed": 1}, ["data.seq_len was 24, and is now 12", "train.seed was 0"]),
-        ({"model.overrides": {"rms_norm_eps": 0.1}}, ["model.rms_norm_eps"]),
-        ({"deepspeed.optimizer": {"type": "SGD", "params": {"lr": 1.0}}}, ["optimizer.type was 'AdamW'"]),
-        ({"train.steps": 2}, ["the checkpoint is at step 3"]),
-        ({"train.resume": "never"}, ["holds a run"]),
-    ],
-    ids=lambda value: next(iter(value)),
-)
-def test_a_config_that_does_not_fit_is_refused(workspace, run, changes, named):
-    message = run_ranks(1, _refusal, run_config(workspace, run, **changes))[0]
-    assert all(part in message for part in named), message
+MISFITS = {
+    "order": ({"data.seq_len": 12, "train.seed": 1}, ["data.seq_len was 24, and is now 12", "train.seed was 0"]),
+    "model": ({"model.overrides": {"rms_norm_eps": 0.1}}, ["model.rms_norm_eps"]),
+    "optimizer": ({"deepspeed.optimizer": {"type": "SGD", "params": {"lr": 1.0}}}, ["optimizer.type was 'AdamW'"]),
+    "steps": ({"train.steps": 2}, ["the checkpoint is at step 3"]),
+    "never": ({"train.resume": "never"}, ["holds a run"]),
+}
+
+
+@pytest.fixture(scope="module")
+def refusals(workspace, finished, tmp_path_factory):
+    run = shutil.copytree(finished, tmp_path_factory.mktemp("misfits") / "run", symlinks=True)
+    return run_in_turn(_refusal, {name: run_config(workspace, run, **MISFITS[name][0]) for name in MISFITS})
+
+
+@pytest.mark.parametrize("name", MISFITS)
+def test_a_config_that_does_not_fit_is_refused(refusals, name):
+    assert all(part in refusals[name] for part in MISFITS[name][1]), refusals[name]
+
+
+def _fork(config, other_data):
+    assert "not those it was trained on" in _refusal(config.updated({"data.path": other_data}))
+    train(config)
+    assert "has gone on to step-00000004" in _refusal(config)
 
 
 def test_other_data_is_refused_and_another_folder_forks_the_run(workspace, finished, tmp_path):
     fork = run_config(workspace, tmp_path / "fork", steps=4, **{"train.resume": finished})
-    other = make_workspace(tmp_path, rows=9) / "data.jsonl"
-    assert "not those it was trained on" in run_ranks(1, _refusal, fork.updated({"data.path": other}))[0]
-    assert column(train_on_ranks(fork), "step") == [4]
-    assert "has gone on to step-00000004" in run_ranks(1, _refusal, fork)[0]
+    run_ranks(1, _fork, fork, make_workspace(tmp_path, rows=9) / "data.jsonl")
+    assert column(read_metrics(tmp_path / "fork"), "step") == [4]
 
 
 def _hold(config):
@@ -206,12 +259,18 @@ def _hold(config):
     _held = ds_tp.Trainer(config)
 
 
+def _refusal_at_once(config):
+    with mock.patch("ds_tp.run.folder._LOCK_WAIT_SECONDS", 0):
+        return _refusal(config)
+
+
 def test_two_runs_cannot_share_a_folder(workspace, tmp_path):
-    config = run_config(workspace, tmp_path)
-    with Ranks(1, _hold, config) as first:
+    configs = {"in use": run_config(workspace, tmp_path), "a model's": run_config(workspace, workspace / "model")}
+    with Ranks(1, _hold, configs["in use"]) as first:
         first.results()
-        assert "another run is using" in run_ranks(1, _refusal, config)[0]
-    assert "not a run's" in run_ranks(1, _refusal, run_config(workspace, workspace / "model"))[0]
+        messages = run_in_turn(_refusal_at_once, configs)
+    assert "another run is using" in messages["in use"]
+    assert "not a run's" in messages["a model's"]
 
 
 def _with_a_full_disk(config):
@@ -279,13 +338,18 @@ def test_export_gives_whole_tensors_that_transformers_loads(finished, tmp_path, 
     assert "exists and is not empty" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("bf16", [False, True])
-def test_import_then_export_changes_no_bit(workspace, tmp_path, bf16):
-    changes = {"deepspeed.optimizer.params.lr": 0.0, "deepspeed.bf16.enabled": bf16}
-    train_on_ranks(run_config(workspace, tmp_path / "run", {"tp": 3}, 1, 1, **changes))
-    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
-    original, exported = (load_file(folder / "model.safetensors") for folder in (workspace / "model", tmp_path / "out"))
-    torch.testing.assert_close(exported, original, rtol=0, atol=0)
+def test_import_then_export_changes_no_bit(workspace, tmp_path):
+    frozen = run_config(workspace, tmp_path, {"tp": 3}, 1, 1, **{"deepspeed.optimizer.params.lr": 0.0})
+    configs = {
+        dtype: frozen.updated({"train.output_dir": tmp_path / dtype, "deepspeed.bf16.enabled": dtype == "bf16"})
+        for dtype in ("fp32", "bf16")
+    }
+    run_in_turn(train, configs)
+    for dtype in configs:
+        out = tmp_path / f"{dtype}-out"
+        assert main(["export", str(tmp_path / dtype), str(out)]) == 0
+        original, exported = (load_file(folder / "model.safetensors") for folder in (workspace / "model", out))
+        torch.testing.assert_close(exported, original, rtol=0, atol=0)
 
 
 def _one_step_from(checkpoint):
