@@ -20,7 +20,8 @@ from ds_tp.cost.messages import describe
 from ds_tp.cost.search import plan
 from ds_tp.cost.sizes import read_shape
 from ds_tp.cost.table import best_of_each_grid
-from ds_tp.processes.rank import prefer_cpu_without_gpu, run_rank
+from ds_tp.engine.devices import prefer_cpu_without_gpu
+from ds_tp.processes.rank import run_rank
 from ds_tp.report import units
 from ds_tp.report.tables import markdown
 

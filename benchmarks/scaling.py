@@ -7,10 +7,11 @@ import time
 from pathlib import Path
 from statistics import mean
 
+from ds_tp.context.kernels import CpuFlash
+
 import ds_tp
 from benchmarks import memory
 from benchmarks.workloads import WORKLOADS
-from ds_tp.context.kernels import CpuFlash
 from tests.ranks import run_ranks
 
 LONG = WORKLOADS["long"]

@@ -25,6 +25,7 @@ from ds_tp.engine.setup import initialize
 from ds_tp.engine.steps import LossFunction, train_step
 from ds_tp.environment import read_launch
 from ds_tp.errors import RunError, UserError
+from ds_tp.kernels import choice
 from ds_tp.models.parallelize import parallelize
 from ds_tp.models.weights import empty_model, first_weights
 from ds_tp.processes.lifetime import catching_stop_signals
@@ -55,6 +56,7 @@ class Trainer:
         self._prefetched: dict[int, Future[dict[str, np.ndarray]]] = {}
         # This may download the weights, so it comes before the ranks meet: NCCL aborts those that wait for long.
         job = describe_job(config, self._inputs, resumes=self._folder.resumes())
+        choice.configure(compile=config.train.compile, deterministic=config.train.deterministic)
         with self._quiet():
             self.parallel_context = context_of(config)
             check_same_job(job)
@@ -160,6 +162,8 @@ class Trainer:
             host.tune_for_cpu()
         else:
             host.share_cores()
+        facts = context.device, torch.bfloat16 if config.bf16 else torch.float32, self._inputs.shape.head_dim
+        self._kernels = dict.fromkeys(on_every_rank("Choosing kernels", lambda: choice.describe(*facts)))
         torch.manual_seed(config.train.seed)
         self.model = parallelize(empty_model(description), context, config.parallelism, seq_len=config.data.seq_len)
         if found:
@@ -185,6 +189,7 @@ class Trainer:
                 "model": f"{name}, {inputs.shape.parameters:,} parameters ({self.config.model.init})",
                 "data": f"{self.config.data.path}, {inputs.dataset.tokens:,} tokens",
                 "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+                "kernels": "; on other ranks, ".join(self._kernels),
                 "logs": str(self._folder.path / "logs"),
             }
         )

@@ -3,8 +3,15 @@ import os
 import pytest
 
 os.environ.update(WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
-# Tests run on the CPU wherever they are; those in tests/test_cuda.py ask for the GPU themselves.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or the compiler first tries each instruction set in a new interpreter
+# These tests run on the CPU wherever they are; tests/gpu has the others.
 os.environ["DS_ACCELERATOR"] = "cpu"
+
+
+def pytest_sessionfinish():
+    from tests.ranks import SHARED
+
+    SHARED.close()
 
 
 @pytest.fixture(scope="session")

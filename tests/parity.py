@@ -1,25 +1,52 @@
 """One layout against the untouched model, through `ds_tp.verify`."""
 
-import copy
+from contextlib import ExitStack
+from unittest import mock
+
+import pytest
 
 import ds_tp
-from tests.ranks import run_ranks
-from tests.tiny import SHAPE, context_for, deepspeed_config, random_samples, tiny_model, world_of
+from ds_tp.layout import pieces
+from tests.nccl import as_on_gpus
+from tests.ranks import SHARED, run_ranks
+from tests.tiny import SHAPE, deepspeed_config, random_samples, shared_context, tiny_model, world_of
+
+# A chunk of the loss is then 32 tokens, the hidden size.
+SMALL_PIECES = {"MIN_PIECE_ROWS": 3, "MIN_NATIVE_PIECE_ROWS": 3, "MIN_CHUNK_LOGITS": 1}
+
+
+def swept(*values):
+    """A case for `make sweep`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def _verdict(layout, model, engine, batches):
-    context = context_for(layout)
-    reference = tiny_model(**model)
-    parallel = ds_tp.parallelize(copy.deepcopy(reference), context, ds_tp.ParallelismConfig(**layout))
-    return ds_tp.verify(parallel, reference.to(context.device), context, deepspeed_config(**engine), batches)
+    context = shared_context(layout)
+    parallel = ds_tp.parallelize(tiny_model(**model), context, ds_tp.ParallelismConfig(**layout))
+    reference = tiny_model(**model) if context.rank == 0 else None
+    return ds_tp.verify(parallel, reference, context, deepspeed_config(**engine), batches)
 
 
-def verdict_of(layout, *, model=None, length=24, data=None, batches=None, steps=3, function=_verdict, **engine):
-    model = model or {}
+def _verdict_on(backend, small_pieces, *arguments):
+    with ExitStack() as stack:
+        if small_pieces:
+            stack.enter_context(mock.patch.multiple(pieces, **SMALL_PIECES))
+        if backend == "nccl":
+            stack.enter_context(as_on_gpus(watch_reads=small_pieces))
+        return _verdict(*arguments)
+
+
+def verdict_of(
+    layout, *, model=None, length=24, data=None, batches=None, steps=3, backend="gloo", small_pieces=False, **engine
+):
+    """With a `function` in place of `_verdict`, which may change its process, the ranks are fresh."""
+    model, function = model or {}, engine.pop("function", None)
     rows = engine.get("micro", 2) * engine.get("accumulation", 2) * layout.get("dp", 1)
     vocab = (SHAPE | model)["vocab_size"]
     batches = batches or [random_samples(rows, length, seed, vocab, **(data or {})) for seed in range(steps)]
-    return run_ranks(world_of(layout), function, layout, model, engine, batches)[0]
+    if function:
+        return run_ranks(world_of(layout), function, layout, model, engine, batches)[0]
+    return SHARED.run(world_of(layout), _verdict_on, backend, small_pieces, layout, model, engine, batches)[0]
 
 
 def assert_exact(layout, **options):

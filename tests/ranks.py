@@ -22,37 +22,51 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _rank_main(pipe, environment, function, args, kwargs):
+def _rank_main(pipe, environment):
     os.environ.update(environment)
     if sys.platform == "linux" and int(environment["WORLD_SIZE"]) > os.cpu_count():
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # less spinning in gloo's threads
-    try:
-        outcome = True, function(*args, **kwargs)
-    except BaseException:
-        outcome = False, traceback.format_exc()
-    pipe.send_bytes(pickle.dumps(outcome))  # plain pickle: tensors must outlive this process
-    pipe.recv_bytes()  # a rank that left early would break its peers' last collective
+    with contextlib.suppress(EOFError):
+        while True:  # until it is killed: a rank that left early would break its peers' last collective
+            task = pipe.recv_bytes()
+            try:
+                function, args, kwargs = pickle.loads(task)
+                outcome = True, function(*args, **kwargs)
+            except BaseException:
+                outcome = False, traceback.format_exc()
+            pipe.send_bytes(pickle.dumps(outcome))  # plain pickle: tensors must outlive this process
     os._exit(0)
 
 
 class Ranks:
-    """`function(*args)` running on `world_size` ranks, for tests that signal or kill them."""
+    """`function(*args)` running on `world_size` ranks, for tests that signal or kill them. More can follow it."""
+
+    start_method = FORKS
 
     def __init__(self, world_size, function, *args, **kwargs):
         shared = {"WORLD_SIZE": str(world_size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         self.processes, self._pipes = [], []
         for rank in range(world_size):
-            ours, theirs = FORKS.Pipe()
+            ours, theirs = self.start_method.Pipe()
             environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_SIZE": str(world_size)}
-            self.processes.append(FORKS.Process(target=_rank_main, args=(theirs, environment, function, args, kwargs)))
+            self.processes.append(self.start_method.Process(target=_rank_main, args=(theirs, environment)))
             self.processes[-1].start()
             theirs.close()
             self._pipes.append(ours)
+        self.submit(function, *args, **kwargs)
+
+    def submit(self, function, *args, **kwargs):
+        task = pickle.dumps((function, args, kwargs))
+        for pipe in self._pipes:
+            pipe.send_bytes(task)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        self.close()
+
+    def close(self):
         for process in self.processes:
             process.kill()
         for process in self.processes:
@@ -70,6 +84,32 @@ class Ranks:
                 succeeded, results[pipe] = pickle.loads(pipe.recv_bytes())
                 assert succeeded, f"rank {self._pipes.index(pipe)} failed:\n{results[pipe]}"
         return [results[pipe] for pipe in self._pipes]
+
+
+class Pool:
+    """One set of ranks for each world size, kept from case to case. A set on which a case failed is replaced."""
+
+    def __init__(self, kind=Ranks):
+        self._kind, self._sets = kind, {}
+
+    def run(self, world_size, function, *args, timeout=180, **kwargs):
+        if world_size in self._sets:
+            self._sets[world_size].submit(function, *args, **kwargs)
+        else:
+            self._sets[world_size] = self._kind(world_size, function, *args, **kwargs)
+        try:
+            return self._sets[world_size].results(timeout)
+        except BaseException:
+            self._sets.pop(world_size).close()
+            raise
+
+    def close(self):
+        while self._sets:
+            self._sets.popitem()[1].close()
+
+
+SHARED = Pool()
+"""For cases that leave their process as they found it."""
 
 
 def run_ranks(world_size, function, *args, timeout=180, **kwargs):

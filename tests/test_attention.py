@@ -7,11 +7,10 @@ import pytest
 import torch
 
 import ds_tp
-from ds_tp.context import kernels
-from ds_tp.context.ring import Ring
 from ds_tp.context.split import SequenceSplit
+from ds_tp.kernels.attention import masked
 from tests.attention_reference import attention_errors, random_tensors, visible
-from tests.ranks import run_ranks
+from tests.ranks import SHARED, run_ranks
 from tests.tiny import context_for, random_samples, tiny_model
 
 MODES = [{}, {"cp_mode": "ulysses"}, {"cp_mode": "hybrid", "ulysses_size": 2}]
@@ -23,7 +22,7 @@ def in_order(rows, length):
 
 def _all_modes():
     context = context_for({"cp": 4})
-    kernels.MASK_TILE = 3
+    masked.MASK_TILE = 3
     errors = []
     for modes in MODES:
         errors += attention_errors(context, random_tensors(3, 16, 4, 4, 6), in_order(3, 16), torch.float64, **modes)
@@ -63,10 +62,10 @@ def _bf16_errors(cp):
     return attention_errors(context_for({"cp": cp}), random_tensors(1, 512, 4, 2, 32), in_order(1, 512), torch.bfloat16)
 
 
-@pytest.mark.parametrize("cp", [2, 4, 8])
-def test_a_bf16_ring_errs_at_most_half_again_as_much_as_one_device(cp):
-    alone, ring = run_ranks(1, _bf16_errors, 1)[0], run_ranks(cp, _bf16_errors, cp)[0]
-    assert all(0 < error <= 1.5 * base for error, base in zip(ring, alone, strict=True)), (ring, alone)
+def test_a_bf16_ring_errs_at_most_half_again_as_much_as_one_device():
+    alone, *rings = (SHARED.run(cp, _bf16_errors, cp)[0] for cp in (1, 2, 4, 8))
+    for ring in rings:
+        assert all(0 < error <= 1.5 * base for error, base in zip(ring, alone, strict=True)), (ring, alone)
 
 
 def split_at(place, size, position_ids):
@@ -85,10 +84,10 @@ def covered(split, hops, window):
     return counts
 
 
-def test_blocks_cover_each_visible_pair_once_and_nothing_else():
+def test_blocks_cover_each_visible_pair_once_and_only_empty_hops_are_skipped():
     draw = random.Random(0)
     for seed in range(150):
-        size, window = draw.randint(1, 4), draw.choice([None, draw.randint(1, 20)])
+        size, window = draw.randint(1, 6), draw.choice([None, draw.randint(1, 20)])
         length = 2 * size * draw.randint(1, 6)
         positions = random_samples(2, length, seed, documents=draw.choice([0, 0.1, 0.5]))["position_ids"]
         splits = [split_at(place, size, positions) for place in range(size)]
@@ -97,35 +96,14 @@ def test_blocks_cover_each_visible_pair_once_and_nothing_else():
             for hops in range(size):
                 expected = visible(positions, window)[:, tokens[place]][:, :, tokens[place - hops]]
                 assert torch.equal(covered(split, hops, window), expected.long())
+        has_keys = [any(split.blocks(hops, window) for split in splits) for hops in range(size)]
+        assert all(split.hops(window) == [hops for hops in range(size) if has_keys[hops]] for split in splits)
 
 
 def test_zigzag_gives_every_rank_the_same_work_in_one_call_a_step():
     splits = [split_at(place, 4, in_order(2, 64)) for place in range(4)]
     assert len({int(sum(covered(split, hops, None).sum() for hops in range(4))) for split in splits}) == 1
     assert all(len(split.blocks(hops, None)) == 1 for split in splits for hops in range(4))
-
-
-@pytest.mark.parametrize("window", [None, 100])
-@pytest.mark.parametrize("documents", [[640], [300, 40, 300]], ids=str)
-@pytest.mark.parametrize(
-    ("dtype", "kind"), [(torch.bfloat16, kernels.CudaFlash), (torch.float32, kernels.CudaEfficient)]
-)
-def test_cuda_kernels_take_our_arguments_on_meta_tensors(dtype, kind, documents, window):
-    meta, split = torch.device("meta"), split_at(0, 2, random_samples(2, 640, documents=documents)["position_ids"])
-    ring = Ring(split, kernels.kernel_for(meta, dtype, 64), window, 0.125)
-    assert isinstance(ring.kernel, kind)
-    whole_q, whole_k = (torch.empty(2, 320, heads, 64, device=meta, dtype=dtype) for heads in (8, 2))
-    blocks = ring.blocks(0, meta) + ring.blocks(1, meta)
-    assert any(block.documents for block in blocks) == (kind is kernels.CudaFlash and (window or len(documents)) > 1)
-    for block in blocks:
-        q, k = whole_q[block.rows, block.queries], whole_k[block.rows, block.keys]
-        out, lse = ring.kernel.forward(q, k, k, block, 0.125)
-        assert (out.shape, lse.shape, lse.dtype) == (q.shape, q.shape[:3], torch.float32)
-        assert [grad.shape for grad in ring.kernel.backward(out, q, k, k, out, lse, block, 0.125)] == [
-            q.shape,
-            k.shape,
-            k.shape,
-        ]
 
 
 def _collated():

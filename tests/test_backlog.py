@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -12,16 +13,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ds_tp
 from ds_tp.comm.meter import Call
 from ds_tp.tensor.shard import shard_of
-from tests.ranks import run_ranks
-from tests.tiny import context_for, random_samples, tiny_model
+from tests.nccl.checker import nccl_rules
+from tests.ranks import SHARED
+from tests.tiny import random_samples, shared_context, tiny_model
 
 MODES = ("all_reduce", "reduce_scatter")
 TOKENS = 2 * 25  # no other size in the model, so a matmul that sums over as many is a weight's gradient
 WEIGHTS = {(32, 24): "down", (48, 32): "gate and up", (32, 16): "o", (32, 32): "qkv"}
 
 
-def _hiding_places(switches):
-    model = ds_tp.parallelize(tiny_model(num_hidden_layers=1, intermediate_size=48), context_for({"tp": 2}), **switches)
+def _hiding_places(switches, is_gloo):
+    model = ds_tp.parallelize(
+        tiny_model(num_hidden_layers=1, intermediate_size=48), shared_context({"tp": 2}), **switches
+    )
     loss = model(**random_samples(2, 25)).loss
     travelling, places, transfer = {}, {}, Call.transfer
 
@@ -38,7 +42,7 @@ def _hiding_places(switches):
                 places[WEIGHTS[result.shape]] = sorted(set(travelling.values()))
             return result
 
-    with mock.patch.object(Call, "transfer", tracked), Matmuls():
+    with mock.patch.object(Call, "transfer", tracked), nullcontext() if is_gloo else nccl_rules(), Matmuls():
         loss.backward()
     assert not travelling
     return places
@@ -52,12 +56,17 @@ def _hiding_places(switches):
             {"tp_mode": "reduce_scatter", "tp_recompute_allgather": False},
             [["reduce_scatter"], ["all_gather"], ["reduce_scatter"], ["reduce_scatter"]],
         ),
+        (
+            {"tp_mode": "reduce_scatter"},  # the second gather travels until its weight's gradient needs it
+            [["all_gather", "reduce_scatter"], ["all_gather"], ["all_gather", "reduce_scatter"], ["reduce_scatter"]],
+        ),
         ({"tp_mode": "reduce_scatter", "tp_linear_async_communication": False}, [[]] * 4),
     ],
-    ids=["all_reduce", "reduce_scatter", "no overlap"],
+    ids=["all_reduce", "one gather", "reduce_scatter", "no overlap"],
 )
-def test_each_weight_gradient_is_taken_while_a_collective_travels(switches, expected):
-    assert run_ranks(2, _hiding_places, switches)[0] == dict(zip(WEIGHTS.values(), expected, strict=True))
+@pytest.mark.parametrize("is_gloo", [True, False], ids=["gloo", "nccl"])
+def test_each_weight_gradient_is_taken_while_a_collective_travels(switches, expected, is_gloo):
+    assert SHARED.run(2, _hiding_places, switches, is_gloo)[0] == dict(zip(WEIGHTS.values(), expected, strict=True))
 
 
 def assert_same_gradients(model, reference):
@@ -69,7 +78,7 @@ def assert_same_gradients(model, reference):
 
 
 def _partly_frozen():
-    context, samples = context_for({"tp": 2}), random_samples(2, 12)
+    context, samples = shared_context({"tp": 2}), random_samples(2, 12)
     choices = ([], ["gate_proj"], ["down_proj", "q_proj"], ["_proj"], ["embed"], ["model."], ["lm_head", "layers.1"])
     for mode, frozen in itertools.product(MODES, choices):
         reference = tiny_model()
@@ -84,11 +93,11 @@ def _partly_frozen():
 
 
 def test_gradients_are_whole_with_frozen_weights_and_in_a_second_backward():
-    run_ranks(2, _partly_frozen)
+    SHARED.run(2, _partly_frozen)
 
 
 def _after_a_partial_backward():
-    context, samples = context_for({"tp": 2}), random_samples(2, 12)
+    context, samples = shared_context({"tp": 2}), random_samples(2, 12)
     for mode, is_whole in itertools.product(MODES, (True, False)):
         reference = tiny_model(num_hidden_layers=1)
         model = ds_tp.parallelize(copy.deepcopy(reference), context, tp_mode=mode)
@@ -104,11 +113,11 @@ def _after_a_partial_backward():
 
 
 def test_a_backward_that_stops_inside_a_layer_leaves_nothing_for_the_next():
-    run_ranks(2, _after_a_partial_backward)
+    SHARED.run(2, _after_a_partial_backward)
 
 
 def _phases_of_training_the_head_alone():
-    context = context_for({"tp": 2})
+    context = shared_context({"tp": 2})
     model = ds_tp.parallelize(tiny_model(), context)
     model.model.requires_grad_(False)
     with ds_tp.Meter(context.device) as meter:
@@ -117,4 +126,4 @@ def _phases_of_training_the_head_alone():
 
 
 def test_a_frozen_body_is_sent_no_gradient():
-    assert run_ranks(2, _phases_of_training_the_head_alone)[0] == {"forward"}
+    assert SHARED.run(2, _phases_of_training_the_head_alone)[0] == {"forward"}

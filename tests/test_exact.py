@@ -1,11 +1,17 @@
-"""Every layout gives one process's loss, gradient norm and gradients, on the real DeepSpeed engines."""
+"""Every layout gives one process's loss, gradient norm and gradients, on the real DeepSpeed engines.
+
+`make test` takes the cases through the NCCL branches, under the checker. `make sweep` takes them through gloo's too.
+"""
+
+import itertools
+from functools import partial
 
 import pytest
 import torch
 
 import ds_tp
-from ds_tp.layout import pieces
-from tests.parity import _verdict, assert_exact
+from tests import parity
+from tests.parity import swept
 from tests.ranks import run_ranks
 from tests.tiny import context_for, deepspeed_config, describe, random_samples, tiny_model
 
@@ -20,60 +26,65 @@ CP_MODES = {
 }
 
 
-@pytest.mark.parametrize("zero", range(4))
-@pytest.mark.parametrize("tp_mode", MODES)
-@pytest.mark.parametrize("cp_mode", CP_MODES)
-def test_tp_and_cp_modes_at_every_zero_stage(cp_mode, tp_mode, zero):
+@pytest.fixture(params=["nccl", swept("gloo")])
+def assert_exact(request):
+    return partial(parity.assert_exact, backend=request.param)
+
+
+def halved(*axes):
+    """The product of the axes. Every other case is left to the sweep, so that each value still meets the others'."""
+    cases = itertools.product(*map(enumerate, axes))
+    return [
+        (swept if sum(places) % 2 else pytest.param)(*values)
+        for places, values in (zip(*case, strict=True) for case in cases)
+    ]
+
+
+@pytest.mark.parametrize(("cp_mode", "tp_mode", "zero"), halved(CP_MODES, MODES, range(4)))
+def test_tp_and_cp_modes_at_every_zero_stage(assert_exact, cp_mode, tp_mode, zero):
     assert_exact({"tp": 2, "tp_mode": tp_mode, **CP_MODES[cp_mode]}, zero=zero, model=TIED, data=PACKED, steps=2)
 
 
-@pytest.mark.parametrize("zero", [0, 1])
-@pytest.mark.parametrize("cp_mode", CP_MODES)
-def test_cp_modes_in_a_pipeline_with_recomputation(cp_mode, zero):
+@pytest.mark.parametrize(("cp_mode", "zero"), halved(CP_MODES, [0, 1]))
+def test_cp_modes_in_a_pipeline_with_recomputation(assert_exact, cp_mode, zero):
     layout = {"pp": 2, "recompute_layer": True, **CP_MODES[cp_mode]}
     assert_exact(layout, zero=zero, model=TIED, data=PACKED, steps=2)
 
 
-@pytest.mark.parametrize("zero", [0, 1])
-@pytest.mark.parametrize("tp_mode", MODES)
-def test_tp_in_a_pipeline(tp_mode, zero):
+@pytest.mark.parametrize(("tp_mode", "zero"), halved(MODES, [0, 1]))
+def test_tp_in_a_pipeline(assert_exact, tp_mode, zero):
     assert_exact({"tp": 2, "pp": 2, "dp": 2, "tp_mode": tp_mode}, zero=zero, data=PACKED, steps=2)
 
 
 @pytest.mark.parametrize("zero", range(4))
-def test_cp_with_dp_has_one_gradient_norm(zero):
+def test_cp_with_dp_has_one_gradient_norm(assert_exact, zero):
     assert_exact({"cp": 2, "dp": 2}, zero=zero, clip=0)
 
 
 @pytest.mark.parametrize("cp_mode", ["ulysses", "hybrid"])
-def test_the_other_cp_modes_with_dp(cp_mode):
+def test_the_other_cp_modes_with_dp(assert_exact, cp_mode):
     assert_exact({"dp": 2, **CP_MODES[cp_mode]}, zero=2, steps=1)
 
 
 @pytest.mark.parametrize("zero", range(4))
-def test_norm_weights_stay_right_over_ten_steps_of_accumulation(zero):
+def test_norm_weights_stay_right_over_ten_steps_of_accumulation(assert_exact, zero):
     assert_exact({"tp": 2, **RS}, zero=zero, accumulation=3, steps=10)
 
 
-@pytest.mark.parametrize("zero", range(4))
-@pytest.mark.parametrize("tp_mode", MODES)
-def test_recomputation(tp_mode, zero):
+@pytest.mark.parametrize(("tp_mode", "zero"), halved(MODES, range(4)))
+def test_recomputation(assert_exact, tp_mode, zero):
     layout = {"tp": 2, "cp": 2, "tp_mode": tp_mode, "recompute_layer": True}
     assert_exact(layout, zero=zero, model={"model_type": "qwen3", "num_key_value_heads": 1}, steps=2)
 
 
 @pytest.mark.parametrize("regather", [True, False])
 @pytest.mark.parametrize("overlap", [True, False])
-def test_tuning_switches_change_no_result(overlap, regather):
+def test_tuning_switches_change_no_result(assert_exact, overlap, regather):
     switches = {"tp_linear_async_communication": overlap, "tp_recompute_allgather": regather}
     assert_exact({"tp": 2, **RS, **switches}, length=600, steps=1, model={"attention_bias": True, "mlp_bias": True})
 
 
-def _verdict_in_small_pieces(*arguments):
-    pieces.MIN_PIECE_ROWS, pieces.MIN_CHUNK_LOGITS = 3, 1  # a chunk is then 32 tokens, the hidden size
-    return _verdict(*arguments)
-
-
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
 @pytest.mark.parametrize("tp_mode", MODES)
 @pytest.mark.parametrize(
     ("layout", "zero"),
@@ -86,20 +97,20 @@ def _verdict_in_small_pieces(*arguments):
     ],
     ids=describe,
 )
-def test_matmuls_in_many_pieces_and_the_loss_in_many_chunks(layout, zero, tp_mode):
+def test_matmuls_in_many_pieces_and_the_loss_in_many_chunks(layout, zero, tp_mode, backend):
     model = {"model_type": "gemma3_text", **FAMILIES["gemma3_text"]}
-    options = {"model": model, "data": PACKED, "length": 90, "steps": 2, "function": _verdict_in_small_pieces}
-    assert_exact(layout | {"tp_mode": tp_mode}, zero=zero, **options)
+    options = {"model": model, "data": PACKED, "length": 90, "steps": 2, "small_pieces": True}
+    parity.assert_exact(layout | {"tp_mode": tp_mode}, backend=backend, zero=zero, **options)
 
 
 @pytest.mark.parametrize("pp", [1, 2])
 @pytest.mark.parametrize("tp", [1, 2, 4])
-def test_a_tight_clip_with_tied_embeddings(tp, pp):
+def test_a_tight_clip_with_tied_embeddings(assert_exact, tp, pp):
     assert_exact({"tp": tp, "pp": pp}, model=TIED, clip=0.01, steps=2)
 
 
 @pytest.mark.parametrize("layout", [{"cp": 2}, {"dp": 2}, {}], ids=["cp", "dp", "micro-batches"])
-def test_the_loss_weighs_every_counted_token_alike(layout):
+def test_the_loss_weighs_every_counted_token_alike(assert_exact, layout):
     batch = random_samples(2, 32)
     counted = torch.zeros(2, 32, dtype=torch.bool)
     counted[0, 2] = counted[1, 9:24] = True  # at cp 2, the second rank predicts tokens 9 to 24
@@ -107,7 +118,7 @@ def test_the_loss_weighs_every_counted_token_alike(layout):
     assert_exact(layout, batches=[batch], micro=1, accumulation=2 // layout.get("dp", 1))
 
 
-def test_steps_with_two_counted_labels_and_with_none():
+def test_steps_with_two_counted_labels_and_with_none(assert_exact):
     few, none = random_samples(4, 32), random_samples(4, 32, seed=1, masked=1.0)
     few["labels"][:, :-2] = -100
     assert_exact({"cp": 4}, batches=[few, none, few], zero=1)
@@ -129,11 +140,11 @@ def test_steps_with_two_counted_labels_and_with_none():
     ],
     ids=describe,
 )
-def test_shapes_that_do_not_divide(layout, model, length):
+def test_shapes_that_do_not_divide(assert_exact, layout, model, length):
     assert_exact(layout, model=model, length=length, steps=2)
 
 
-def test_the_ends_of_an_uneven_vocabulary():
+def test_the_ends_of_an_uneven_vocabulary(assert_exact):
     batch = random_samples(4, 12)
     batch["labels"][:, 1:] = torch.tensor([0, 100, -100, 25, 26, 50, 51, 75, 76, 100, 0])
     assert_exact({"tp": 4}, batches=[batch])
@@ -148,7 +159,7 @@ def _train_then_evaluate(batches):
     torch.testing.assert_close(losses, [reference(**batch).loss.detach() for batch in batches])
 
 
-def test_a_pipeline_takes_batches_of_changing_length_and_then_an_evaluation():
+def test_a_pipeline_takes_batches_of_changing_length_and_then_an_evaluation(assert_exact):
     batches = [random_samples(4, length) for length in (32, 48, 16, 20)]
     assert_exact({"pp": 2}, batches=batches[:-1])
     run_ranks(2, _train_then_evaluate, batches)
@@ -156,8 +167,14 @@ def test_a_pipeline_takes_batches_of_changing_length_and_then_an_evaluation():
 
 @pytest.mark.parametrize("documents", [[32], [8, 16, 8], [5, 13, 1, 13], [1, 30, 1]], ids=str)
 @pytest.mark.parametrize("layout", [{"cp": 4}, {"cp": 2, "pp": 2}], ids=describe)
-def test_documents_across_shards_and_on_their_edges(layout, documents):
+def test_documents_across_shards_and_on_their_edges(assert_exact, layout, documents):
     assert_exact(layout, length=32, data={"documents": documents}, steps=1)
+
+
+@pytest.mark.parametrize("layout", [{"cp": 4}, {"cp": 6, "cp_mode": "hybrid", "ulysses_size": 2}], ids=describe)
+def test_a_ring_that_skips_hops(assert_exact, layout):
+    model = {"model_type": "qwen2", "use_sliding_window": True, **WINDOWS, "sliding_window": 3}
+    assert_exact(layout, model=model, length=48, data={"documents": [8, 8, 13, 19]}, accumulation=1, steps=1)
 
 
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
@@ -187,5 +204,5 @@ FAMILIES = {
     "layout", [{"tp": 2, "cp": 2, **RS}, {"tp": 2, "pp": 2}, {"cp": 2, "cp_mode": "ulysses"}], ids=describe
 )
 @pytest.mark.parametrize("family", FAMILIES)
-def test_families(family, layout):
+def test_families(assert_exact, family, layout):
     assert_exact(layout, model={"model_type": family, **FAMILIES[family]}, data={"documents": 0.04}, zero=1, steps=2)

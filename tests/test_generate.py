@@ -116,10 +116,14 @@ def test_greedy_tokens_are_those_of_transformers(seen, expected, family, tp, mod
 
 def test_the_prompt_uses_the_mode_and_later_steps_all_reduce(seen):
     calls, sums = seen[2], 5  # the embedding, and two in each layer
-    assert calls["calls", "all_reduce", 1] == {"all_reduce": sums, "all_gather": 1}
-    assert calls["calls", "reduce_scatter", 1] == {"reduce_scatter": sums, "all_gather": sums + 1}
+    assert calls["calls", "all_reduce", 1] == {"all_reduce": sums, "all_gather": 1, "broadcast": 1}
+    assert calls["calls", "reduce_scatter", 1] == {"reduce_scatter": sums, "all_gather": sums + 1, "broadcast": 1}
     for mode in MODES:
-        assert calls["calls", mode, 4] - calls["calls", mode, 1] == {"all_reduce": 3 * sums, "all_gather": 3}
+        assert calls["calls", mode, 4] - calls["calls", mode, 1] == {
+            "all_reduce": 3 * sums,
+            "all_gather": 3,
+            "broadcast": 3,
+        }
 
 
 def test_samples_differ_by_prompt_but_not_by_tp_or_batch_size(seen):

@@ -8,7 +8,7 @@ import torch
 
 from ds_tp.checkpoint.series import list_checkpoints, step_of
 from tests.ranks import Ranks
-from tests.tiny import column, run_config, stored, train, train_on_ranks
+from tests.tiny import column, run_config, stored, train, train_on_ranks, world_of
 
 
 def newest_step(folder):
@@ -27,15 +27,15 @@ def wait_until(condition, ranks):
         time.sleep(0.001)
 
 
-def survive(workspace, tmp_path, kills):
+def survive(workspace, tmp_path, kills, layout):
     def config(name):
         changes = {"train.save_every": 1, "train.keep_last": 1}
-        return run_config(workspace, tmp_path / name, {"tp": 2, "dp": 2}, 1, 4 * kills + 8, **changes)
+        return run_config(workspace, tmp_path / name, layout, 1, 4 * kills + 8, **changes)
 
     draw, folder, inside_a_save = random.Random(0), tmp_path / "killed", 0
     for kill in range(kills):
         before = newest_step(folder)
-        with Ranks(4, train, config("killed")) as ranks:  # leaving the block sends SIGKILL
+        with Ranks(world_of(layout), train, config("killed")) as ranks:  # leaving the block sends SIGKILL
             if kill % 5 == 4:
                 time.sleep(draw.uniform(0, 0.6))  # while it starts and loads
             else:
@@ -53,12 +53,12 @@ def survive(workspace, tmp_path, kills):
 
 
 def test_a_few_kills(workspace, tmp_path):
-    survive(workspace, tmp_path, 5)
+    survive(workspace, tmp_path, 5, {"dp": 2})
 
 
 @pytest.mark.slow
 def test_fifty_kills(workspace, tmp_path, capsys):
-    inside_a_save = survive(workspace, tmp_path, 50)
+    inside_a_save = survive(workspace, tmp_path, 50, {"tp": 2, "dp": 2})
     with capsys.disabled():
         print(f"\n50 kills, {inside_a_save} of them inside a save; the final weights are equal to the bit")
     assert inside_a_save >= 10

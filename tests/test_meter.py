@@ -7,8 +7,8 @@ import torch
 
 import ds_tp
 from ds_tp.comm import collectives
-from tests.ranks import run_ranks
-from tests.tiny import context_for, make_workspace, run_config
+from tests.ranks import SHARED
+from tests.tiny import make_workspace, run_config, shared_context
 
 STREAM_BYTES = 8 * 24 * 32 * 4  # a step's tokens x hidden x fp32
 RS = {"tp_mode": "reduce_scatter"}
@@ -18,7 +18,9 @@ def _settled_steps(configs):
     rows = []
     for config in configs:
         trainer = ds_tp.Trainer(config)
-        rows.append([trainer.train_step() for _ in range(3)][-1])  # ZeRO-3 settles in two steps
+        # ZeRO-3 traces its first two steps, and stages tell each other shapes in their first.
+        steps = 3 if config.zero_stage == 3 else min(2, config.parallelism.pp)
+        rows.append([trainer.train_step() for _ in range(steps)][-1])
     return rows
 
 
@@ -29,7 +31,7 @@ def measure(workspaces, folder, layouts, zero=0):
         run_config(workspace, folder / str(number), layout, zero, **{"deepspeed.train_micro_batch_size_per_gpu": None})
         for number, (layout, workspace) in enumerate(pairs)
     ]
-    return run_ranks(configs[0].parallelism.world_size, _settled_steps, configs)[0]
+    return SHARED.run(configs[0].parallelism.world_size, _settled_steps, configs)[0]
 
 
 @pytest.fixture(scope="module")
@@ -105,12 +107,14 @@ def test_only_the_stream_crosses_the_pipeline(depths, tmp_path):
 
 
 def _hidden_and_exposed():
-    context = context_for({"tp": 2})
+    context = shared_context({"tp": 2})
     costs = []
     for overlap in (True, False):
+        torch.distributed.barrier()
         with ds_tp.Meter(context.device) as meter:
+            time.sleep(0.3 * context.rank)  # so that rank 0's transfer takes this long
             pending = collectives.all_gather(torch.ones(4), context.tp_pg, overlap=overlap)
-            time.sleep(0.05)
+            time.sleep(1.0 * overlap)
             pending()
         costs += meter.costs.values()
     with pytest.raises(ValueError, match="contiguous"):
@@ -118,8 +122,8 @@ def _hidden_and_exposed():
     return costs
 
 
-def test_a_blocking_call_is_exposed_for_all_of_its_time():
-    overlapped, blocking = run_ranks(2, _hidden_and_exposed)[0]
+def test_a_blocking_call_is_exposed_for_all_of_its_time_and_one_behind_other_work_for_none():
+    overlapped, blocking = SHARED.run(2, _hidden_and_exposed)[0]
     assert blocking.exposed_seconds == pytest.approx(blocking.seconds, abs=1e-3)
     assert (overlapped.calls, overlapped.bytes) == (blocking.calls, blocking.bytes) == (1, 16)
-    assert 0 < overlapped.exposed_seconds <= overlapped.seconds + 1e-3
+    assert 0 < overlapped.exposed_seconds < 0.25 * overlapped.seconds

@@ -1,7 +1,10 @@
 """The Trainer, from a config to its metrics and weights, against transformers and torch alone."""
 
+import io
 import math
-from functools import partial
+import os
+from contextlib import redirect_stdout
+from functools import cache, partial
 
 import pytest
 import torch
@@ -9,7 +12,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import ds_tp
-from tests.ranks import run_ranks
+from tests.nccl import as_on_gpus
+from tests.parity import swept
+from tests.ranks import SHARED, run_ranks
 from tests.report.samples import PANELS
 from tests.report.wandb_file import read_run
 from tests.tiny import (
@@ -29,9 +34,19 @@ SGD = {"deepspeed.optimizer": {"type": "SGD", "params": {"lr": 1.0}}, "data.shuf
 BF16 = {"deepspeed.bf16.enabled": True}
 
 
+@cache
+def three_untouched_steps(workspace, clip):
+    return train_untouched(workspace, 3, partial(torch.optim.SGD, lr=1.0), clip)
+
+
 def assert_sgd_matches(workspace, config, tolerance, clip=0.5):
-    rows, first = train_on_ranks(config), load_file(workspace / "model/model.safetensors")
-    losses, norms, weights = train_untouched(workspace, 3, partial(torch.optim.SGD, lr=1.0), clip)
+    train_on_ranks(config)
+    assert_run_matches(workspace, config, tolerance, clip)
+
+
+def assert_run_matches(workspace, config, tolerance, clip=0.5):
+    rows, first = read_metrics(config.train.output_dir), load_file(workspace / "model/model.safetensors")
+    losses, norms, weights = three_untouched_steps(workspace, clip)
     assert min(norms) > clip
     assert column(rows, "loss") == pytest.approx(losses, rel=tolerance)
     assert column(rows, "grad_norm") == pytest.approx(norms, rel=tolerance)
@@ -53,7 +68,7 @@ def assert_sgd_matches(workspace, config, tolerance, clip=0.5):
         ({"pp": 2}, 0),
         *(({"tp": 2, "cp": 2, **RS}, zero) for zero in range(4)),
         ({"tp": 2, "cp": 2, "pp": 2, **RS}, 0),
-        ({"tp": 4, "cp": 2, "pp": 2, **RS}, 1),
+        swept({"tp": 4, "cp": 2, "pp": 2, **RS}, 1),
     ],
     ids=describe,
 )
@@ -64,11 +79,15 @@ def test_three_sgd_steps_match_one_process(workspace, tmp_path, layout, zero):
 @pytest.mark.parametrize(
     ("layout", "zero", "accumulate_in"),
     [
-        *(({"tp": tp, "pp": pp}, 0, None) for tp in (1, 2, 4) for pp in (1, 2)),
+        *(({"tp": tp, "pp": pp}, 0, None) for tp in (1, 2) for pp in (1, 2)),
+        ({"tp": 4}, 0, None),
+        swept({"tp": 4, "pp": 2}, 0, None),
         *(({"tp": 2, "cp": 2, **RS}, zero, None) for zero in (1, 2, 3)),
         ({"cp": 2, "pp": 2}, 1, None),
         ({"cp": 2, "pp": 2}, 1, "fp32"),
+        ({"tp": 2, "dp": 2, **RS}, 1, "fp32"),
         ({"dp": 2}, 2, "fp32"),
+        ({"dp": 2}, 3, "fp32"),
         ({"cp": 2, "cp_mode": "ulysses"}, 1, None),
         ({"cp": 4, "cp_mode": "hybrid", "ulysses_size": 2}, 1, None),
     ],
@@ -92,8 +111,42 @@ def test_bf16_without_zero_has_a_steady_norm_and_takes_no_hidden_step(workspace,
     for zero in (0, 1):
         decayed = {"deepspeed.optimizer.params.weight_decay": 5.0, **BF16}
         train_on_ranks(run_config(workspace, tmp_path / f"adam-{zero}", {}, zero, 1, **decayed))
-    for name, weight in stored(tmp_path / "adam-1").items():
-        torch.testing.assert_close(stored(tmp_path / "adam-0")[name], weight, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(stored(tmp_path / "adam-0"), stored(tmp_path / "adam-1"), rtol=1e-3, atol=1e-4)
+
+
+def test_gradients_that_are_summed_in_fp32_travel_in_fp32(workspace, tmp_path):
+    fp32 = {"deepspeed.data_types.grad_accum_dtype": "fp32"}
+    choices = {"default": fp32, "asked": fp32 | {"deepspeed.communication_data_type": "bf16"}}
+    default, asked = (
+        train_on_ranks(run_config(workspace, tmp_path / name, {"dp": 2}, 1, 1, **BF16, **changes))[0]
+        for name, changes in choices.items()
+    )
+    key = "comm/dp/all_reduce/backward/bytes"
+    assert default[key] == pytest.approx(2 * asked[key], rel=1e-2)
+
+
+def _banner_as_on_gpus(config):
+    with as_on_gpus(), redirect_stdout(io.StringIO()) as output:
+        ds_tp.Trainer(config).train()
+    return output.getvalue(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_compiled_kernels_match_one_process_through_the_nccl_branches(workspace, tmp_path):
+    config = run_config(workspace, tmp_path, {"tp": 2, **RS}, 1, **SGD, **{"train.compile": True})
+    ((banner, graphs), _) = run_ranks(2, _banner_as_on_gpus, config, timeout=500)
+    assert "; compiled SwiGLU, rotary, norms and loss\n" in banner
+    assert graphs >= 8  # each operation, forward and backward
+    assert_run_matches(workspace, config, 1e-4)
+
+
+def _switches_of(config):
+    ds_tp.Trainer(config)
+    return torch.are_deterministic_algorithms_enabled(), os.environ.get("NCCL_NVLS_ENABLE")
+
+
+@pytest.mark.parametrize(("wanted", "switches"), [(True, (True, "0")), (False, (False, None))])
+def test_deterministic_kernels_are_switched_on_only_when_asked_for(workspace, tmp_path, wanted, switches):
+    assert run_ranks(1, _switches_of, run_config(workspace, tmp_path, **{"train.deterministic": wanted})) == [switches]
 
 
 def test_one_seed_gives_the_same_weights_and_samples_in_any_layout(workspace, tmp_path):
@@ -120,7 +173,7 @@ def test_evaluation_counts_each_held_out_sample_once(workspace, tmp_path, layout
     changes = {"data.eval_path": workspace / "data.jsonl", "train.eval_every": 2, "train.eval_samples": 11}
     rows = train_on_ranks(run_config(workspace, tmp_path, layout, zero, **SGD, **changes))
     assert ["eval/loss" in row for row in rows] == [False, True, True]
-    losses, _, weights = train_untouched(workspace, 3, partial(torch.optim.SGD, lr=1.0))
+    losses, _, weights = three_untouched_steps(workspace, 0.5)
     assert column(rows, "loss") == pytest.approx(losses, rel=1e-5)  # evaluating disturbs nothing
     model = AutoModelForCausalLM.from_pretrained(workspace / "model")
     model.load_state_dict(weights, strict=False)
@@ -143,7 +196,7 @@ def _train_and_describe(config):
 def test_wandb_gets_the_config_and_every_metric_of_every_axis(workspace, tmp_path):
     layout = {"tp": 2, "cp": 2, "pp": 2, **RS}
     config = run_config(workspace, tmp_path, layout, 1, **{"wandb.mode": "offline", "train.peak_tflops": 1})
-    ranks, engine, mode = run_ranks(8, _train_and_describe, config)[5]
+    ranks, engine, mode = SHARED.run(8, _train_and_describe, config)[5]
     assert ranks == {
         "tp_pg": [4, 5],
         "cp_pg": [5, 7],

@@ -1,70 +1,137 @@
 """What we rely on in torch, DeepSpeed and transformers beyond their public interfaces, and the faults we work round.
 
-When one of these fails after an upgrade, the named module of ours needs a look.
+Each is tested by what it does. The attention operators and the compiler are in test_kernels.py.
 """
 
-import inspect
+from unittest import mock
 
 import deepspeed
 import pytest
 import torch
+from deepspeed.comm import comm as deepspeed_comm
 from deepspeed.comm.torch import TorchBackend
-from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
-from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
-from deepspeed.runtime.pipe.engine import PipelineEngine
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
-from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
-from deepspeed.utils.tensor_fragment import get_full_hp_param
-from transformers.utils.hub import cached_files
+from deepspeed.utils import safe_get_full_fp32_param
+from torch.testing import assert_close
 
 import ds_tp
+from ds_tp.engine.pipeline import model_of
+from ds_tp.engine.state import fragments, load_weights
 from ds_tp.engine.traffic import METERED
+from ds_tp.proof.shadow import WholeTensors
 from tests.parity import _verdict, verdict_of
+from tests.ranks import SHARED
+from tests.tiny import deepspeed_config, random_samples, shared_context, tiny_model
 
-RELIANCES = {
-    "engine.context": [(TorchBackend.__init__, "build_shm_op()")],
-    "engine.traffic": [
-        (DeepSpeedEngine.backward, "self._backward_epilogue()"),
-        (DeepSpeedEngine.step, "self._take_model_step("),
-        (PipelineEngine.train_batch, "self._aggregate_total_loss()"),
-        (PipelineEngine._exec_schedule, "self._INSTRUCTION_MAP["),
+BF16 = {"bf16": {"enabled": True}}
+
+
+def engine_for(layout, zero=0, model=None, **settings):
+    context = shared_context(layout)
+    return ds_tp.initialize(
+        ds_tp.parallelize(tiny_model(**model or {}), context), context, deepspeed_config(zero, **settings)
+    )
+
+
+def _builds_of_the_shared_memory_op():
+    shared_context({})
+    with mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None) as build:
+        TorchBackend("gloo", None, None)
+    return build.call_count
+
+
+def test_context_can_keep_deepspeed_from_building_its_shared_memory_op():
+    assert SHARED.run(1, _builds_of_the_shared_memory_op) == [1]
+
+
+def _calls_of(layout, methods):
+    engine = engine_for(layout)
+    spies = {name: mock.Mock(wraps=getattr(engine, name)) for name in methods}
+    vars(engine).update(spies)
+    ds_tp.train_step(engine, random_samples(4, 8))
+    return {name: spy.call_count for name, spy in spies.items()}
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        (
+            {"dp": 2},
+            {"_backward_epilogue": 2, "_take_model_step": 1, "clip_fp32_gradients": 1, "allreduce_gradients": 2},
+        ),
+        ({"tp": 2}, {"allreduce_gradients": 0}),  # `enable_backward_allreduce` is off
+        ({"pp": 2}, {"_aggregate_total_loss": 1, "_take_model_step": 1, "allreduce_gradients": 0}),
     ],
-    "engine.remedies": [
-        (DeepSpeedEngine._take_model_step, "self.clip_fp32_gradients()"),
-        (DeepSpeedEngine._take_model_step, "self.optimizer._global_grad_norm"),
-        (DeepSpeedEngine._backward_epilogue, "self.enable_backward_allreduce"),
-        (PipelineEngine._exec_reduce_grads, "self.pipeline_enable_backward_allreduce"),
-        (FP16_UnfusedOptimizer.initialize_optimizer_states, "self.optimizer.step()"),
-        (torch.optim.Adam.step, '"found_inf"'),
-        (torch.optim.SGD.step, '"grad_scale"'),
-    ],
-    "engine.state": [
-        (DeepSpeedZeroOptimizer_Stage3._get_fp32_opt_state_partition, "self.grad_position[self.get_param_id(param)]"),
-        (DeepSpeedZeroOptimizer_Stage3._reassign_or_swap_out_partitioned_parameters, "fp32_partitioned_groups_flat"),
-        (DeepSpeedZeroOptimizer_Stage3._partition_all_parameters, "partition_all_parameters()"),
-        (DeepSpeedZeroOptimizer.update_lp_params, "all_gather_dp_groups"),
-        (BF16_Optimizer.update_lp_params, "all_gather_dp_groups"),
-        (get_full_hp_param, "_hp_mapping.lp_fragment_address"),
-    ],
-    "models.weights": [(cached_files, "_raise_exceptions_for_missing_entries")],
-}
+    ids=str,
+)
+def test_the_engine_calls_the_methods_that_traffic_and_remedies_replace(layout, expected):
+    assert SHARED.run(2, _calls_of, layout, list(expected))[0] == expected
 
 
-def source_of(function):
-    """DeepSpeed's profiling decorator hides the function that it wraps."""
-    return inspect.getsource(inspect.getclosurevars(function).nonlocals.get("func", function))
+def _booked(method, by_name):
+    context, (operation, _, parameters) = shared_context({"dp": 2}), METERED[method]
+    ds_tp.engine.traffic.meter_deepspeed(context)
+    whole, half = torch.ones(4), torch.ones(2)
+    values = {"op": deepspeed_comm.ReduceOp.SUM, "group": context.dp_pg, "async_op": False, "src": 0, "dst": 0}
+    values |= {"tensor": half if method == "all_gather" else whole, "tensors": [whole], "output": half}
+    values |= {name: [half.clone(), half.clone()] for name in ("tensor_list", "input_list")}
+    gathers = operation == "all_gather"
+    values |= {"input_tensor": half if gathers else whole, "output_tensor": whole if gathers else half}
+    given = {name: values[name] for name in parameters.split()}
+    with ds_tp.Meter(context.device) as meter:
+        function = getattr(deepspeed_comm.cdb, method)
+        function(**given) if by_name else function(*given.values())
+    return {tuple(key): cost.bytes for key, cost in meter.costs.items()}
 
 
-@pytest.mark.parametrize("module", RELIANCES)
-def test_the_insides_that_we_use_are_still_there(module):
-    assert [text for function, text in RELIANCES[module] if text not in source_of(function)] == []
-
-
+@pytest.mark.parametrize("by_name", [True, False])
 @pytest.mark.parametrize("method", METERED)
-def test_the_backend_s_methods_have_the_parameters_that_the_meter_reads(method):
-    source = inspect.getsource(TorchBackend).partition(f"def {method}(self, ")[2].partition("):")[0]
-    assert [parameter.partition("=")[0].strip() for parameter in source.split(",")] == METERED[method][2].split()
+def test_the_backend_s_methods_take_the_parameters_that_the_meter_reads(method, by_name):
+    operation = METERED[method][0]
+    expected = {("dp", operation, "forward"): 16 if operation == "all_reduce" else 8}
+    assert SHARED.run(2, _booked, method, by_name)[0] == expected
+
+
+def _loaded_through_fragments(zero, settings):
+    engine, other = engine_for({"dp": 2}, zero, **settings), tiny_model(seed=1)
+    load_weights(engine, WholeTensors(other.state_dict()))
+    for name, parameter in model_of(engine).named_parameters():
+        with deepspeed.zero.GatheredParameters(parameter):
+            assert_close(parameter.data, other.get_parameter(name).data.to(parameter.dtype), rtol=0, atol=0)
+        if zero:
+            assert_close(safe_get_full_fp32_param(parameter), other.get_parameter(name).data, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("zero", "settings"),
+    [(0, BF16), (1, BF16 | {"data_types": {"grad_accum_dtype": "fp32"}}), (2, BF16), (3, BF16)],
+    ids=["unfused", "bf16", "stage 1 and 2", "stage 3"],
+)
+def test_what_state_writes_into_each_wrapper_is_what_deepspeed_reads(zero, settings):
+    SHARED.run(2, _loaded_through_fragments, zero, settings)
+
+
+def _tied_elements_counted():
+    engine = engine_for({"pp": 2}, model={"tie_word_embeddings": True})
+    return sum(len(fragment.unique) for fragment in fragments(engine) if "embed_tokens" in fragment.name)
+
+
+def test_the_pipeline_marks_the_second_copy_of_a_tied_weight():
+    assert SHARED.run(2, _tied_elements_counted) == [101 * 32, 0]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_fused_optimizers_divide_by_grad_scale_and_skip_on_found_inf(kind):
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = kind([weight], lr=0.5, fused=True)
+    for found_inf in (1.0, 0.0):
+        weight.grad, optimizer.grad_scale, optimizer.found_inf = (
+            torch.ones(2),
+            torch.tensor(4.0),
+            torch.tensor(found_inf),
+        )
+        optimizer.step()
+        assert weight.eq(1).all() == bool(found_inf)
+    assert weight.grad.tolist() == [0.25, 0.25]
 
 
 def test_autograd_tells_when_it_is_running():

@@ -58,11 +58,13 @@ def test_verify_catches_a_planted_fault(fault, layout, culprit):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_large_model_shrinks_but_keeps_its_heads_and_its_kinds_of_layer(workspace, tmp_path, family):
     large = AutoConfig.for_model(family, num_hidden_layers=12)
-    config = run_config(workspace, tmp_path, {"tp": 2, "pp": 3}).resolved()
+    config = run_config(workspace, tmp_path, {"tp": 2, "pp": 3}, **{"data.seq_len": 16384}).resolved()
     shrunk, notes = shrink(config, large, 10**8)
     small = read_description(shrunk.model)
     before, after = shape_of(large), shape_of(small)
-    assert (after.heads, after.kv_heads, set(after.windows)) == (before.heads, before.kv_heads, set(before.windows))
+    assert (after.heads, after.kv_heads) == (before.heads, before.kv_heads)
+    assert {window is None for window in after.windows} == {window is None for window in before.windows}
+    assert all(2 * window <= shrunk.data.seq_len < 16384 for window in filter(None, after.windows))
     assert shrunk.parallelism == config.parallelism
     assert "shrunk to" in notes[0]
     with torch.device("meta"):

@@ -1,6 +1,7 @@
 """Small models, data and runs that the tests share."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from ds_tp.checkpoint.manifest import read_manifest
 from ds_tp.checkpoint.reading import stored_tensors
 from ds_tp.checkpoint.series import candidates
 from ds_tp.tensor.shard import Box
-from tests.ranks import run_ranks
+from tests.ranks import SHARED
 
 SHAPE = {
     "model_type": "llama",
@@ -56,6 +57,16 @@ def random_samples(rows, length, seed=0, vocab=101, documents=None, masked=0.0):
 
 def context_for(layout):
     return ds_tp.ParallelContext(*(layout.get(axis, 1) for axis in ("tp", "pp", "dp", "cp")), timeout_seconds=120)
+
+
+def shared_context(layout):
+    """For ranks that run many cases: groups are never freed, so each layout makes its own once."""
+    return _context_of(*((axis, layout.get(axis, 1)) for axis in ("tp", "pp", "dp", "cp")))
+
+
+@cache
+def _context_of(*sizes):
+    return context_for(dict(sizes))
 
 
 def world_of(layout):
@@ -113,7 +124,7 @@ def relative_error(actual, expected):
 
 def train_on_ranks(config):
     """Train in the config's layout, and return the run's metrics."""
-    run_ranks(config.parallelism.world_size, train, config)
+    SHARED.run(config.parallelism.world_size, train, config)
     return read_metrics(config.train.output_dir)
 
 

@@ -1,15 +1,18 @@
-"""Metered collectives. They split and join along dimension 0, and name ranks within their group."""
+"""Metered collectives. They split and join along dimension 0, and name ranks within their group.
+
+Each is one call of the backend's own collective, except on gloo. With `call`, it is one piece of a larger one.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ds_tp.comm.meter import Call, naming_failures, ring_bytes
-from ds_tp.comm.timing import Wait, Work
+from ds_tp.comm import gloo
+from ds_tp.comm.meter import Call, ring_bytes
+from ds_tp.comm.timing import Wait
 from ds_tp.comm.topology import axis_of
 
 Pending = Callable[[], Tensor]
@@ -27,37 +30,6 @@ class Parcel(NamedTuple):
     peer: int
 
 
-class Exchange:
-    """One collective made of sends and receives, which the caller launches step by step as its data gets ready.
-
-    Step i receives `incoming[i]`. Every step must be launched, in order, and waited for.
-    """
-
-    def __init__(self, call: Call, pg: ProcessGroup, incoming: Sequence[Sequence[Parcel]]) -> None:
-        self._call, self._pg = call, pg
-        self._incoming = iter(incoming)
-        self._posted = None
-        if is_gloo(pg):
-            # gloo tells a sender that it may start over the same socket as the data: tell them all first.
-            # NCCL would block on a receive that is posted without its send.
-            with naming_failures(call.name):
-                self._posted = iter([self._post(dist.irecv, parcels) for parcels in incoming])
-
-    def step(self, outgoing: Sequence[Parcel], *, overlap: bool = True) -> Wait:
-        def launch() -> Sequence[Work]:
-            if self._posted is not None:
-                return next(self._posted) + self._post(dist.isend, outgoing)
-            return dist.batch_isend_irecv(self._ops(dist.irecv, next(self._incoming)) + self._ops(dist.isend, outgoing))
-
-        return self._call.transfer(launch, overlap=overlap)
-
-    def _ops(self, operation: Callable[..., Any], parcels: Sequence[Parcel]) -> list[dist.P2POp]:
-        return [dist.P2POp(operation, tensor, group=self._pg, group_peer=peer) for tensor, peer in parcels]
-
-    def _post(self, operation: Callable[..., Any], parcels: Sequence[Parcel]) -> list[Work]:
-        return [operation(tensor, dist.get_global_rank(self._pg, peer), self._pg) for tensor, peer in parcels]
-
-
 def is_gloo(pg: ProcessGroup) -> bool:
     return dist.get_backend(pg) == "gloo"
 
@@ -66,16 +38,20 @@ def ring_call(operation: str, whole_bytes: int, pg: ProcessGroup) -> Call:
     return Call(axis_of(pg), operation, ring_bytes(operation, whole_bytes, pg.size()))
 
 
-def exchange(
-    operation: str, outgoing: Sequence[Parcel], incoming: Sequence[Parcel], pg: ProcessGroup, *, overlap: bool = False
+def send_recv(
+    outgoing: Sequence[Parcel], incoming: Sequence[Parcel], pg: ProcessGroup, *, overlap: bool = False
 ) -> Wait:
-    """Send and receive these parcels, as one call of `operation`."""
-    call = Call(axis_of(pg), operation, sum(parcel.tensor.nbytes for parcel in outgoing))
-    return Exchange(call, pg, [incoming]).step(outgoing, overlap=overlap)
+    call = Call(axis_of(pg), "send_recv", sum(parcel.tensor.nbytes for parcel in outgoing))
+    if is_gloo(pg):
+        return gloo.Exchange(call, pg, [incoming]).step(outgoing, overlap=overlap)
+    # In one batch: NCCL would block on a receive that is launched without its send.
+    batch = [dist.P2POp(dist.irecv, tensor, group=pg, group_peer=peer) for tensor, peer in incoming]
+    batch += [dist.P2POp(dist.isend, tensor, group=pg, group_peer=peer) for tensor, peer in outgoing]
+    return call.transfer(lambda: dist.batch_isend_irecv(batch), overlap=overlap)
 
 
 def all_reduce(tensor: Tensor, pg: ProcessGroup, *, overlap: bool = False, call: Call | None = None) -> Pending:
-    """Sum in place. `call` books this as one piece of a larger all-reduce."""
+    """Sum in place."""
     if not tensor.is_contiguous():
         raise ValueError("all_reduce needs a contiguous tensor: gloo would silently sum the wrong elements.")
     if pg.size() == 1:
@@ -84,36 +60,40 @@ def all_reduce(tensor: Tensor, pg: ProcessGroup, *, overlap: bool = False, call:
     return then(call.transfer(lambda: [dist.all_reduce(tensor, group=pg, async_op=True)], overlap=overlap), tensor)
 
 
-def all_gather(shard: Tensor, pg: ProcessGroup, *, overlap: bool = False) -> Pending:
+def all_gather(shard: Tensor, pg: ProcessGroup, *, overlap: bool = False, call: Call | None = None) -> Pending:
     if pg.size() == 1:
         return lambda: shard
     shard = shard.contiguous()
     whole = shard.new_empty(pg.size() * len(shard), *shard.shape[1:])
-    call = ring_call("all_gather", whole.nbytes, pg)
-    if not is_gloo(pg):
-        return then(call.transfer(lambda: [_all_gather(whole, shard, pg, async_op=True)], overlap=overlap), whole)
-    # gloo's own all-gather goes through a staging copy.
-    slots = whole.chunk(pg.size())
-    slots[pg.rank()].copy_(shard)
-    transfer = Exchange(call, pg, [[Parcel(slots[peer], peer) for peer in _others(pg)]])
-    return then(transfer.step([Parcel(shard, peer) for peer in _others(pg)], overlap=overlap), whole)
+    call = call or ring_call("all_gather", whole.nbytes, pg)
+    if is_gloo(pg):
+        return then(gloo.all_gather(call, whole, shard, pg, overlap), whole)
+    return then(call.transfer(lambda: [_all_gather(whole, shard, pg, async_op=True)], overlap=overlap), whole)
 
 
-def reduce_scatter(whole: Tensor, pg: ProcessGroup, *, overlap: bool = False) -> Pending:
+def reduce_scatter(
+    whole: Tensor, pg: ProcessGroup, *, overlap: bool = False, call: Call | None = None, out: Tensor | None = None
+) -> Pending:
     if pg.size() == 1:
-        return lambda: whole
+        return lambda: whole if out is None else out.copy_(whole)
     whole = whole.contiguous()
-    shard = whole.new_empty(shard_length(len(whole), pg), *whole.shape[1:])
-    call = ring_call("reduce_scatter", whole.nbytes, pg)
-    if not is_gloo(pg):
-        wait = call.transfer(lambda: [_reduce_scatter(shard, whole, group=pg, async_op=True)], overlap=overlap)
-        return then(wait, shard)
-    # gloo's own reduce-scatter is an all-reduce, which sends twice the bytes.
-    slots = whole.chunk(pg.size())
-    received = whole.new_empty(pg.size() - 1, *shard.shape)
-    transfer = Exchange(call, pg, [[Parcel(*pair) for pair in zip(received, _others(pg), strict=True)]])
-    arrived = then(transfer.step([Parcel(slots[peer], peer) for peer in _others(pg)], overlap=overlap), received)
-    return lambda: torch.add(slots[pg.rank()], total(arrived()), out=shard)
+    shard = whole.new_empty(shard_length(len(whole), pg), *whole.shape[1:]) if out is None else out
+    call = call or ring_call("reduce_scatter", whole.nbytes, pg)
+    if is_gloo(pg):
+        return then(gloo.reduce_scatter(call, shard, whole, pg, overlap), shard)
+    return then(call.transfer(lambda: [_reduce_scatter(shard, whole, group=pg, async_op=True)], overlap=overlap), shard)
+
+
+def all_to_all(tensor: Tensor, sent: list[int], received: list[int], pg: ProcessGroup) -> Tensor:
+    """Send `sent[i]` rows to rank i, and receive `received[i]` from it."""
+    tensor = tensor.contiguous()
+    result, parts = tensor.new_empty(sum(received), *tensor.shape[1:]), tensor.split(sent)
+    call = Call(axis_of(pg), "all_to_all", tensor.nbytes - parts[pg.rank()].nbytes)
+    if is_gloo(pg):
+        gloo.all_to_all(call, result.split(received), parts, pg, overlap=False)
+    else:
+        call.transfer(lambda: [dist.all_to_all_single(result, tensor, received, sent, pg, True)], overlap=False)
+    return result
 
 
 def broadcast(tensor: Tensor, source: int, pg: ProcessGroup) -> Tensor:
@@ -132,17 +112,20 @@ def shard_length(length: int, pg: ProcessGroup) -> int:
     return length // pg.size()
 
 
-def total(parts: Tensor) -> Tensor:
-    return parts[0] if len(parts) == 1 else parts.sum(0)
-
-
-def _others(pg: ProcessGroup) -> list[int]:
-    return [peer for peer in range(pg.size()) if peer != pg.rank()]
-
-
 def then(wait: Wait, result: Tensor) -> Pending:
     def finish() -> Tensor:
         wait()
+        return result
+
+    return finish
+
+
+def after(pieces: Sequence[Pending], result: Tensor) -> Pending:
+    """For a result whose pieces arrive one by one."""
+
+    def finish() -> Tensor:
+        for pending in pieces:
+            pending()
         return result
 
     return finish

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,8 @@ from typing import ClassVar, NamedTuple, Self
 
 import torch
 
-from ds_tp.comm.timing import Clock, CudaClock, HostClock, Launch, Span, Wait, wait_for
+from ds_tp.comm.cuda_clock import CudaClock
+from ds_tp.comm.timing import Clock, HostClock, Launch, Sample, Span, Wait, wait_for
 from ds_tp.errors import CollectiveError
 
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv", "broadcast", "reduce")
@@ -31,21 +32,31 @@ class Cost:
     exposed_seconds: float = 0
 
 
+class _Timed(NamedTuple):
+    key: Key
+    sample: Sample
+    span: Span
+
+
 class Meter:
-    """Books this rank's communication, ours and DeepSpeed's, inside a `with` block; `costs` is whole after it."""
+    """Books this rank's communication, ours and DeepSpeed's, inside a `with` block; `costs` is whole after it.
+
+    Calls and bytes are counted. On CUDA, seconds are estimated from a sample of the calls.
+    """
 
     active: ClassVar["Meter | None"] = None
 
     def __init__(self, device: torch.device) -> None:
-        self.costs: defaultdict[Key, Cost] = defaultdict(Cost)
+        self._costs: defaultdict[Key, Cost] = defaultdict(Cost)
+        self._unread: list[tuple[Clock, list[_Timed]]] = []
         self._device = device
         self._phase = "forward"
 
     def __enter__(self) -> Self:
         if Meter.active is not None:
             raise RuntimeError("Another Meter is already recording.")
-        self._clock: Clock = CudaClock() if self._device.type == "cuda" else HostClock()
-        self._spans: list[tuple[Key, Span]] = []
+        self._clock: Clock = CudaClock(self._device) if self._device.type == "cuda" else HostClock()
+        self._timed: list[_Timed] = []
         Meter.active = self
         return self
 
@@ -53,30 +64,42 @@ class Meter:
         Meter.active = None
         self._clock.close()
         if error is None:
-            self._book_times()
+            # A prefetch that outlives the block is left out.
+            self._unread.append((self._clock, [timed for timed in self._timed if timed.span.waited]))
 
-    def _count(self, axis: str, operation: str, calls: int, sent: float) -> Key:
+    @property
+    def costs(self) -> defaultdict[Key, Cost]:
+        """The times are read here, and not when the block ends, so that the host can go on feeding the device."""
+        while self._unread:
+            self._book_times(*self._unread.pop())
+        return self._costs
+
+    def _count(self, axis: str, operation: str, calls: int, sent: float) -> Callable[[Launch, bool], Wait]:
+        """Book a call, and give the function that launches its transfers."""
         key = Key(axis, operation, "backward" if in_autograd() else self._phase)
-        self.costs[key].calls += calls
-        self.costs[key].bytes += sent
-        return key
+        cost = self._costs[key]
+        cost.calls += calls
+        cost.bytes += sent
+        return partial(self._launch, key, self._clock.sample(axis, (key, int(sent).bit_length())))
 
-    def _time(self, key: Key, launch: Launch, overlap: bool) -> Wait:
-        span, wait = self._clock.time(launch, overlap)
-        self._spans.append((key, span))
+    def _launch(self, key: Key, sample: Sample | None, launch: Launch, overlap: bool) -> Wait:
+        if sample is None:
+            return self._clock.skip(key.axis, launch)
+        span, wait = self._clock.time(key.axis, launch, overlap)
+        self._timed.append(_Timed(key, sample, span))
         return wait
 
-    def _book_times(self) -> None:
-        seconds = self._clock.seconds
+    def _book_times(self, clock: Clock, transfers: list[_Timed]) -> None:
         busy_until: dict[str, float] = {}
-        for key, span in self._spans:
-            if span.waited is None:  # a prefetch that outlives the block
-                continue
+        for key, sample, span in transfers:
+            assert span.waited is not None
             # Transfers that queue behind each other on one axis share that time, and do not each count it.
-            start = max(seconds(span.launched), busy_until.get(key.axis, 0.0))
-            busy_until[key.axis] = max(start, seconds(span.arrived))
-            self.costs[key].seconds += busy_until[key.axis] - start
-            self.costs[key].exposed_seconds += seconds(span.waited[1]) - seconds(span.waited[0])
+            marks = [span.launched] if span.cleared is None else [span.launched, span.cleared]
+            start = max(*map(clock.seconds, marks), busy_until.get(key.axis, 0.0))
+            busy_until[key.axis] = max(start, clock.seconds(span.arrived))
+            waited_from, waited_until = map(clock.seconds, span.waited)
+            self._costs[key].seconds += sample.weight * (busy_until[key.axis] - start)
+            self._costs[key].exposed_seconds += sample.weight * max(0, waited_until - waited_from)
 
 
 def in_autograd() -> bool:
@@ -103,12 +126,12 @@ class Call:
     def __init__(self, axis: str, operation: str, sent: float, *, calls: int = 1) -> None:
         self.name = f"{operation} on the {axis} axis"
         meter = Meter.active
-        self._time = meter and partial(meter._time, meter._count(axis, operation, calls, sent))
+        self._launch = meter._count(axis, operation, calls, sent) if meter else None
 
     def transfer(self, launch: Launch, *, overlap: bool) -> Wait:
         """Launch a transfer and return the function that waits for it. Without overlap it is over on return."""
         with naming_failures(self.name):
-            waits = [self._time(launch, overlap) if self._time else partial(wait_for, launch())]
+            waits = [self._launch(launch, overlap) if self._launch else partial(wait_for, launch())]
 
         def wait() -> None:
             if waits:  # a second wait on a gloo send would block for ever

@@ -3,11 +3,10 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
-
-import torch
 
 from ds_tp.comm.threads import give_way
 
@@ -28,11 +27,25 @@ class Span:
     launched: Any
     arrived: Any = None
     waited: tuple[Any, Any] | None = None
+    cleared: Any = None  # when the untimed transfer ahead of it arrived
+
+
+@dataclass
+class Sample:
+    """A call that is timed. It stands for this many calls, itself included."""
+
+    weight: int = 1
 
 
 class Clock(Protocol):
-    def time(self, launch: Launch, overlap: bool) -> tuple[Span, Wait]:
+    def sample(self, axis: str, kind: Hashable) -> Sample | None:
+        """Whether to time the next call of this kind."""
+
+    def time(self, axis: str, launch: Launch, overlap: bool) -> tuple[Span, Wait]:
         """Launch a transfer. Its span is whole once the returned function has been called."""
+
+    def skip(self, axis: str, launch: Launch) -> Wait:
+        """Launch a transfer that is not timed."""
 
     def seconds(self, mark: Any) -> float:
         """A mark's time, from any fixed origin."""
@@ -52,7 +65,13 @@ class HostClock:
         self._queue: queue.SimpleQueue[tuple[Sequence[Work], _Outcome] | None] = queue.SimpleQueue()
         threading.Thread(target=self._watch, name="ds_tp meter", daemon=True).start()
 
-    def time(self, launch: Launch, overlap: bool) -> tuple[Span, Wait]:
+    def sample(self, axis: str, kind: Hashable) -> Sample:
+        return Sample()
+
+    def skip(self, axis: str, launch: Launch) -> Wait:
+        return partial(wait_for, launch())
+
+    def time(self, axis: str, launch: Launch, overlap: bool) -> tuple[Span, Wait]:
         span = Span(time.perf_counter())
         works = launch()
         launch_seconds = time.perf_counter() - span.launched
@@ -88,42 +107,3 @@ class HostClock:
             except Exception as error:
                 transfer[1].put(error)
             del transfer  # it holds the transfer's buffers
-
-
-class CudaClock:
-    """Records events and reads them when the step is over, so the host never waits for the device."""
-
-    def __init__(self) -> None:
-        self._origin = self._mark()
-        self._observer = torch.cuda.Stream()
-
-    def time(self, launch: Launch, overlap: bool) -> tuple[Span, Wait]:
-        span = Span(self._mark())
-        works = launch()
-
-        def wait() -> None:
-            start = self._mark() if overlap else span.launched
-            wait_for(works)
-            span.waited = (start, self._mark())
-            span.arrived = span.waited[1]
-            if overlap:
-                # An idle stream passes the transfer's end at once, while the compute stream may be far behind.
-                # It waits second, because the first wait hands the buffers back to the allocator.
-                with torch.cuda.stream(self._observer):
-                    wait_for(works)
-                    span.arrived = self._mark()
-
-        return span, wait
-
-    def seconds(self, mark: torch.cuda.Event) -> float:
-        mark.synchronize()
-        return self._origin.elapsed_time(mark) / 1000
-
-    def close(self) -> None:
-        pass
-
-    @staticmethod
-    def _mark() -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event

@@ -30,12 +30,10 @@ class Topology:
         self.tensor_parallel_size, self.pipeline_parallel_size = tp, pp
         self.data_parallel_size, self.context_parallel_size = dp, cp
         self.pp_rank, self.dp_rank, self.cp_rank, self.tp_rank = map(int, np.unravel_index(self.rank, self._sizes))
-        self.tp_pg = self._new_group("tp")
-        self.cp_pg = self._new_group("cp")
-        self.dp_pg = self._new_group("dp")
-        self.pp_pg = self._new_group("pp")
-        self.dp_cp_pg = self._new_group("dp", "cp")
-        self.mp_pg = self._new_group("pp", "tp") if pp > 1 else self.tp_pg
+        self._groups: dict[object, ProcessGroup] = {}
+        self.tp_pg, self.cp_pg, self.dp_pg, self.pp_pg = (self._along(axis) for axis in ("tp", "cp", "dp", "pp"))
+        self.dp_cp_pg = self._along("dp", "cp")
+        self.mp_pg = self._along("pp", "tp") if pp > 1 else self.tp_pg
         self._frozen = True
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -52,16 +50,45 @@ class Topology:
         pp, dp, cp, _ = (len(set(coordinate)) > 1 for coordinate in np.unravel_index(ranks, self._sizes))
         return "dp" if dp or cp else "pp" if pp else "tp"
 
-    def _new_group(self, *axes: str) -> ProcessGroup:
-        dims = [_GRID_ORDER.index(axis) for axis in axes]
-        grid = np.moveaxis(np.arange(self.world_size).reshape(self._sizes), dims, range(-len(dims), 0))
-        members = grid.reshape(-1, math.prod(self._sizes[dim] for dim in dims)).tolist()
-        # The description names the axis to the meter, and in NCCL's own timeout messages.
-        group, _ = dist.new_subgroups_by_enumeration(members, timeout=self.timeout, group_desc="_".join(axes))
-        return group
+    def new_group(self, ranks: Sequence[int]) -> Any:
+        """As torch's, which all ranks call alike. But the groups that lie in parallel with it are made only once."""
+        ranks = list(ranks)
+        box = [sorted(set(coordinate.tolist())) for coordinate in np.unravel_index(ranks, self._sizes)]
+        if math.prod(map(len, box)) != len(ranks):
+            return dist.new_group(ranks, timeout=self.timeout)
+        group = self._parallel_groups(self.axis_between(ranks), box)
+        return group if self.rank in ranks else dist.GroupMember.NON_GROUP_MEMBER
+
+    def _along(self, *axes: str) -> ProcessGroup:
+        box = [range(size if axis in axes else 1) for axis, size in self.sizes.items()]
+        return self._parallel_groups(axes[0], box)
+
+    def _parallel_groups(self, axis: str, box: Sequence[Sequence[int]]) -> ProcessGroup:
+        """This rank's group, of all that are shifted copies of a box in the grid. Its traffic is booked to `axis`."""
+        spanned = {dim: tuple(coordinates) for dim, coordinates in enumerate(box) if len(coordinates) > 1}
+        key = (axis, *spanned.items()) if spanned else "alone"
+        if key not in self._groups:
+            dims = list(spanned)
+            grid = np.moveaxis(np.arange(self.world_size).reshape(self._sizes), dims, range(-len(dims), 0))
+            planes = grid.reshape(-1, *(self._sizes[dim] for dim in dims))
+            is_inside = np.zeros(planes.shape[1:], bool)
+            is_inside[np.ix_(*spanned.values())] = True
+            # Ranks outside the box form groups too, so that all ranks keep the same count of groups.
+            members = [ranks for part in (is_inside, ~is_inside) for ranks in planes[:, part].tolist() if ranks]
+            # The description names the axis to the meter, and in NCCL's own timeout messages.
+            self._groups[key] = _split_world(members, self.timeout, axis if spanned else "alone")
+        return self._groups[key]
+
+
+def _split_world(members: list[list[int]], timeout: timedelta, description: str) -> Any:
+    """With a bound device, each `new_group` is a communicator split of the whole job. `split_group` is one in all."""
+    if dist.group.WORLD is not None and dist.group.WORLD.bound_device_id is not None:
+        return dist.split_group(split_ranks=members, timeout=timeout, group_desc=description)
+    if len(members) == dist.get_world_size():
+        return dist.new_group([dist.get_rank()], timeout, use_local_synchronization=True, group_desc=description)
+    return dist.new_subgroups_by_enumeration(members, timeout=timeout, group_desc=description)[0]
 
 
 def axis_of(pg: ProcessGroup) -> str:
     """The axis that our traffic on this group is booked to. A group that we did not make counts as tp."""
-    axis = pg.group_desc.partition("_")[0]
-    return axis if axis in _GRID_ORDER else "tp"
+    return pg.group_desc if pg.group_desc in _GRID_ORDER else "tp"

@@ -57,6 +57,8 @@ def normalise_deepspeed(
     block.setdefault("bf16", {}).setdefault("enabled", False)
     if block.get("wall_clock_breakdown"):
         block.setdefault("steps_per_print", 10)  # the pipeline engine's timers fail without it
+    if block["bf16"]["enabled"] and block.get("data_types", {}).get("grad_accum_dtype") == "fp32":
+        block.setdefault("communication_data_type", "fp32")  # DeepSpeed would round the sums to bf16 to send them
     if needs_optimizer or "optimizer" in block:
         block["optimizer"] = normalise_optimizer(block.get("optimizer", {}), findings)
     if "scheduler" in block:

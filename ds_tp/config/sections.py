@@ -93,6 +93,8 @@ class TrainConfig(Section):
     eval_samples: Size | None = None
     timeout_seconds: Positive = 600.0
     peak_tflops: Positive | None = None
+    compile: bool | None = None
+    deterministic: bool = False
 
 
 class WandbConfig(Section):

@@ -3,10 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ds_tp.context.kernels import kernel_for
 from ds_tp.context.ring import Ring
 from ds_tp.context.split import SequenceSplit
 from ds_tp.context.ulysses import ulysses_attention
+from ds_tp.kernels.choice import attention_kernel
 
 
 def context_parallel_attention(
@@ -23,7 +23,9 @@ def context_parallel_attention(
     if window is not None and window < 1:
         raise ValueError(f"window is {window}; it must be at least 1.")
     head_dim = q.shape[3]
-    kernel = kernel_for(q.device, q.dtype, head_dim)
+    # Only training meets the same shapes again and again.
+    fixed_shapes = q.requires_grad and not split.is_packed and (window is None or window >= split.length)
+    kernel = attention_kernel(q.device, q.dtype, head_dim, fixed_shapes)
     ring = Ring(split, kernel, window, head_dim**-0.5 if scale is None else scale)
     padding = -head_dim % kernel.head_dim_multiple
 

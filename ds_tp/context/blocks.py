@@ -4,31 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
-from torch import Tensor
-
+from ds_tp.kernels.attention.interface import Block
 from ds_tp.layout.splits import overlap
-
-
-class Documents(NamedTuple):
-    """Where documents start and end in a block's tokens, rows laid end to end."""
-
-    edges: Tensor
-    longest: int
-
-
-class Block(NamedTuple):
-    """One kernel call. Every query in it sees at least one key.
-
-    A causal block is square, and each query of a rank lies in exactly one.
-    With a `reach`, the block's query i sees only its keys from i - reach on.
-    """
-
-    rows: slice
-    queries: slice
-    keys: slice
-    causal: bool = False
-    reach: int | None = None
-    documents: Documents | None = None
 
 
 class _Piece(NamedTuple):

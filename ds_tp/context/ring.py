@@ -1,7 +1,8 @@
-"""Causal ring attention: keys and values go round the ring, unexpanded, while each rank attends to the last lot."""
+"""Causal ring attention: each rank passes keys and values on while it attends to those that it has just received."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,15 +11,14 @@ from torch.autograd.function import once_differentiable
 
 from ds_tp.comm import collectives
 from ds_tp.comm.collectives import Parcel, Pending
-from ds_tp.context.blocks import Block
-from ds_tp.context.kernels import Kernel
 from ds_tp.context.split import SequenceSplit
+from ds_tp.kernels.attention.interface import AttentionKernel, Block
 
 
 @dataclass(frozen=True)
 class Ring:
     split: SequenceSplit
-    kernel: Kernel
+    kernel: AttentionKernel
     window: int | None
     scale: float
 
@@ -31,26 +31,24 @@ class Ring:
     def only_block(self, device: torch.device) -> Block | None:
         """The block, if one kernel call does it all."""
         blocks = self.blocks(0, device)
-        return blocks[0] if self.split.ring_size == 1 and len(blocks) == 1 else None
+        return blocks[0] if self.split.hops(self.window) == [0] and len(blocks) == 1 else None
 
     def shift(self, tensor: Tensor, hops: int) -> Pending:
         """Start sending to the rank `hops` places on, and receiving from the one as far back."""
         split, received = self.split, torch.empty_like(tensor)
         outgoing, incoming = Parcel(tensor, split.ring_peer(hops)), Parcel(received, split.ring_peer(-hops))
-        return collectives.then(
-            collectives.exchange("send_recv", [outgoing], [incoming], split.pg, overlap=True), received
-        )
+        return collectives.then(collectives.send_recv([outgoing], [incoming], split.pg, overlap=True), received)
 
     def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Every place's keys and values, ours first. The next lot travels while the caller works on this one."""
-        if self.split.ring_size > 1:
-            both = torch.stack([k, v])
-            for hops in range(self.split.ring_size - 1):
-                arriving = self.shift(both, 1)
-                yield hops, k, v
-                both = arriving()
-                k, v = both
-        yield self.split.ring_size - 1, k, v
+        """The keys and values of each hop that is not empty, ours first. The next ones travel meanwhile."""
+        live = self.split.hops(self.window)
+        both = torch.stack([k, v]) if len(live) > 1 else k
+        for hops, next_hops in pairwise(live):
+            arriving = self.shift(both, next_hops - hops)
+            yield hops, k, v
+            both = arriving()
+            k, v = both
+        yield live[-1], k, v
 
 
 class _RingAttention(torch.autograd.Function):

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ds_tp.context.blocks import Block, Documents, plan_blocks
+from ds_tp.context.blocks import plan_blocks
+from ds_tp.kernels.attention.interface import Block, Documents
+from ds_tp.layout.ring import live_hops, zigzag_chunks
 from ds_tp.tensor.boundaries import gather_sequence
 
 
@@ -18,9 +20,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 class SequenceSplit:
     """Groups of `ulysses_size` neighbouring cp ranks form a ring.
 
-    Of 2n equal chunks, place i on a ring of n holds chunks i and 2n-1-i, which evens out causal attention's work.
-    The group at that place shares them in order. The plan of attention is made on the host, from the whole
-    sequences' `position_ids`, so no rank ever waits for its device to learn where documents start.
+    The group at each place shares that place's zigzag chunks in order. The plan of attention is made on the host,
+    from the whole sequences' `position_ids`, so no rank ever waits for its device to learn where documents start.
     """
 
     def __init__(self, position_ids: Tensor, pg: ProcessGroup, ulysses_size: int = 1) -> None:
@@ -31,6 +32,8 @@ class SequenceSplit:
         self.place = pg.rank() // ulysses_size
         starts = position_ids[:, 1:] == 0
         self._edges = [[0, *(row.nonzero().flatten() + 1).tolist(), self.length] for row in starts]
+        self.is_packed = bool(starts.any())
+        self._hops: dict[int | None, list[int]] = {}
         self._plans: dict[tuple[int, int | None, torch.device | None], list[Block]] = {}
 
     @property
@@ -65,11 +68,14 @@ class SequenceSplit:
             self._plans[key] = blocks if pack_on is None else _packed(blocks, window, pack_on)
         return self._plans[key]
 
+    def hops(self, window: int | None) -> list[int]:
+        """The hops that have a block on any rank. Every rank has all the edges, so all find the same ones."""
+        if window not in self._hops:
+            self._hops[window] = live_hops(self._edges, self.ring_size, window)
+        return self._hops[window]
+
     def _chunks(self, place: int) -> list[range]:
-        if self.ring_size == 1:
-            return [range(self.length)]
-        size = self.length // (2 * self.ring_size)
-        return [range(index * size, (index + 1) * size) for index in (place, 2 * self.ring_size - 1 - place)]
+        return zigzag_chunks(self.length, self.ring_size, place)
 
 
 def _packed(blocks: list[Block], window: int | None, device: torch.device) -> list[Block]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ds_tp.comm import collectives
-from ds_tp.comm.collectives import Parcel
 from ds_tp.context.split import SequenceSplit
 from ds_tp.layout.splits import split_heads
 
@@ -47,13 +46,8 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, split: SequenceSplit, sent: list[int], received: list[int]) -> Tensor:
         ctx.reverse = split, received, sent
-        result = tensor.new_empty(sum(received), *tensor.shape[1:])
-        outgoing = list(map(Parcel, tensor.contiguous().split(sent), split.ulysses_ranks))
-        incoming = list(map(Parcel, result.split(received), split.ulysses_ranks))
-        own = split.ulysses_ranks.index(split.pg.rank())
-        incoming.pop(own).tensor.copy_(outgoing.pop(own).tensor)
-        collectives.exchange("all_to_all", outgoing, incoming, split.pg)
-        return result
+        before, after = [0] * split.ulysses_ranks.start, [0] * (split.pg.size() - split.ulysses_ranks.stop)
+        return collectives.all_to_all(tensor, before + sent + after, before + received + after, split.pg)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

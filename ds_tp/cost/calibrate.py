@@ -22,8 +22,9 @@ from ds_tp.context.attention import context_parallel_attention
 from ds_tp.context.split import SequenceSplit
 from ds_tp.cost.cluster import Cluster, Flops, Link
 from ds_tp.cost.job import DTYPE_BYTES, Dtype
+from ds_tp.engine.devices import prefer_cpu_without_gpu
 from ds_tp.errors import UserError
-from ds_tp.processes.rank import prefer_cpu_without_gpu, run_rank
+from ds_tp.processes.rank import run_rank
 from ds_tp.run.host import tune_for_cpu
 
 _ROUNDS = 15
@@ -99,7 +100,7 @@ class _Probe:
         def shift(tensor: torch.Tensor, overlap: bool = True) -> Wait:
             outgoing = Parcel(tensor, (pg.rank() + 1) % pg.size())
             incoming = Parcel(torch.empty_like(tensor), (pg.rank() - 1) % pg.size())
-            return collectives.exchange("send_recv", [outgoing], [incoming], pg, overlap=overlap)
+            return collectives.send_recv([outgoing], [incoming], pg, overlap=overlap)
 
         small, large = self.random(1), self.square.new_zeros(2, *self.square.shape)
         # About as much compute as the transfer takes, so that the difference stands out of the noise.

@@ -85,6 +85,7 @@ class Job:
     moments: int  # fp32 optimizer states a weight
     tp_overlap: bool
     regather: bool
+    compiles: bool  # on a GPU
     bucket: int
     sub_group: int
     persistence_threshold: int
@@ -107,6 +108,7 @@ class Job:
             moments=int(bool(optimizer["params"].get("momentum"))) if optimizer["type"] == "SGD" else 2,
             tp_overlap=config.parallelism.tp_linear_async_communication,
             regather=config.parallelism.tp_recompute_allgather,
+            compiles=config.train.compile is not False,
             # The defaults are DeepSpeed's.
             bucket=zero.get("reduce_bucket_size", DEFAULT_BUCKET_ELEMENTS),
             sub_group=zero.get("sub_group_size", 1_000_000_000),
@@ -117,5 +119,7 @@ class Job:
 
     def tokens(self, layout: Layout) -> int:
         """One cp rank's tokens of a micro-batch, padding included."""
-        length = padded_length(self.seq_len, cp=layout.cp, ring=layout.ring, sequence_shards=layout.sequence_shards)
-        return layout.micro * length // layout.cp
+        return layout.micro * self.length(layout) // layout.cp
+
+    def length(self, layout: Layout) -> int:
+        return padded_length(self.seq_len, cp=layout.cp, ring=layout.ring, sequence_shards=layout.sequence_shards)

@@ -5,8 +5,9 @@ from functools import cache
 from typing import NamedTuple
 
 from ds_tp.cost.job import Job
+from ds_tp.layout.ring import live_hops
 from ds_tp.layout.shape import stage_layers
-from ds_tp.layout.splits import even_split, split_heads
+from ds_tp.layout.splits import aligned_split, split_heads
 
 
 class Share(NamedTuple):
@@ -39,9 +40,10 @@ def tp_shares(job: Job, tp: int) -> dict[Share, float]:
     shape = job.shape
     heads = split_heads(shape.heads, shape.kv_heads, tp)
     holders = Counter(own.kv for own in heads)
+    mlps, vocabs = aligned_split(shape.mlp, tp), aligned_split(shape.vocab, tp)
     shares = Counter(
         Share(len(own.query), len(own.kv), holders[own.kv], len(mlp), len(vocab))
-        for own, mlp, vocab in zip(heads, even_split(shape.mlp, tp), even_split(shape.vocab, tp), strict=True)
+        for own, mlp, vocab in zip(heads, mlps, vocabs, strict=True)
     )
     return {share: ranks / tp for share, ranks in shares.items()}
 
@@ -62,6 +64,14 @@ def ulysses_heads(share: Share, ranks: int) -> list[tuple[int, int]]:
 def most_attended_heads(job: Job, tp: int, ulysses: int) -> tuple[int, int]:
     heads, kv_heads = zip(*(own for share in tp_shares(job, tp) for own in ulysses_heads(share, ulysses)), strict=True)
     return max(heads), max(kv_heads)
+
+
+@cache
+def ring_hops(job: Job, ring: int, length: int) -> float:
+    """The times that an average layer passes its keys on, for one document. A window leaves some hops out."""
+    windows = Counter(job.shape.windows or [None])
+    hops = {window: len(live_hops([[0, length]], ring, window)) if window else ring for window in windows}
+    return sum((hops[window] - 1) * layers for window, layers in windows.items()) / windows.total()
 
 
 @cache

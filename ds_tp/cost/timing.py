@@ -8,17 +8,25 @@ from ds_tp.cost import zero
 from ds_tp.cost.cluster import Cluster
 from ds_tp.cost.job import Job, Layout
 from ds_tp.cost.network import Route
-from ds_tp.cost.shares import Stage, layer_tensors, most_attended_heads, parameters, pipeline_stages, widest_share
+from ds_tp.cost.shares import (
+    Stage,
+    layer_tensors,
+    most_attended_heads,
+    parameters,
+    pipeline_stages,
+    ring_hops,
+    widest_share,
+)
 from ds_tp.cost.traffic import gradient_sum_bytes, ring_share
-from ds_tp.layout.pieces import loss_chunk_tokens, matmul_pieces
+from ds_tp.layout.pieces import gloo_pieces, loss_chunk_tokens, native_pieces
 
 # Rough counts of the times that a tensor is read or written outside matmuls and attention, forward and backward.
 _NORM_PASSES = {"cuda": 13, "cpu": 40}  # with the residual; torch has no fused RMS norm for the CPU
-_GATE_PASSES = 23
-_ROTARY_PASSES = 16
+_GATE_PASSES = {"plain": 23, "compiled": 11}
+_ROTARY_PASSES = {"plain": 16, "compiled": 7}
 _ULYSSES_PASSES = 14
 _RING_PASSES = 8  # at each hop
-_LOGIT_PASSES = 7
+_LOGIT_PASSES = {"plain": 7, "compiled": 2}  # as if in fp32
 _WEIGHT_PASSES = 3  # by the matmuls; as many again to accumulate the gradient
 _REDUCTION_PASSES = (6, 12, 12, 12)  # by ZeRO stage, into and out of buckets
 _STEP_PASSES = (8, 24, 24, 24)  # by ZeRO stage, over the weights that the rank updates
@@ -40,6 +48,7 @@ class StepTimer:
     def __init__(self, job: Job, cluster: Cluster, gpus: int) -> None:
         self._job, self._cluster = job, cluster
         self._flops = cluster.flops[job.dtype]
+        self._form = "compiled" if cluster.device == "cuda" and job.compiles else "plain"
         self._head_flops = job.shape.attention_flops(job.seq_len) / job.shape.heads
         self._route = cache(lambda ranks, stride: Route.among(cluster, gpus, ranks, stride))
         self._micro_batch, self._update = cache(self._time_micro_batch), cache(self._time_update)
@@ -71,21 +80,22 @@ class StepTimer:
         attention = tokens * layout.ulysses * heads * self._head_flops / self._flops.attention
         stream = tokens * hidden // layout.sequence_shards
         norm = _NORM_PASSES[self._cluster.device] * stream
-        reshaping = _ROTARY_PASSES + _ULYSSES_PASSES * (layout.ulysses > 1)
-        reshaping += _RING_PASSES * layout.ring * (layout.ring > 1)
-        passes = job.shape.stream_norms * norm + tokens * (_GATE_PASSES * share.mlp + reshaping * qkv)
+        hops = ring_hops(job, layout.ring, job.length(layout))
+        reshaping = _ROTARY_PASSES[self._form] + _RING_PASSES * (hops + 1) * (hops > 0)
+        reshaping += _ULYSSES_PASSES * (layout.ulysses > 1)
+        passes = job.shape.stream_norms * norm + tokens * (_GATE_PASSES[self._form] * share.mlp + reshaping * qkv)
         passes += _WEIGHT_PASSES * sum(layer_tensors(job, share))
         work = 3 * (feature * (qkv + output + 3 * share.mlp) + attention) + self._moving(passes * job.element_bytes)
         repeats = 4 / 3 if layout.recompute else 1
-        layer = repeats * self._dispatched(work, _LAYER_OPS + _HOP_OPS * (layout.ring - 1))
+        layer = repeats * self._dispatched(work, _LAYER_OPS + _HOP_OPS * hops)
         layer += self._tp_layer(layout, *(feature * width for width in (qkv, output, 2 * share.mlp, share.mlp)))
         layer += tp.send(gradient_sum_bytes(job, layout, share), share.kv_holders > 1)
-        layer += self._cp_layer(layout, tokens, attention)
+        layer += self._cp_layer(layout, tokens, attention, hops)
 
         whole = tokens * hidden * job.element_bytes
         boundary = 2 * tp.gather(whole) if layout.sequence_shards > 1 else tp.all_reduce(whole)
         table = self._moving(_WEIGHT_PASSES * share.vocab * hidden * job.element_bytes)
-        loss = self._moving(_LOGIT_PASSES * tokens * share.vocab * 4 + norm * job.element_bytes)
+        loss = self._moving(_LOGIT_PASSES[self._form] * tokens * share.vocab * 4 + norm * job.element_bytes)
         head = 3 * feature * share.vocab + table + loss + self._tp_head(layout, feature * share.vocab)
         norm_sum = tp.all_reduce(0, layout.sequence_shards > 1 or job.shape.head_norms)
         return _MicroBatch(layer, table + boundary, head, norm_sum, stream * job.element_bytes)
@@ -94,24 +104,35 @@ class StepTimer:
         """The exposed seconds of a layer whose forward matmuls take these times. A weight's gradient takes as long."""
         job, tp, shards, tokens = self._job, self._route(layout.tp, 1), layout.sequence_shards, self._job.tokens(layout)
         whole = tokens * job.shape.hidden * job.element_bytes
-        cuts = len(matmul_pieces(tokens // shards, shards)) if job.tp_overlap else 1
-        hides = 1 - 1 / (cuts * shards)  # all pieces of a matmul but one
+        # Backward's weight gradients cover all collectives but the first, so those need not be cut.
+        (cuts, hides), (covered_cuts, covered_hides) = (self._cutting(tokens, shards, cover) for cover in (False, True))
 
         def exposed(transfer: float, compute: float) -> float:
             return tp.exposed(transfer, job.tp_overlap * compute)
 
         if shards == 1:
-            summing, blocks = tp.all_reduce(whole, cuts), ((qkv, output), (gate_up, down))
+            summing, covered = tp.all_reduce(whole, cuts), tp.all_reduce(whole, covered_cuts)
+            blocks = (qkv, output), (gate_up, down)
             forward = sum(exposed(summing, hides * min(row, summing)) for _, row in blocks)
-            backward = sum(exposed(summing, (1 + hides) * column + row) for column, row in blocks)
+            backward = sum(exposed(covered, (1 + covered_hides) * column + row) for column, row in blocks)
         else:
-            moving = tp.gather(whole, cuts)
+            moving, covered = tp.gather(whole, cuts), tp.gather(whole, covered_cuts)
             forward = sum(exposed(moving, hides * matmul) for matmul in (qkv, output, gate_up, down))
             backward = exposed(moving, hides * down)
             # The MLP's weight gradients hide its reduction and attention's gather.
-            backward += exposed((2 + job.regather) * moving, (1 + hides) * gate_up + down + hides * output)
-            backward += exposed((1 + job.regather) * moving, (1 + hides) * qkv + output)
+            backward += exposed((2 + job.regather) * covered, gate_up + down + covered_hides * (gate_up + output))
+            backward += exposed((1 + job.regather) * covered, (1 + covered_hides) * qkv + output)
         return (1 + layout.recompute) * forward + backward
+
+    def _cutting(self, tokens: int, shards: int, is_covered: bool) -> tuple[int, float]:
+        """The pieces of a matmul's collective, and the share of the matmul that runs beside them: all but one piece."""
+        if not self._job.tp_overlap:
+            return 1, 0
+        if self._cluster.device == "cuda":
+            cuts = len(native_pieces(tokens // shards, shards, is_covered))
+            return cuts, 1 - 1 / cuts
+        cuts = len(gloo_pieces(tokens // shards, shards))
+        return cuts, 1 - 1 / (cuts * shards)
 
     def _tp_head(self, layout: Layout, matmul: float) -> float:
         """The exposed seconds of the loss, whose first chunk has nothing to hide its gather behind."""
@@ -124,17 +145,17 @@ class StepTimer:
         moving = tp.gather(whole, chunks)
         return statistics + moving / chunks + tp.exposed((2 - 1 / chunks) * moving, 2 * beside)
 
-    def _cp_layer(self, layout: Layout, tokens: int, attention: float) -> float:
+    def _cp_layer(self, layout: Layout, tokens: int, attention: float, hops: float) -> float:
         """Ulysses hides nothing. The ring hides each hop behind the attention of the hop before."""
         job, ring = self._job, self._route(layout.ring, layout.tp * layout.ulysses)
         heads, kv_heads = most_attended_heads(job, layout.tp, layout.ulysses)
         head = tokens * layout.ulysses * job.shape.head_dim * job.element_bytes
         traded = ring_share(layout.ulysses) * 2 * (heads + kv_heads) * head
         trade = self._route(layout.ulysses, layout.tp).send(traded, 2)
-        hop, block = ring.send(2 * kv_heads * head), attention / layout.ring
-        forward = trade + (layout.ring - 1) * ring.exposed(hop, block)
+        hop, block = ring.send(2 * kv_heads * head), attention / (hops + 1)
+        forward = trade + hops * ring.exposed(hop, block)
         # The first hop back carries no gradient yet, and the last gradient has nothing to hide behind.
-        laps = ring.exposed(hop, 2 * block) + max(0, layout.ring - 2) * ring.exposed(2 * hop, 2 * block) + hop
+        laps = ring.exposed(hop, 2 * block) + max(0, hops - 1) * ring.exposed(2 * hop, 2 * block) + hop
         return (1 + layout.recompute) * forward + trade + laps
 
     def _time_update(self, layout: Layout, stage: Stage) -> float:

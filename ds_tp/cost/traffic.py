@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ds_tp.cost import zero
 from ds_tp.cost.job import Job, Layout
-from ds_tp.cost.shares import Share, Stage, parameters, pipeline_stages, tp_shares, ulysses_heads
+from ds_tp.cost.shares import Share, Stage, parameters, pipeline_stages, ring_hops, tp_shares, ulysses_heads
 
 
 class Traffic(NamedTuple):
@@ -69,7 +69,7 @@ def _cp_layer(job: Job, layout: Layout, share: Share) -> float:
     """The mean over a Ulysses group, whose ranks may have different numbers of heads."""
     kv_heads = sum(kv for _, kv in ulysses_heads(share, layout.ulysses))  # copies count
     all_to_all = ring_share(layout.ulysses) * (2 * share.heads + 2 * kv_heads)
-    lap = (layout.ring - 1) * 2 * kv_heads
+    lap = ring_hops(job, layout.ring, job.length(layout)) * 2 * kv_heads
     forward, backward = all_to_all + lap, all_to_all + 2 * lap  # backward also returns the kv gradients
     return ((1 + layout.recompute) * forward + backward) * job.tokens(layout) * job.shape.head_dim * job.element_bytes
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch import Tensor, nn
@@ -29,9 +30,28 @@ def apply_remedies(engine: Any, topology: Topology) -> None:
         _clip_fp32_ourselves(engine, topology)
     elif isinstance(engine.optimizer, FP16_UnfusedOptimizer):
         _mend_unfused_wrapper(engine.optimizer)
+    if engine.zero_optimization_stage() == 3:
+        _finish_updates_before_gathers(engine.optimizer)
     if engine.zero_optimization_stage() == 0 and topology.dp_cp_pg.size() == 1:
         # With nobody to average with, DeepSpeed would still copy every gradient out and back.
         engine.enable_backward_allreduce = engine.pipeline_enable_backward_allreduce = False
+
+
+def finish_writing_weights() -> None:
+    """ZeRO-3 gathers on a stream that never waits for the one that writes the weights, so it could read old ones."""
+    get_accelerator().synchronize()
+
+
+def _finish_updates_before_gathers(wrapper: Any) -> None:
+    finish_writing_weights()  # the first partitioning
+    step = wrapper.step
+
+    def finished_step(closure: None = None) -> Any:
+        result = step(closure)
+        finish_writing_weights()
+        return result
+
+    wrapper.step = finished_step
 
 
 def _clip_fp32_ourselves(engine: Any, topology: Topology) -> None:

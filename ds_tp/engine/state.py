@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch import Tensor
 
 from ds_tp.engine.pipeline import model_of
-from ds_tp.engine.remedies import is_counted_here, unfused_pairs
+from ds_tp.engine.remedies import finish_writing_weights, is_counted_here, unfused_pairs
 from ds_tp.layout.splits import even_split, overlap
 from ds_tp.tensor.shard import Box, place_of
 from ds_tp.tensor.source import TensorSource
@@ -95,6 +95,7 @@ def load_weights(engine: Any, source: TensorSource) -> None:
     if isinstance(wrapper, DeepSpeedZeroOptimizer_Stage3):
         for group in range(len(wrapper.fp16_groups)):
             wrapper._reassign_or_swap_out_partitioned_parameters(group)
+        finish_writing_weights()
     elif isinstance(wrapper, FP16_UnfusedOptimizer):
         for parameter, master in unfused_pairs(wrapper):
             parameter.copy_(master)

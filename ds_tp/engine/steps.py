@@ -45,9 +45,10 @@ def train_step(engine: Any, samples: Samples, loss_fn: LossFunction | None = Non
     if loss_fn is None:
         counted = to_device(torch.tensor(sum(batch.counted for batch in batches)), context.device)
         counted = collectives.all_reduce(counted, context.dp_pg)().clamp(min=1)
-        # DeepSpeed averages over micro-batches and over dp x cp; this turns its mean into the sum.
-        scale = len(batches) * context.dp_cp_pg.size() / counted
-        tasks = [Task(batch, lambda prediction: prediction.own_loss_sum() * scale) for batch in batches]
+        # DeepSpeed averages over micro-batches and over dp x cp; this turns its mean into the sum. The first
+        # factor cancels in backward, so the head's gradients are rounded once, with their whole scale.
+        scale = context.dp_cp_pg.size() / counted
+        tasks = [Task(batch, lambda prediction: len(batches) * prediction.own_loss_sum(scale)) for batch in batches]
     else:
         objectives = [partial(_own_loss, loss_fn, micro_batch) for micro_batch in micro_batches]
         tasks = list(map(Task, batches, objectives))

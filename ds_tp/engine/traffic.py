@@ -45,8 +45,8 @@ def meter_deepspeed(topology: Topology) -> None:
         setattr(backend, name, partial(_collective, name, axis_of, partial(getattr(type(backend), name), backend)))
     backend.send = partial(_point_to_point, True, partial(type(backend).send, backend))
     backend.recv = partial(_point_to_point, False, partial(type(backend).recv, backend))
-    # The pipeline's groups would otherwise get torch's default timeout.
-    backend.new_group = lambda ranks: dist.new_group(ranks, timeout=topology.timeout)
+    # The pipeline asks for every subgroup of every axis in turn, and each would split the whole job again.
+    backend.new_group = topology.new_group
 
 
 def _collective(
@@ -61,7 +61,7 @@ def _collective(
     whole = given[holder]
     sums = given.get("op", deepspeed_comm.ReduceOp.SUM) == deepspeed_comm.ReduceOp.SUM
     if name == "reduce_scatter_tensor" and collectives.is_gloo(group) and sums and not overlap:
-        given["output_tensor"].copy_(collectives.reduce_scatter(whole, group)())  # ours sends half the bytes
+        collectives.reduce_scatter(whole, group, out=given["output_tensor"])()  # ours sends half the bytes
         return None
     whole_bytes = whole.nbytes if isinstance(whole, Tensor) else sum(part.nbytes for part in whole)
     call = Call(axis_of(group), operation, ring_bytes(operation, whole_bytes, group.size()))

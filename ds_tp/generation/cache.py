@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.nn.attention import sdpa_kernel
 
 from ds_tp.context.attention import context_parallel_attention
 from ds_tp.context.split import SequenceSplit
 from ds_tp.errors import RunError
+from ds_tp.kernels.choice import DECODING_BACKENDS
 from ds_tp.models.layer import Attend, Attention
 
 
@@ -54,7 +56,8 @@ class KVCache:
             keys, values = stored[:, :, :, :in_use]
             # The query heads that share a kv head stand in for tokens, so the cache is never expanded.
             groups = q[:, 0].unflatten(1, (k.shape[2], -1))
-            out = F.scaled_dot_product_attention(groups, keys, values, filled[..., :slots], scale=attention.scale)
+            with sdpa_kernel(DECODING_BACKENDS):
+                out = F.scaled_dot_product_attention(groups, keys, values, filled[..., :slots], scale=attention.scale)
             return out.reshape(q.shape)
 
         return attend

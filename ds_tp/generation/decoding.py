@@ -14,7 +14,6 @@ from ds_tp.errors import RunError
 from ds_tp.generation.cache import KVCache
 from ds_tp.generation.job import Sampling
 from ds_tp.generation.sampler import Sampler
-from ds_tp.layout.splits import even_split
 from ds_tp.models.stage import Stage, stage_of
 from ds_tp.tensor.boundaries import gather_sequence, splits_sequence
 from ds_tp.tensor.head import TensorParallelHead
@@ -66,7 +65,8 @@ def _steps(
     hidden = _prefill(stage, prompts, lengths, cache)
     with _all_reducing(stage.model):
         for step in range(count):
-            tokens = choose(_logits(stage.model.lm_head, hidden))
+            # A GPU's cumulative sums differ from run to run, and ranks that chose apart would hang.
+            tokens = collectives.broadcast(choose(_logits(stage.model.lm_head, hidden)), 0, stage.topology.tp_pg)
             yield tokens.tolist()
             positions = lengths + step
             hidden = stage.decode(stage.embed(tokens), positions.unsqueeze(1).to(device), cache.step(positions))
@@ -98,8 +98,8 @@ def _all_reducing(model: nn.Module) -> Iterator[None]:
 
 
 def _logits(head: TensorParallelHead, hidden: Tensor) -> Tensor:
-    """`[rows, vocabulary]` in fp32, equal to the bit on all ranks, so that all choose alike."""
-    widths = [len(span) for span in even_split(head.vocab_size, head.pg.size())]
+    """`[rows, vocabulary]` in fp32, on every rank."""
+    widths = [len(span) for span in head.spans]
     own = F.pad(head(hidden), (0, max(widths) - len(head.span)))
     parts = collectives.all_gather(own.unsqueeze(0), head.pg)()
     logits = torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1).float()

@@ -13,6 +13,7 @@ from ds_tp.generation.job import Job
 from ds_tp.generation.output import render
 from ds_tp.generation.source import open_source
 from ds_tp.generation.text import Codec
+from ds_tp.kernels import choice
 from ds_tp.processes.rank import run_rank
 from ds_tp.run.chatter import chatter_to, rank_log
 from ds_tp.run.host import tune_for_cpu
@@ -30,6 +31,7 @@ def main() -> None:
 def run_job(job: Job, terminal: TextIO) -> None:
     from ds_tp.engine.context import ParallelContext  # DeepSpeed may print as it loads
 
+    choice.configure(compile=False)  # on one token, a compiled kernel costs more to call than it saves
     context = ParallelContext(job.tp, 1, 1)
     if context.device.type == "cpu":
         tune_for_cpu()

@@ -2,14 +2,25 @@
 
 from ds_tp.layout.splits import even_split
 
-MIN_PIECE_ROWS = 256  # fewer make a matmul too small to keep the device busy
-MAX_PIECES = 4
+# Fewer rows make a matmul too small to keep the device busy.
+MIN_PIECE_ROWS = 256
+MIN_NATIVE_PIECE_ROWS = 1024
+MAX_GLOO_PIECES = 4
 MIN_CHUNK_LOGITS = 2**21  # fewer spend their time on the chunk's three collectives
 
 
-def matmul_pieces(rows: int, shards: int = 1) -> list[slice]:
-    """The pieces of one of a matmul's `shards`, which has these rows."""
-    count = max(1, min(MAX_PIECES // shards, rows // MIN_PIECE_ROWS))
+def native_pieces(rows: int, shards: int = 1, is_covered: bool = False) -> list[slice]:
+    """The pieces of each of a matmul's `shards`, which has these rows. More than two would wait for the host."""
+    is_cut = not is_covered and rows > 1 and rows * shards >= 2 * MIN_NATIVE_PIECE_ROWS
+    return _slices(rows, 2 if is_cut else 1)
+
+
+def gloo_pieces(rows: int, shards: int = 1) -> list[slice]:
+    """The same on gloo, where every shard is a piece of its own already."""
+    return _slices(rows, max(1, min(MAX_GLOO_PIECES // shards, rows // MIN_PIECE_ROWS)))
+
+
+def _slices(rows: int, count: int) -> list[slice]:
     return [slice(span.start, span.stop) for span in even_split(rows, count)]
 
 

@@ -6,12 +6,22 @@ from typing import NamedTuple
 
 from ds_tp.errors import UserError
 
+_ALIGNMENT = 8
+
 
 def even_split(total: int, parts: int) -> list[range]:
     """Consecutive ranges whose lengths differ by at most one, the longer ones first."""
     size, extra = divmod(total, parts)
     edges = accumulate((size + (part < extra) for part in range(parts)), initial=0)
     return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+def aligned_split(total: int, parts: int) -> list[range]:
+    """Nearly even ranges that are cut on multiples of 8, if each can have 8: other widths get slow GPU matmuls."""
+    if total < _ALIGNMENT * parts:
+        return even_split(total, parts)
+    *others, last = (scaled(span, _ALIGNMENT) for span in even_split(total // _ALIGNMENT, parts))
+    return [*others, range(last.start, total)]
 
 
 def scaled(span: range, factor: int) -> range:

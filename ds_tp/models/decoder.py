@@ -9,6 +9,7 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.errors import UserError
 from ds_tp.layout.fit import check_fit
 from ds_tp.layout.shape import stage_layers
+from ds_tp.layout.splits import aligned_split
 from ds_tp.models.description import check_description, shape_of
 from ds_tp.models.families import family_of
 from ds_tp.models.layer import Blueprint, DecoderLayer
@@ -28,11 +29,13 @@ def shard_decoder(model: Any, topology: Topology, layout: ParallelismConfig, seq
     layers = stage_layers(shape, layout.pp, seq_len)[topology.pp_rank]
     stage = Stage(model, topology, layout, layers, family.embedding_scale(description))
     decoder, transplant = model.model, Transplant()
+    spans = aligned_split(shape.vocab, layout.tp)
 
     # The last stage keeps a tied embedding too, so that the shared weight has one name on every rank.
     if stage.is_first or (stage.is_last and shape.tied):
-        padding_idx = decoder.embed_tokens.padding_idx
-        embedding = TensorParallelEmbedding(shape.vocab, shape.hidden, padding_idx=padding_idx, **blueprint.placement)
+        embedding = TensorParallelEmbedding(
+            shape.vocab, shape.hidden, padding_idx=decoder.embed_tokens.padding_idx, spans=spans, **blueprint.placement
+        )
         decoder.embed_tokens = transplant(decoder.embed_tokens, embedding)
     else:
         decoder.embed_tokens = nn.Identity()
@@ -41,7 +44,7 @@ def shard_decoder(model: Any, topology: Topology, layout: ParallelismConfig, seq
         decoder.layers[index] = transplant(layer, DecoderLayer(blueprint, index, layer)) if ours else nn.Identity()
     if stage.is_last:
         softcap = family.logit_softcap(description)
-        head = TensorParallelHead(shape.hidden, shape.vocab, softcap=softcap, **blueprint.row_options)
+        head = TensorParallelHead(shape.hidden, shape.vocab, softcap=softcap, spans=spans, **blueprint.row_options)
         decoder.norm, model.lm_head = transplant(decoder.norm, blueprint.norm()), transplant(model.lm_head, head)
     else:
         decoder.norm, model.lm_head = nn.Identity(), nn.Identity()

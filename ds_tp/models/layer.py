@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.activations import SiLUActivation
 
 from ds_tp.config import ParallelismConfig
+from ds_tp.kernels.rotary import Rotation
 from ds_tp.layout.shape import ModelShape
-from ds_tp.layout.splits import scaled, split_heads
+from ds_tp.layout.splits import aligned_split, scaled, split_heads
 from ds_tp.models.families import Family, ModelDescription
-from ds_tp.models.rotary import Rotation
 from ds_tp.tensor.backlog import late_gradients
 from ds_tp.tensor.boundaries import splits_sequence
 from ds_tp.tensor.deferred import Deferred
@@ -108,10 +108,11 @@ class DecoderLayer(nn.Module):
         shape = blueprint.shape
         self._recompute, self._post_norms = blueprint.layout.recompute_layer, shape.post_norms
         self.self_attn = Attention(blueprint, index, original.self_attn.scaling)
-        # Named as torch's own, SiLU gets the MLP's faster backward.
+        # Named as torch's own, SiLU gets the SwiGLU kernel.
         activation = F.silu if isinstance(original.mlp.act_fn, SiLUActivation) else original.mlp.act_fn
+        spans = aligned_split(shape.mlp, blueprint.pg.size())
         self.mlp = TensorParallelMLP(
-            shape.hidden, shape.mlp, bias=shape.mlp_bias, activation=activation, **blueprint.column_options
+            shape.hidden, shape.mlp, bias=shape.mlp_bias, activation=activation, spans=spans, **blueprint.column_options
         )
         self.input_layernorm = blueprint.norm()
         self.post_attention_layernorm = blueprint.norm()

@@ -14,8 +14,8 @@ from ds_tp.config import ParallelismConfig, TensorParallelLinearMode
 from ds_tp.context.attention import context_parallel_attention
 from ds_tp.context.collator import Batch, ContextParallelCollator
 from ds_tp.errors import UserError
+from ds_tp.kernels.rotary import Rotation
 from ds_tp.models.layer import Attention, Tokens
-from ds_tp.models.rotary import Rotation
 from ds_tp.tensor.boundaries import leave_parallel
 from ds_tp.tensor.norm import TensorParallelRMSNorm, bucketed_weights
 
@@ -29,13 +29,13 @@ class Prediction(NamedTuple):
     head: Any
     batch: Batch
 
-    def own_loss_sum(self) -> Tensor:
-        """The summed loss of this cp rank's tokens."""
-        return self.head(self.stream, self.batch.labels.flatten())
+    def own_loss_sum(self, scale: Tensor | float = 1.0) -> Tensor:
+        """The summed loss of this cp rank's tokens, times `scale`."""
+        return self.head(self.stream, self.batch.labels.flatten(), scale=scale)
 
     def mean_loss(self) -> Tensor:
-        summed = leave_parallel(self._shared(self.own_loss_sum()), self.batch.split.pg, _SUM)
-        return summed / max(self.batch.counted, 1)
+        own = self.own_loss_sum(1 / max(self.batch.counted, 1))
+        return leave_parallel(self._shared(own), self.batch.split.pg, _SUM)
 
     def token_logprobs(self) -> Tensor:
         """`[batch, length]`, whole and lined up with the labels: 0 where a token is no target."""

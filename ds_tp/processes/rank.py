@@ -8,12 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from ds_tp.engine.devices import prefer_cpu_without_gpu
 from ds_tp.processes import notes
 from ds_tp.processes.lifetime import signal_when_parent_dies
 from ds_tp.processes.reporting import is_under_deepspeed_or_torchrun, own_failure, report, start_monitor
-
-__all__ = ["prefer_cpu_without_gpu", "run_rank"]
 
 
 def run_rank(work: Callable[[], None]) -> None:

@@ -20,6 +20,7 @@ def main() -> None:
 
 def _verify(config: Config, steps: int, tolerance: float, report: Path) -> None:
     from ds_tp.engine.context import context_of
+    from ds_tp.kernels import choice
     from ds_tp.models.parallelize import parallelize
     from ds_tp.models.weights import empty_model, first_weights
     from ds_tp.proof.check import verify
@@ -29,6 +30,7 @@ def _verify(config: Config, steps: int, tolerance: float, report: Path) -> None:
 
     inputs, layout, seed = open_inputs(config), config.parallelism, config.train.seed
     orders = (step_order(config, inputs.dataset, step) for step in range(1, steps + 1))
+    choice.configure(compile=config.train.compile, deterministic=config.train.deterministic)
     with chatter_to(rank_log(report.parent)):
         context = context_of(config)
         weights = first_weights(config.model, inputs.description, seed)

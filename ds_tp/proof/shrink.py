@@ -1,5 +1,6 @@
 """Cutting a run down to what one process can check, while keeping what makes its layout hard."""
 
+import math
 from typing import Any
 
 from ds_tp.config import Config
@@ -27,6 +28,10 @@ def shrink(config: Config, description: ModelDescription, most_parameters: int) 
         changes["data.seq_len"] = _MOST_LOGITS // shape.vocab
         changes["data.overlong"] = "refuse" if config.data.pack else "split"
         notes.append(f"Samples are cut to {changes['data.seq_len']} tokens, so that the reference's logits fit.")
+        window = min(filter(None, shape.windows), default=math.inf)
+        if changes["data.seq_len"] // 2 < window < config.data.seq_len and hasattr(description, "sliding_window"):
+            changes["model.overrides.sliding_window"] = max(1, changes["data.seq_len"] // 4)
+            notes.append(f"The window is cut to {changes['model.overrides.sliding_window']}, so that it still masks.")
     if config.accumulation_steps > 2:
         changes["deepspeed.gradient_accumulation_steps"] = 2
         changes["deepspeed.train_batch_size"] = config.batch_size // config.accumulation_steps * 2

@@ -42,6 +42,10 @@ class Claim(NamedTuple):
     backlog: _Backlog | None = None
     slots: Sequence[int] = ()
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.backlog and self.backlog.waiting)
+
     def work_off(self) -> None:
         """Take the gradients that other layers left. Call it while a collective travels."""
         if self.backlog:

@@ -108,7 +108,7 @@ def _sum_among(tensor: Tensor, pg: ProcessGroup, ranks: range) -> Tensor:
     # Each rank adds the same terms in the same order, so that the copies stay equal to the bit.
     terms = tensor.expand(len(ranks), -1).clone()
     incoming = [Parcel(term, peer) for term, peer in zip(terms, ranks, strict=True) if peer != pg.rank()]
-    collectives.exchange("send_recv", [Parcel(tensor, parcel.peer) for parcel in incoming], incoming, pg)
+    collectives.send_recv([Parcel(tensor, parcel.peer) for parcel in incoming], incoming, pg)
     return terms.sum(0)
 
 

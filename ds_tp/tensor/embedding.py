@@ -1,5 +1,7 @@
 """An embedding split by vocabulary."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -36,8 +38,9 @@ class TensorParallelEmbedding(TensorParallelLayer):
         dtype: torch.dtype | None = None,
         *,
         sequence_dim: int = 0,
+        spans: Sequence[range] | None = None,
     ) -> None:
-        super().__init__(num_embeddings, pg, mode, sequence_dim)
+        super().__init__(num_embeddings, pg, mode, sequence_dim, spans, shareable=False)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else range(num_embeddings)[padding_idx]
         self._padding_row = self.span.index(self.padding_idx) if self.padding_idx in self.span else None  # type: ignore[arg-type]

@@ -113,7 +113,7 @@ class _Column(torch.autograd.Function):
         result, whole = gathered_matmul(Deferred(function, inputs).compute(), _stacked(weights).T, axis)
         ctx.axis, ctx.function, ctx.count, ctx.claim = axis, function, count, claim(weights)
         keeps_whole = axis.gathers and not axis.regather
-        ctx.save_for_backward(whole if keeps_whole else None, *(weights if keeps_whole and not function else tensors))
+        ctx.save_for_backward(whole() if keeps_whole else None, *(weights if keeps_whole and not function else tensors))
         return result if bias is None else result.add_(bias)
 
     @staticmethod
@@ -125,7 +125,9 @@ class _Column(torch.autograd.Function):
         stream, to_inputs = Deferred(ctx.function, inputs or (whole,)).replay()
         trains_weights = any(ctx.needs_input_grad[4 : 4 + count])
         gathered = axis.gather(stream) if trains_weights and whole is None else lambda: whole
-        stream_grad = reduced_matmul(grad, _stacked(weights), axis) if any(ctx.needs_input_grad[4 + count :]) else None
+        stream_grad = None
+        if any(ctx.needs_input_grad[4 + count :]):
+            stream_grad = reduced_matmul(grad, _stacked(weights), axis, is_covered=trains_weights)
         ctx.claim.work_off()
         sizes = [len(weight) for weight in weights]
         weight_grads = (
@@ -162,9 +164,10 @@ class _Row(torch.autograd.Function):
             ctx.claim.work_off()
             replay()
 
-        features_grad, whole_grad = gathered_matmul(grad, weight, ctx.axis, meanwhile)
+        features_grad, gathered = gathered_matmul(grad, weight, ctx.axis, meanwhile, is_covered=ctx.claim.has_work)
+        whole_grad = cache(gathered)
         features, to_inputs = replay()
         # Taken from the whole sequence, the bias's gradient is the same on every rank with no further sum.
-        bias_grad = whole_grad.sum(0) if ctx.needs_input_grad[3] else None
-        weight_grads = ctx.claim.submit(lambda: [whole_grad.T @ features]) if ctx.needs_input_grad[4] else [None]
+        bias_grad = whole_grad().sum(0) if ctx.needs_input_grad[3] else None
+        weight_grads = ctx.claim.submit(lambda: [whole_grad().T @ features]) if ctx.needs_input_grad[4] else [None]
         return None, None, None, bias_grad, *weight_grads, *to_inputs(features_grad)

@@ -27,16 +27,20 @@ class TensorParallelLayer(ShardedModule):
         pg: ProcessGroup,
         mode: TensorParallelLinearMode | str,
         sequence_dim: int,
-        spans: Sequence[range] | None = None,
+        spans: Sequence[range] | None,
+        *,
+        shareable: bool,
     ) -> None:
         super().__init__()
         spans = even_split(features, pg.size()) if spans is None else list(spans)
         if len(spans) != pg.size() or not all(spans):
             raise UserError(f"{features} features cannot be split so that each of {pg.size()} ranks has some.")
         self.pg, self.mode, self.sequence_dim = pg, TensorParallelLinearMode(mode), sequence_dim
-        self.span = spans[pg.rank()]
+        self.spans, self.span = spans, spans[pg.rank()]
         first = spans.index(self.span)
         self.holders = range(first, first + spans.count(self.span))
+        if len(self.holders) > 1 and not shareable:
+            raise UserError("Only a column layer's ranks can share a span: here it would count twice in the sum.")
 
     def extra_repr(self) -> str:
         return f"{self._shards['weight'].shape}, holds {self.span}, mode={self.mode.value}"
@@ -71,7 +75,7 @@ class TensorParallelColumnLinear(_ParallelLinear):
         sequence_dim: int = 0,
         spans: Sequence[range] | None = None,
     ) -> None:
-        super().__init__(out_features, pg, mode, sequence_dim, spans)
+        super().__init__(out_features, pg, mode, sequence_dim, spans, shareable=True)
         self.in_features, self.out_features = in_features, out_features
         self.async_communication, self.tp_recompute_allgather = async_communication, tp_recompute_allgather
         owner = pg.rank() == self.holders.start
@@ -126,9 +130,7 @@ class TensorParallelRowLinear(_ParallelLinear):
         sequence_dim: int = 0,
         spans: Sequence[range] | None = None,
     ) -> None:
-        super().__init__(in_features, pg, mode, sequence_dim, spans)
-        if len(self.holders) > 1:
-            raise UserError("The ranks of a row layer cannot share a span: it would count twice in the sum.")
+        super().__init__(in_features, pg, mode, sequence_dim, spans, shareable=False)
         self.in_features, self.out_features = in_features, out_features
         self.async_communication = async_communication
         self.add_shard("weight", Shard((out_features, in_features), 1, self.span), device, dtype)

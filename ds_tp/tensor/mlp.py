@@ -1,6 +1,6 @@
 """The parallel MLP: column, then row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from ds_tp.config import TensorParallelLinearMode
 from ds_tp.errors import UserError
+from ds_tp.kernels.swiglu import swiglu
 from ds_tp.tensor.deferred import Deferred
 from ds_tp.tensor.linear import TensorParallelColumnLinear, TensorParallelRowLinear, fused_columns
 
@@ -18,26 +19,6 @@ from ds_tp.tensor.linear import TensorParallelColumnLinear, TensorParallelRowLin
 def _gate(activation: Callable[[Tensor], Tensor], gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, -1)
     return activation(gate) * up
-
-
-class _SwiGLU(torch.autograd.Function):
-    """`_gate` with SiLU. Backward writes both halves in place, where autograd would join them with a copy."""
-
-    @staticmethod
-    def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
-        gate, up = gate_and_up.chunk(2, -1)
-        activated = F.silu(gate)
-        ctx.save_for_backward(gate_and_up, activated)
-        return activated * up
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        gate_and_up, activated = ctx.saved_tensors
-        both = torch.empty_like(gate_and_up)
-        (gate, up), (gate_grad, up_grad) = gate_and_up.chunk(2, -1), both.chunk(2, -1)
-        torch.mul(grad, activated, out=up_grad)
-        torch.ops.aten.silu_backward(torch.mul(grad, up, out=gate_grad), gate, grad_input=gate_grad)
-        return both
 
 
 class TensorParallelMLP(nn.Module):
@@ -61,19 +42,20 @@ class TensorParallelMLP(nn.Module):
         activation: Callable[[Tensor], Tensor] = F.silu,
         gated: bool = True,
         sequence_dim: int = 0,
+        spans: Sequence[range] | None = None,
     ) -> None:
         super().__init__()
         if isinstance(activation, nn.Module) and list(activation.parameters()):
             raise UserError(f"The activation {type(activation).__name__} has weights, which are not supported.")
         row: dict[str, Any] = {"pg": pg, "mode": mode, "bias": bias, "device": device, "dtype": dtype}
-        row |= {"async_communication": async_communication, "sequence_dim": sequence_dim}
+        row |= {"async_communication": async_communication, "sequence_dim": sequence_dim, "spans": spans}
         column: dict[str, Any] = {**row, "tp_recompute_allgather": tp_recompute_allgather}
         self.gate_proj = TensorParallelColumnLinear(hidden_size, intermediate_size, **column) if gated else None
         self.up_proj = TensorParallelColumnLinear(hidden_size, intermediate_size, **column)
         self.down_proj = TensorParallelRowLinear(intermediate_size, hidden_size, **row)
         # Bound as a plain function, since ZeRO-3 would hook a submodule that backward runs again.
         function = activation.forward if isinstance(activation, nn.Module) else activation
-        self._activate = function if not gated else _SwiGLU.apply if function is F.silu else partial(_gate, function)
+        self._activate = function if not gated else swiglu if function is F.silu else partial(_gate, function)
 
     def forward(self, stream: Tensor | Deferred) -> Tensor:
         columns = [self.up_proj] if self.gate_proj is None else [self.gate_proj, self.up_proj]

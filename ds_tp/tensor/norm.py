@@ -1,7 +1,6 @@
 """Norms on the stream. In `reduce_scatter` mode each rank sees other tokens, so weight gradients are summed."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ds_tp.config import TensorParallelLinearMode
+from ds_tp.kernels.norm import rms_norm
 from ds_tp.tensor.boundaries import splits_sequence, sum_gradients
 from ds_tp.tensor.deferred import Deferred
 
@@ -44,29 +44,7 @@ class TensorParallelRMSNorm(nn.Module):
         return Deferred(self._normalize, (stream, bucketed_weights([self])[self] if weight is None else weight))
 
     def _normalize(self, stream: Tensor, weight: Tensor) -> Tensor:
-        if stream.is_cuda and not self.offset:
-            return F.rms_norm(stream, weight.shape, weight, self.eps)
-        precise = torch.promote_types(stream.dtype, torch.float32)  # in bf16, 1 + weight would lose the weight's bits
-        return _RMSNorm.apply(stream.to(precise), self.offset + weight.to(precise), self.eps).to(stream.dtype)
-
-
-class _RMSNorm(torch.autograd.Function):
-    """For where torch has no fused kernel: half the passes over the stream that its composite form makes."""
-
-    @staticmethod
-    def forward(ctx: Any, stream: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = (torch.linalg.vector_norm(stream, dim=-1, keepdim=True).square() / len(weight) + eps).rsqrt()
-        unit = stream * scale
-        ctx.save_for_backward(unit, scale, weight)
-        return unit * weight
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        unit, scale, weight = ctx.saved_tensors
-        terms = grad * unit
-        along_unit = (terms @ weight).unsqueeze(-1) / len(weight)
-        stream_grad = (grad * weight).addcmul_(unit, along_unit, value=-1).mul_(scale)
-        return stream_grad, terms.sum_to_size(weight.shape), None
+        return rms_norm(stream, weight, self.eps, self.offset)
 
 
 def bucketed_weights(norms: Sequence[TensorParallelRMSNorm]) -> dict[nn.Module, Tensor]:

@@ -1,4 +1,8 @@
-"""Matmuls with their collective cut into pieces, so that one piece travels while the next is multiplied."""
+"""Matmuls with their collective cut into pieces, so that one piece travels while the next is multiplied.
+
+A piece is the same rows of every rank's shard. So it takes one native collective, and one batched matmul that reads
+or writes those rows where they lie. A collective that `is_covered` by other matmuls, as in backward, stays whole.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +12,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ds_tp.comm import collectives
-from ds_tp.comm.collectives import Exchange, Parcel, Pending
-from ds_tp.layout.pieces import matmul_pieces
+from ds_tp.comm.collectives import Pending
+from ds_tp.layout.pieces import gloo_pieces, native_pieces
+from ds_tp.tensor import gloo_overlap
 
 
 @dataclass(frozen=True)
@@ -48,73 +53,67 @@ class TensorAxis:
 
 
 def gathered_matmul(
-    stream: Tensor, matrix: Tensor, axis: TensorAxis, meanwhile: Callable[[], None] = lambda: None
-) -> tuple[Tensor, Tensor]:
+    stream: Tensor,
+    matrix: Tensor,
+    axis: TensorAxis,
+    meanwhile: Callable[[], None] = lambda: None,
+    *,
+    is_covered: bool = False,
+) -> tuple[Tensor, Pending]:
     """The whole sequence times `matrix`, and that whole sequence. `meanwhile` runs if there is a gather to hide."""
     if not (axis.gathers and axis.overlap):
-        whole = axis.gather(stream)()
-        return whole @ matrix, whole
-    stream = stream.contiguous()
-    pg, rows = axis.pg, len(stream)
-    whole = stream.new_empty(pg.size() * rows, stream.shape[1])
-    product = stream.new_empty(len(whole), matrix.shape[1])
-    slots, results = whole.chunk(pg.size()), product.chunk(pg.size())
-    steps = _steps(rows, pg)
-    call = collectives.ring_call("all_gather", whole.nbytes, pg)
-    transfer = Exchange(call, pg, [[Parcel(slots[source][piece], source)] for piece, source, _ in steps])
-    waits = [transfer.step([Parcel(stream[piece], target)]) for piece, _, target in steps]
-    slots[pg.rank()].copy_(stream)
-    torch.mm(stream, matrix, out=results[pg.rank()])
+        whole = axis.gather(stream)
+        return whole() @ matrix, whole
+    stream, pg = stream.contiguous(), axis.pg
+    if collectives.is_gloo(pg):
+        return gloo_overlap.gathered_matmul(stream, matrix, pg, meanwhile)
+    pieces = native_pieces(len(stream), pg.size(), is_covered)
+    call = collectives.ring_call("all_gather", pg.size() * stream.nbytes, pg)
+    gathers = [collectives.all_gather(stream[piece], pg, overlap=True, call=call) for piece in pieces]
     meanwhile()
-    for wait, (piece, source, _) in zip(waits, steps, strict=True):
-        wait()
-        torch.mm(slots[source][piece], matrix, out=results[source][piece])
-    return product, whole
+    if len(pieces) == 1:
+        return gathers[0]() @ matrix, gathers[0]
+    product = stream.new_empty(pg.size() * len(stream), matrix.shape[1])
+    for piece, gather in zip(pieces, gathers, strict=True):
+        torch.bmm(_by_rank(gather(), pg), matrix.expand(pg.size(), -1, -1), out=_by_rank(product, pg)[:, piece])
+    return product, lambda: torch.cat([_by_rank(gather(), pg) for gather in gathers], 1).flatten(0, 1)
 
 
-def reduced_matmul(whole: Tensor, matrix: Tensor, axis: TensorAxis) -> Pending:
+def reduced_matmul(whole: Tensor, matrix: Tensor, axis: TensorAxis, *, is_covered: bool = False) -> Pending:
     """`whole @ matrix`, summed over the group into the stream. Work done before the wait hides the last piece."""
-    if axis.overlap and axis.pg.size() > 1:
-        return (_scatter_in_pieces if axis.splits_sequence else _all_reduce_in_pieces)(whole, matrix, axis.pg)
-    return axis.reduce(whole @ matrix)
+    pg = axis.pg
+    if not (axis.overlap and pg.size() > 1):
+        return axis.reduce(whole @ matrix)
+    if not collectives.is_gloo(pg):
+        pieces = native_pieces(len(whole) // axis.shards, axis.shards, is_covered)
+    elif axis.gathers:
+        return gloo_overlap.scattered_matmul(whole, matrix, pg)
+    else:
+        pieces = gloo_pieces(len(whole))
+    if len(pieces) == 1:
+        return axis.reduce(whole @ matrix)
+    return (_scatter_in_pieces if axis.gathers else _all_reduce_in_pieces)(whole, matrix, pg, pieces)
 
 
-def _all_reduce_in_pieces(whole: Tensor, matrix: Tensor, pg: ProcessGroup) -> Pending:
+def _all_reduce_in_pieces(whole: Tensor, matrix: Tensor, pg: ProcessGroup, pieces: list[slice]) -> Pending:
     product = whole.new_empty(len(whole), matrix.shape[1])
     call = collectives.ring_call("all_reduce", product.nbytes, pg)
     sums = [
         collectives.all_reduce(torch.mm(whole[piece], matrix, out=product[piece]), pg, overlap=True, call=call)
-        for piece in matmul_pieces(len(whole))
+        for piece in pieces
     ]
-
-    def finish() -> Tensor:
-        for pending in sums:
-            pending()
-        return product
-
-    return finish
+    return collectives.after(sums, product)
 
 
-def _scatter_in_pieces(whole: Tensor, matrix: Tensor, pg: ProcessGroup) -> Pending:
-    rows = collectives.shard_length(len(whole), pg)
-    slots, steps = whole.chunk(pg.size()), _steps(rows, pg)
-    received = whole.new_empty(pg.size() - 1, rows, matrix.shape[1])
-    call = collectives.ring_call("reduce_scatter", pg.size() * received[0].nbytes, pg)
-    incoming = [[Parcel(received[source - (source > pg.rank())][piece], source)] for piece, source, _ in steps]
-    transfer = Exchange(call, pg, incoming)
-    waits = [transfer.step([Parcel(slots[target][piece] @ matrix, target)]) for piece, _, target in steps]
-    own = slots[pg.rank()] @ matrix
-
-    def finish() -> Tensor:
-        for wait in waits:
-            wait()
-        return own.add_(collectives.total(received))
-
-    return finish
+def _scatter_in_pieces(whole: Tensor, matrix: Tensor, pg: ProcessGroup, pieces: list[slice]) -> Pending:
+    stream = whole.new_empty(collectives.shard_length(len(whole), pg), matrix.shape[1])
+    call = collectives.ring_call("reduce_scatter", pg.size() * stream.nbytes, pg)
+    sums = []
+    for piece in pieces:
+        terms = torch.bmm(_by_rank(whole, pg)[:, piece], matrix.expand(pg.size(), -1, -1)).flatten(0, 1)
+        sums.append(collectives.reduce_scatter(terms, pg, overlap=True, call=call, out=stream[piece]))
+    return collectives.after(sums, stream)
 
 
-def _steps(rows: int, pg: ProcessGroup) -> list[tuple[slice, int, int]]:
-    """(rows of a shard, the rank we receive from, the rank we send to): each step uses every link once."""
-    size, rank = pg.size(), pg.rank()
-    pieces = matmul_pieces(rows, size)
-    return [(piece, (rank - hop) % size, (rank + hop) % size) for hop in range(1, size) for piece in pieces]
+def _by_rank(rows: Tensor, pg: ProcessGroup) -> Tensor:
+    return rows.unflatten(0, (pg.size(), -1))

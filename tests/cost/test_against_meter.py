@@ -7,7 +7,7 @@ import ds_tp
 from ds_tp.cost.memory import stage_memories
 from ds_tp.cost.traffic import traffic
 from tests.cost.helpers import job_of, layout_of
-from tests.ranks import run_ranks
+from tests.ranks import SHARED
 from tests.tiny import SHAPE
 
 SPLIT = {"tp_mode": "reduce_scatter"}
@@ -42,6 +42,11 @@ CASES = {  # the layout, the ZeRO stage, and other changes
     "pp tied": ({"pp": 2}, 0, TIED | BF16),
     "tp shared kv": ({"tp": 4, **SPLIT}, 0, QWEN2),
     "ring": ({"cp": 4}, 3, {}),
+    "ring with a window": (
+        {"cp": 4},
+        0,
+        {"model.overrides.model_type": "mistral", "model.overrides.sliding_window": 4},
+    ),
     "hybrid": ({"cp": 4, "cp_mode": "hybrid", "ulysses_size": 2}, 1, BF16),
     "tp cp": ({"tp": 2, "cp": 2, **SPLIT}, 2, UNEVEN),
     "tp pp": ({"tp": 2, "pp": 2, **SPLIT}, 1, TIED),
@@ -80,7 +85,7 @@ def runs(tmp_path_factory):
     rows = {}
     for world in (2, 4):
         alike = {name: config for name, config in configs.items() if config.parallelism.world_size == world}
-        rows |= run_ranks(world, _steady_rows, alike)[0]
+        rows |= SHARED.run(world, _steady_rows, alike)[0]
     return {name: (job_of(config), layout_of(config), rows[name]) for name, config in configs.items()}
 
 

@@ -34,7 +34,7 @@ def test_one_rank_of_70b_on_1024():
     config = config_for(LLAMA_70B, 32768, 16, tp=16, cp=4, dp=16, **modes)
     ((sent, activations, weights),) = run_ranks(1, _one_micro_batch, config)
     job, layout = job_of(config), layout_of(config)
-    optimizer_scalars = 2 * 15 / 16 * 5  # no optimizer ran, so nothing summed its norm and overflow flag
-    assert traffic(job, layout)[:2] == (sent["tp"] + optimizer_scalars, sent["cp"])
+    one, two = (traffic(job, layout._replace(accumulation=count)) for count in (1, 2))  # no optimizer ran here
+    assert (two.tp - one.tp, two.cp - one.cp) == (sent["tp"], sent["cp"])
     assert memory(job, layout).activations == pytest.approx(activations, rel=0.1)
     assert memory(job, layout).weights == weights

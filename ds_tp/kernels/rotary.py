@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ds_tp.kernels.forms import either
+
 
 class Rotation(NamedTuple):
-    """The angles' cosines and sines, each `[batch, tokens, 1, head_dim / 2]`."""
+    """The angles' cosines and sines, each `[batch x tokens, 1, head_dim / 2]`."""
 
     cos: Tensor
     sin: Tensor
@@ -15,13 +17,19 @@ class Rotation(NamedTuple):
     @classmethod
     def from_tables(cls, cos: Tensor, sin: Tensor) -> "Rotation":
         """From transformers' tables, whose two halves are equal."""
-        return cls(*(table.chunk(2, -1)[0].unsqueeze(2).contiguous() for table in (cos, sin)))
+        return cls(*(table.chunk(2, -1)[0].flatten(0, 1).unsqueeze(1).contiguous() for table in (cos, sin)))
 
     def apply(self, heads: Tensor) -> Tensor:
+        """`heads` is `[batch, tokens, heads, head_dim]`."""
         return _Rotate.apply(heads, *self)
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+def _formula(heads: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    first, second = heads.chunk(2, -1)
+    return torch.cat([first * cos - sign * second * sin, second * cos + sign * first * sin], -1)
+
+
+def _plain(heads: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     halves = heads.unflatten(-1, (2, -1))
     rotated = torch.empty_like(heads, memory_format=torch.contiguous_format)
     first, second = torch.mul(halves, cos.unsqueeze(-2), out=rotated.view(halves.shape)).unbind(-2)
@@ -30,13 +38,15 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     return rotated
 
 
+_rotate = either(_plain, _formula)
+
+
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotate(heads, cos, sin, 1)
+        return _rotate(heads.flatten(0, 1), cos, sin, 1).view(heads.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors
-        return _rotate(grad, cos, sin, -1), None, None
+        return _rotate(grad.flatten(0, 1), *ctx.saved_tensors, -1).view(grad.shape), None, None

@@ -1,81 +1,23 @@
-"""Fused attention on one block, with the log-sum-exp that lets blocks be merged.
-
-Tensors are `[batch, tokens, heads, head_dim]`; the log-sum-exp is `[batch, tokens, heads]`, in fp32. Backward
-takes the *merged* output and log-sum-exp, and gives this block's terms of the gradients.
-"""
+"""The kernels that take a window as a mask: the CPU's, and the memory-efficient one on CUDA."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
-from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ds_tp.context.blocks import Block
+from ds_tp.kernels.attention.interface import AttentionKernel, Block, Grads, transposed
 
 aten = torch.ops.aten
-Grads = tuple[Tensor, Tensor, Tensor]
 
 MASK_TILE = 256
 _CPU_KEY_TILE = 512  # the CPU kernel skips masked keys only in runs of this many
 _CPU_CAUSAL_TILE = 128
 
 
-class Kernel(ABC):
-    packs_documents = False
-    head_dim_multiple = 1
-
-    @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tuple[Tensor, Tensor]: ...
-
-    @abstractmethod
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block, scale: float
-    ) -> Grads: ...
-
-
-class CudaFlash(Kernel):
-    """FlashAttention, for bf16 and fp16. It takes grouped kv heads, sliding windows and many documents at once."""
-
-    packs_documents = True
-    head_dim_multiple = 8
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tuple[Tensor, Tensor]:
-        sizes, options = self._arguments(q, k, block, scale)
-        out, lse, *_ = aten._flash_attention_forward(*self._laid_out(block, q, k, v), *sizes, False, **options)
-        return out.view(q.shape), lse.T.unflatten(0, q.shape[:2]) if block.documents else lse.transpose(1, 2)
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block, scale: float
-    ) -> Grads:
-        sizes, options = self._arguments(q, k, block, scale)
-        lse = (lse.flatten(0, 1).T if block.documents else lse.transpose(1, 2)).contiguous()
-        dropout_state = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
-        tensors = self._laid_out(block, grad, q, k, v, out)
-        dq, dk, dv = aten._flash_attention_backward(*tensors, lse, *sizes, *dropout_state, **options)
-        return dq.view(q.shape), dk.view(k.shape), dv.view(v.shape)
-
-    @staticmethod
-    def _laid_out(block: Block, *tensors: Tensor) -> list[Tensor]:
-        return [tensor.flatten(0, 1) if block.documents else tensor for tensor in tensors]
-
-    @staticmethod
-    def _arguments(q: Tensor, k: Tensor, block: Block, scale: float) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if block.documents:
-            edges, longest = block.documents
-            sizes: tuple[Any, ...] = edges, edges, longest, longest
-        else:
-            sizes = None, None, q.shape[1], k.shape[1]
-        # This kernel lines the last query up with the last key; -1 is no limit.
-        left = -1 if block.reach is None else block.reach + k.shape[1] - q.shape[1]
-        options = {"scale": scale, "window_size_left": left, "window_size_right": 0 if block.causal else -1}
-        return (*sizes, 0.0, block.causal), options
-
-
-class _MaskedKernel(Kernel):
+class _MaskedKernel(AttentionKernel):
     """A kernel that has no window of its own. It gets an additive mask, for one tile of queries at a time."""
 
     @abstractmethod
@@ -93,10 +35,10 @@ class _MaskedKernel(Kernel):
         return None if block.reach is None else MASK_TILE
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tuple[Tensor, Tensor]:
-        results = [
-            self._forward(*_swapped(q[:, queries], k[:, keys], v[:, keys]), mask, block.causal and mask is None, scale)  # type: ignore[call-arg, arg-type]
-            for queries, keys, mask in _tiles(q, k, block, self._tile(block, q.shape[1]))
-        ]
+        results = []
+        for queries, keys, mask in _tiles(q, k, block, self._tile(block, q.shape[1])):
+            tile_q, tile_k, tile_v = transposed(q[:, queries], k[:, keys], v[:, keys])
+            results.append(self._forward(tile_q, tile_k, tile_v, mask, block.causal and mask is None, scale))
         out, lse = results[0] if len(results) == 1 else (torch.cat(parts, 2) for parts in zip(*results, strict=True))
         return out.transpose(1, 2), lse.transpose(1, 2)
 
@@ -105,19 +47,15 @@ class _MaskedKernel(Kernel):
     ) -> Grads:
         size = self._tile(block, q.shape[1])
         if size is None:
-            dq, dk, dv = _swapped(*self._backward(_swapped(grad, q, k, v, out, lse), None, block.causal, scale))
+            dq, dk, dv = transposed(*self._backward(transposed(grad, q, k, v, out, lse), None, block.causal, scale))
             return dq, dk, dv
         dq, dk, dv = torch.empty_like(q), torch.zeros_like(k, dtype=lse.dtype), torch.zeros_like(v, dtype=lse.dtype)
         for queries, keys, mask in _tiles(q, k, block, size):
             tile = grad[:, queries], q[:, queries], k[:, keys], v[:, keys], out[:, queries], lse[:, queries]
-            dq[:, queries], tile_dk, tile_dv = _swapped(*self._backward(_swapped(*tile), mask, False, scale))
+            dq[:, queries], tile_dk, tile_dv = transposed(*self._backward(transposed(*tile), mask, False, scale))
             dk[:, keys] += tile_dk
             dv[:, keys] += tile_dv
         return dq, dk, dv
-
-
-def _swapped(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.transpose(1, 2) for tensor in tensors]
 
 
 def _tiles(q: Tensor, k: Tensor, block: Block, size: int | None) -> Iterator[tuple[slice, slice, Tensor | None]]:
@@ -139,6 +77,8 @@ def _tiles(q: Tensor, k: Tensor, block: Block, size: int | None) -> Iterator[tup
 
 
 class CpuFlash(_MaskedKernel):
+    name = "CPU flash attention"
+
     def _tile(self, block: Block, queries: int) -> int | None:
         is_short = block.causal and 2 * _CPU_CAUSAL_TILE < queries <= _CPU_KEY_TILE
         return _CPU_CAUSAL_TILE if is_short else super()._tile(block, queries)
@@ -156,6 +96,7 @@ class CpuFlash(_MaskedKernel):
 class CudaEfficient(_MaskedKernel):
     """The memory-efficient kernel, for fp32 and for GPUs before Ampere. It needs a kv head for each query head."""
 
+    name = "memory-efficient attention"
     head_dim_multiple = 8
 
     def _forward(
@@ -182,14 +123,3 @@ class CudaEfficient(_MaskedKernel):
         group = q.shape[1] // k.shape[1]
         bias = None if mask is None else mask.expand(*q.shape[:2], *mask.shape)
         return k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), bias
-
-
-@cache
-def kernel_for(device: torch.device, dtype: torch.dtype, head_dim: int) -> Kernel:
-    """Meta tensors get the CUDA kernels, which checks their arguments without a GPU."""
-    if device.type == "cpu":
-        return CpuFlash()
-    has_flash = device.type == "meta" or (
-        torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
-    return CudaFlash() if has_flash and dtype.itemsize == 2 and head_dim <= 256 else CudaEfficient()

@@ -1,0 +1,1 @@
+"""`make bench-gpu`: speed and memory on one GPU."""

@@ -1,0 +1,98 @@
+"""Timing transfers on CUDA, where the events of each one would cost as much of the host's time as launching it."""
+
+import random
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+
+from ds_tp.comm.timing import Launch, Sample, Span, Wait, Work, wait_for
+
+_LONGEST_GAP = 127
+_gaps = random.Random(0)  # a fixed gap could fall on the same block of every layer
+
+
+@dataclass
+class _Kind:
+    calls: int = 0
+    next_timed: int = 1
+    sample: Sample = field(default_factory=Sample)
+
+
+class CudaClock:
+    """Records events around a sample of the calls. Nothing waits for the device until they are read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._compute, self._observer = torch.cuda.current_stream(device), _observer_stream(device)
+        self._origin = _mark(self._compute)
+        self._kinds: defaultdict[Hashable, _Kind] = defaultdict(_Kind)
+        self._untimed: dict[str, Sequence[Work]] = {}  # each axis's latest transfer, while it is under way
+
+    def sample(self, axis: str, kind: Hashable) -> Sample | None:
+        """A timed call stands for the untimed ones that follow it, and the gaps grow.
+
+        The first of a kind stands for itself alone: it also waits for the ranks that started the step late.
+        """
+        if axis == "pp":  # its few waits are the bubble, and no two are alike
+            return Sample()
+        seen = self._kinds[kind]
+        seen.calls += 1
+        if seen.calls < seen.next_timed:
+            seen.sample.weight += 1
+            return None
+        seen.sample, seen.next_timed = Sample(), seen.calls + _gaps.randint(1, min(seen.calls**3, _LONGEST_GAP))
+        return seen.sample
+
+    def skip(self, axis: str, launch: Launch) -> Wait:
+        works = self._untimed[axis] = launch()
+
+        def wait() -> None:
+            wait_for(works)
+            if self._untimed.get(axis) is works:
+                del self._untimed[axis]
+
+        return wait
+
+    def time(self, axis: str, launch: Launch, overlap: bool) -> tuple[Span, Wait]:
+        ahead, stream = self._untimed.pop(axis, ()), torch.cuda.current_stream()
+        span = Span(_mark(stream))
+        works = launch()
+
+        def wait() -> None:
+            # ZeRO-3 waits for its gathers on a stream of its own, which compute then waits for.
+            start = _mark(self._compute) if overlap else span.launched
+            wait_for([*ahead, *works])
+            span.arrived = _mark(torch.cuda.current_stream())
+            span.waited = (start, span.arrived)
+            if overlap or ahead:
+                # An idle stream passes the transfer's end at once, while the compute stream may be far behind.
+                # It waits second, because the first wait hands the buffers back to the allocator.
+                with torch.cuda.stream(self._observer):
+                    wait_for(ahead)
+                    span.cleared = _mark(self._observer) if ahead else None
+                    wait_for(works)
+                    span.arrived = _mark(self._observer) if overlap else span.arrived
+
+        return span, wait
+
+    def seconds(self, mark: torch.cuda.Event) -> float:
+        if not mark.query():
+            mark.synchronize()
+        return self._origin.elapsed_time(mark) / 1000
+
+    def close(self) -> None:
+        self._untimed.clear()
+
+
+@cache
+def _observer_stream(device: torch.device) -> torch.cuda.Stream:
+    """Made once: torch hands streams out of a small pool in turn, so a later one could be NCCL's or ZeRO's."""
+    return torch.cuda.Stream(device)
+
+
+def _mark(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(stream)
+    return event

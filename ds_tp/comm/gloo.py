@@ -1,0 +1,66 @@
+"""Collectives made of sends and receives, where gloo's own are slow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ds_tp.comm.meter import Call, naming_failures
+from ds_tp.comm.timing import Wait, Work
+
+Parcels = Sequence[tuple[Tensor, int]]
+
+
+class Exchange:
+    """One collective, which the caller launches step by step as its data gets ready.
+
+    Step i receives `incoming[i]`. Every step must be launched, in order, and waited for.
+    """
+
+    def __init__(self, call: Call, pg: ProcessGroup, incoming: Sequence[Parcels]) -> None:
+        self._call, self._pg = call, pg
+        # gloo tells a sender that it may start over the same socket as the data: tell them all first.
+        with naming_failures(call.name):
+            self._posted = iter([self._post(dist.irecv, parcels) for parcels in incoming])
+
+    def step(self, outgoing: Parcels, *, overlap: bool = True) -> Wait:
+        return self._call.transfer(lambda: next(self._posted) + self._post(dist.isend, outgoing), overlap=overlap)
+
+    def _post(self, operation: Callable[..., Any], parcels: Parcels) -> list[Work]:
+        return [operation(tensor, dist.get_global_rank(self._pg, peer), self._pg) for tensor, peer in parcels]
+
+
+def all_to_all(call: Call, results: Sequence[Tensor], parts: Sequence[Tensor], pg: ProcessGroup, overlap: bool) -> Wait:
+    """`parts` and `results` have one tensor for each rank; empty ones do not travel."""
+    results[pg.rank()].copy_(parts[pg.rank()])
+    return Exchange(call, pg, [_of_others(results, pg)]).step(_of_others(parts, pg), overlap=overlap)
+
+
+def all_gather(call: Call, whole: Tensor, shard: Tensor, pg: ProcessGroup, overlap: bool) -> Wait:
+    """gloo's own goes through a staging copy."""
+    return all_to_all(call, whole.chunk(pg.size()), [shard] * pg.size(), pg, overlap)
+
+
+def reduce_scatter(call: Call, shard: Tensor, whole: Tensor, pg: ProcessGroup, overlap: bool) -> Wait:
+    """gloo's own is an all-reduce, which sends twice the bytes."""
+    outgoing, own = _of_others(whole.chunk(pg.size()), pg), whole.chunk(pg.size())[pg.rank()]
+    received = whole.new_empty(pg.size() - 1, *shard.shape)
+    incoming = [(term, peer) for term, (_, peer) in zip(received, outgoing, strict=False)]
+    wait = Exchange(call, pg, [incoming]).step(outgoing, overlap=overlap)
+
+    def finish() -> None:
+        wait()
+        torch.add(own, total(received), out=shard)
+
+    return finish
+
+
+def total(terms: Tensor) -> Tensor:
+    return terms[0] if len(terms) == 1 else terms.sum(0)
+
+
+def _of_others(tensors: Sequence[Tensor], pg: ProcessGroup) -> Parcels:
+    return [(tensor, peer) for peer, tensor in enumerate(tensors) if peer != pg.rank() and tensor.numel()]

@@ -1,0 +1,53 @@
+"""What an attention kernel is given, and what it returns."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor
+
+Grads = tuple[Tensor, Tensor, Tensor]
+
+
+class Documents(NamedTuple):
+    """Where documents start and end in a block's tokens, rows laid end to end."""
+
+    edges: Tensor
+    longest: int
+
+
+class Block(NamedTuple):
+    """One kernel call. Every query in it sees at least one key.
+
+    A causal block is square, and each query of a rank lies in exactly one.
+    With a `reach`, the block's query i sees only its keys from i - reach on.
+    """
+
+    rows: slice
+    queries: slice
+    keys: slice
+    causal: bool = False
+    reach: int | None = None
+    documents: Documents | None = None
+
+
+class AttentionKernel(ABC):
+    """Tensors are `[batch, tokens, heads, head_dim]`; the log-sum-exp is `[batch, tokens, heads]`, in fp32."""
+
+    name: str
+    packs_documents = False
+    head_dim_multiple = 1
+
+    @abstractmethod
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp."""
+
+    @abstractmethod
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block, scale: float
+    ) -> Grads:
+        """This block's terms of the gradients, from the *merged* output and log-sum-exp."""
+
+
+def transposed(*tensors: Tensor) -> list[Tensor]:
+    """From tokens before heads to heads before tokens, or back."""
+    return [tensor.transpose(1, 2) for tensor in tensors]

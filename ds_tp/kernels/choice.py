@@ -1,0 +1,109 @@
+"""The one place where kernels are chosen. Like torch's own switches, the choice holds for the whole process."""
+
+import os
+import warnings
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, activate_flash_attention_impl, current_flash_attention_impl
+
+from ds_tp.errors import UserError
+from ds_tp.kernels.attention.cudnn import TOKEN_MULTIPLE, CudaCudnn
+from ds_tp.kernels.attention.flash import CudaFlash
+from ds_tp.kernels.attention.interface import AttentionKernel
+from ds_tp.kernels.attention.masked import CpuFlash, CudaEfficient
+
+# For a growing kv cache. cuDNN is left out: it would build a plan for every new length.
+DECODING_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+_compile: bool | None = None
+
+
+def configure(*, compile: bool | None = None, deterministic: bool = False) -> None:
+    """Apply `train.compile` and `train.deterministic`. Call it before the ranks connect."""
+    global _compile
+    _compile = compile
+    compiles.cache_clear()
+    attention_kernel.cache_clear()
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # the switch adds the ranks' terms in no fixed order
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def describe(device: torch.device, dtype: torch.dtype, head_dim: int) -> str:
+    """The choice, for the banner."""
+    general, fixed = (attention_kernel(device, dtype, head_dim, fixed_shapes) for fixed_shapes in (False, True))
+    attention = general.name if general.name == fixed.name else f"{fixed.name} on unpacked rows, else {general.name}"
+    elementwise = f"{'compiled' if compiles(device) else 'plain'} SwiGLU, rotary, norms and loss"
+    return f"{attention}; {elementwise}" + "; deterministic" * torch.are_deterministic_algorithms_enabled()
+
+
+@cache
+def compiles(device: torch.device) -> bool:
+    """Whether elementwise operations take their compiled form. Unless told, they do on CUDA, if they can."""
+    if not (device.type == "cuda" if _compile is None else _compile):
+        return False
+    problem = _compiler_problem(device)
+    if problem and _compile:
+        raise UserError(f"train.compile is true, but torch.compile does not work here: {problem}")
+    if problem:
+        warnings.warn(f"ds_tp uses its plain kernels: torch.compile does not work here: {problem}", stacklevel=1)
+    return not problem
+
+
+def _compiler_problem(device: torch.device) -> str | None:
+    """Compute nodes often lack the C compiler or the Python headers that it needs."""
+
+    def add_if_compiled(zeros: Tensor) -> Tensor:
+        return zeros + int(torch.compiler.is_compiling())
+
+    try:
+        return None if torch.compile(add_if_compiled)(torch.zeros(2, device=device)).all() else "it is switched off"
+    except Exception as error:  # the compilers' errors have no common base
+        return str(error).strip().partition("\n")[0]
+
+
+@cache
+def attention_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, fixed_shapes: bool) -> AttentionKernel:
+    """`fixed_shapes` promises blocks with no window and no packed documents, which are alike from step to step."""
+    if device.type == "cpu":
+        return CpuFlash()
+    if not (dtype.itemsize == 2 and head_dim <= 256 and _has_flash(device)):
+        return CudaEfficient()
+    if _activate_flash_3(device) or not (fixed_shapes and _torch_prefers_cudnn(device, dtype, head_dim)):
+        return CudaFlash()
+    return CudaCudnn()
+
+
+def _has_flash(device: torch.device) -> bool:
+    """Meta tensors stand for a recent GPU's."""
+    return device.type == "meta" or (
+        torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+@cache
+def _activate_flash_3(device: torch.device) -> bool:
+    """Whether a newer FlashAttention than torch's own is now behind torch's operators."""
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    # Its deterministic backward does not take every head size.
+    is_wanted = is_hopper and not (current_flash_attention_impl() or torch.are_deterministic_algorithms_enabled())
+    if is_wanted and find_spec("flash_attn_interface"):
+        try:
+            activate_flash_attention_impl("FA3")
+        except (ImportError, RuntimeError) as error:  # built for another torch
+            warnings.warn(f"FlashAttention-3 is installed, but does not load: {error}", stacklevel=1)
+    return current_flash_attention_impl() is not None
+
+
+def _torch_prefers_cudnn(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """torch knows on which cards and versions cuDNN is the fastest and is sound, and that it is not deterministic."""
+    if device.type != "cuda":
+        return False
+    q, kv = (torch.empty(1, heads, TOKEN_MULTIPLE, head_dim, device=device, dtype=dtype) for heads in (2, 1))
+    backend = torch._fused_sdp_choice(q.requires_grad_(), kv, kv, is_causal=True, enable_gqa=True)
+    return backend == SDPBackend.CUDNN_ATTENTION.value

@@ -1,0 +1,29 @@
+"""The zigzag order of ring attention, and which of its hops carry keys that anybody attends to."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+
+
+def zigzag_chunks(length: int, ring: int, place: int) -> list[range]:
+    """Of 2n equal chunks, place i on a ring of n holds i and 2n-1-i, which evens out causal attention's work."""
+    if ring == 1:
+        return [range(length)]
+    size = length // (2 * ring)
+    return [range(index * size, (index + 1) * size) for index in (place, 2 * ring - 1 - place)]
+
+
+def live_hops(edges: Iterable[Sequence[int]], ring: int, window: int | None) -> list[int]:
+    """The distances round the ring, from 0 up, at which some place sees some key.
+
+    `edges` holds each row's document starts and then its length. Short documents and windows leave most hops empty.
+    """
+    hops, places = {0}, [*range(ring), *reversed(range(ring))]
+    for row in edges if ring > 1 else ():
+        size = row[-1] // (2 * ring)
+        for chunk, place in enumerate(places):
+            first = chunk * size  # of a chunk's tokens, this one sees furthest back
+            earliest = max(row[bisect_right(row, first) - 1], 0 if window is None else first - window + 1)
+            hops.update((place - source) % ring for source in places[earliest // size : chunk])
+            if len(hops) == ring:
+                return list(range(ring))
+    return sorted(hops)
