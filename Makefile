@@ -1,17 +1,21 @@
-# Every target sets up .venv by itself.
+# Every target sets up .venv by itself, but for test-gpu and bench-gpu: they install nothing.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV := .venv/.installed-dev
+# A file's tests share their ranks and their references, so each file stays with one worker.
+SUITE := -q -n 2 --dist loadfile
 SLOW := $(BIN)/pytest -m slow -q --timeout 7200
+OLDEST ?= .venv-oldest
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: demo test lint sweep stress test-real test-slurm test-nodes test-install bench bench-costs
+.PHONY: demo test lint sweep stress test-real test-slurm test-nodes test-install test-oldest test-gpu bench bench-costs bench-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/ds-tp demo
 
 test: $(DEV)
-	$(BIN)/pytest -q
+	$(BIN)/pytest $(SUITE)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -19,9 +23,20 @@ lint: $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# 200 random models, batches and layouts against one process
+# the parity cases that `test` leaves out, 200 random ones, and all of test-gpu as a rehearsal
 sweep: $(DEV)
-	$(SLOW) tests/test_property.py
+	$(SLOW) $(addprefix tests/test_,exact.py trainer.py kernels.py gpu_commands.py property.py)
+
+# parity, kernels, resume and generation on NCCL; one GPU is enough
+test-gpu:
+	$(GPU_PYTHON) -m tests.gpu $(ARGS)
+
+# the suite, with each dependency held to the lower bound in setup.cfg
+test-oldest:
+	test -x $(OLDEST)/bin/pip || $(PYTHON) -m venv $(OLDEST)
+	sed -nE 's/^ +([a-z0-9_-]+)>=([0-9.]+).*/\1==\2.*/p' setup.cfg > $(OLDEST)/bounds.txt
+	$(OLDEST)/bin/pip install -q -c $(OLDEST)/bounds.txt -e '.[dev]'
+	$(OLDEST)/bin/pytest $(SUITE)
 
 # 50 SIGKILLs at random moments of a run
 stress: $(DEV)
@@ -47,6 +62,10 @@ test-install: $(DEV)
 # speed and memory against the peers; the slow link needs root and iproute2
 bench: $(DEV)
 	$(BIN)/python -m benchmarks.contest
+
+# Llama-3-8B's layers on one GPU, against stock transformers
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 # the meter against the kernel's counters (needs root), its overhead, memory's scaling, checkpoints and the planner
 bench-costs: $(DEV)

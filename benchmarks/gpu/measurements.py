@@ -1,0 +1,136 @@
+"""Each measurement runs in a process of its own, and returns its figures."""
+
+import time
+from datetime import timedelta
+from statistics import median
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import ds_tp
+from benchmarks.memory import held_for_backward
+from ds_tp.comm.topology import Topology
+from ds_tp.kernels import choice
+from ds_tp.models.description import shape_of
+from ds_tp.models.stage import Prediction, Task, stage_of
+from ds_tp.run.metrics import Extremes, combine, known_peak_tflops
+
+
+class Workload(NamedTuple):
+    fields: dict
+    length: int
+    accumulation: int
+    rounds: int
+
+    def part(self, share):
+        """Fewer layers, and a vocabulary cut in proportion, so that the head keeps its share of the work."""
+        cut = {name: self.fields[name] // share for name in ("num_hidden_layers", "vocab_size")}
+        return self._replace(fields=self.fields | cut)
+
+    def model(self, device):
+        torch.manual_seed(0)
+        config = LlamaConfig(**self.fields, max_position_embeddings=self.length, use_cache=False)
+        with torch.device(device):
+            return AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", dtype=torch.bfloat16)
+
+    def tokens(self, rows):
+        return torch.randint(self.fields["vocab_size"], (rows, self.length), generator=torch.Generator().manual_seed(0))
+
+
+def _fields(hidden, mlp, layers, heads, vocab):
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers, "vocab_size": vocab}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": 8}
+
+
+LLAMA_3_8B = Workload(_fields(4096, 14336, 32, 32, 128256), length=8192, accumulation=8, rounds=5)
+TINY = Workload(_fields(64, 128, 4, 8, 256), length=32, accumulation=2, rounds=1)
+
+
+def whole_engine(folder, workload, contestant):
+    """Steps of ZeRO-1 and AdamW in bf16, by `stock` transformers, by `ours`, or by ours with `plain` kernels."""
+    context = ds_tp.ParallelContext(1, 1, 1)
+    device, model, rows = context.device, workload.model(context.device), workload.tokens(workload.accumulation)
+    choice.configure(compile=False if contestant == "plain" else None)
+    settings = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": workload.accumulation}
+    settings |= {"bf16": {"enabled": True}, "zero_optimization": {"stage": 1}}
+    engine = ds_tp.initialize(model if contestant == "stock" else ds_tp.parallelize(model, context), context, settings)
+
+    def stock_step():
+        losses = []
+        for row in rows.to(device).split(1):
+            loss = engine(input_ids=row, labels=row).loss
+            engine.backward(loss)
+            engine.step()
+            losses.append(loss.detach())
+        return float(torch.stack(losses).mean())
+
+    def our_step():
+        with ds_tp.Meter(device):
+            return float(ds_tp.train_step(engine, {"input_ids": rows}).loss)
+
+    step = stock_step if contestant == "stock" else our_step
+    losses = [step(), step()]
+    seconds = median(_seconds(step, device) for _ in range(workload.rounds))
+    figures = _speed(model, rows, seconds, device) | {"losses": losses, "held_bytes": held_for_backward(step)}
+    _profile(step, folder)
+    return figures
+
+
+def one_rank_of(folder, workload, tp):
+    """Forward and backward of one tp rank. Its collectives go to torch's fake group, so they take no time."""
+    is_rehearsal = workload == TINY
+    device = torch.device("cpu" if is_rehearsal else "cuda:0")
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=tp)
+    topology = Topology(tp=tp, pp=1, dp=1, cp=1, device=device, timeout=timedelta(minutes=1))
+    model = ds_tp.parallelize(workload.model(device), topology, tp_mode="reduce_scatter")
+    rows = workload.tokens(workload.accumulation)
+
+    def bare():
+        for row in rows.split(1):
+            loss = model(Task(stage_of(model).collate({"input_ids": row}), Prediction.own_loss_sum))
+            loss.backward()
+        model.zero_grad()
+        return float(loss.detach())
+
+    def metered():
+        with ds_tp.Meter(device) as meter:
+            bare()
+        combine(meter.costs, Extremes(0, 0, 0, 0), device)
+
+    loss = bare()
+    turns = [(bare, metered)[:: (-1) ** turn] for turn in range(2 * workload.rounds)]
+    pairs = [{step: _seconds(step, device) for step in order} for order in turns]
+    ratios = sorted(pair[metered] / pair[bare] for pair in pairs)
+    _profile(metered, folder)
+    figures = _speed(model, rows, median(pair[bare] for pair in pairs), device, tp)
+    return figures | {"loss": loss, "metered_over_bare": median(ratios), "range": [ratios[0], ratios[-1]]}
+
+
+def _seconds(step, device):
+    torch.get_device_module(device).synchronize()
+    start = time.perf_counter()
+    step()
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter() - start
+
+
+def _speed(model, rows, seconds, device, ranks=1):
+    shape, peak = shape_of(model.config), known_peak_tflops(device, bf16=True)
+    tflops = rows.numel() * shape.training_flops(rows.shape[1]) / ranks / seconds / 1e12
+    return {
+        "kernels": choice.describe(device, torch.bfloat16, shape.head_dim),
+        "tokens_per_second": rows.numel() / seconds,
+        "tflops": tflops,
+        "mfu": peak and tflops / peak,
+    }
+
+
+def _profile(step, folder):
+    with torch.profiler.profile() as profile:
+        step()
+    profile.export_chrome_trace(str(folder / "trace.json.gz"))
+    order = "self_device_time_total" if torch.cuda.is_initialized() else "self_cpu_time_total"
+    (folder / "profile.txt").write_text(profile.key_averages().table(sort_by=order, row_limit=50))

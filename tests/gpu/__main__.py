@@ -1,0 +1,71 @@
+"""Parity, kernels, resume and generation on real NCCL ranks. With fewer GPUs than ranks, they share."""
+
+import sys
+
+import torch
+
+from tests.gpu import cases
+from tests.gpu.runner import Runner, parser_of
+from tests.tiny import world_of
+
+SP = {"tp": 2, "tp_mode": "reduce_scatter"}
+TIED = {"tie_word_embeddings": True}
+WINDOWS = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = {"model_type": "gemma3_text", "final_logit_softcapping": 5.0, **WINDOWS}
+# A name, the layout, the ZeRO stage, and the model's fields.
+PARITY = [
+    ("one rank", {}, 0, {}),
+    ("tp all_reduce", {"tp": 2}, 0, TIED),
+    ("tp reduce_scatter", SP, 0, {}),
+    ("tp reduce_scatter, one gather", SP | {"tp_recompute_allgather": False}, 1, {}),
+    ("Gemma 3, recomputed", SP | {"recompute_layer": True}, 2, GEMMA),
+    ("cp ring", {"cp": 2}, 1, {}),
+    ("cp ulysses", {"cp": 2, "cp_mode": "ulysses"}, 2, {}),
+    ("dp", {"dp": 2}, 3, {}),
+    ("pp", {"pp": 2}, 0, TIED),
+    *((f"tp x cp, ZeRO-{zero}", SP | {"cp": 2}, zero, TIED) for zero in range(4)),
+    ("tp 4 with shared kv heads", SP | {"tp": 4}, 1, {}),
+    ("cp hybrid", {"cp": 4, "cp_mode": "hybrid", "ulysses_size": 2}, 1, {}),
+    ("cp ring that skips hops", {"cp": 4}, 0, {"model_type": "mistral", "sliding_window": 20}),
+    ("tp x pp", SP | {"pp": 2}, 1, TIED),
+]
+# A name, the layout, the ZeRO stage, whether rows are packed, and the dtype of the gradients' sum.
+BF16 = [
+    ("one rank", {}, 0, False, "bf16"),
+    ("tp reduce_scatter", SP, 1, False, "fp32"),
+    ("cp ring", {"cp": 2}, 2, False, "bf16"),
+    ("pp", {"pp": 2}, 1, True, "fp32"),
+    ("tp x cp", SP | {"cp": 2}, 3, True, "bf16"),
+]
+
+
+def all_cases():
+    """A name, the ranks, the function and its arguments. The likeliest faults and the smallest jobs come first."""
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
+    return [
+        ("connect", 2, cases.connect),
+        *((f"elementwise {name}", 1, cases.elementwise, dtype) for name, dtype in dtypes.items()),
+        *(
+            (f"attention {name}, cp {cp}", cp, cases.attention, name)
+            for cp in (1, 2)
+            for name in ("flash", "efficient", "chosen")
+        ),
+        ("parity tp x cp, plain kernels", 4, cases.parity, SP | {"cp": 2}, 1, {}, False),
+        *((f"parity {name}", world_of(layout), cases.parity, layout, *rest) for name, layout, *rest in PARITY),
+        *((f"bf16 {name}", world_of(layout), cases.bf16, layout, *rest) for name, layout, *rest in BF16),
+        *((f"generation {mode}", 2, cases.generation, mode) for mode in ("all_reduce", "reduce_scatter")),
+        ("resume", 2, cases.resume, SP, 3),
+        *((f"command {name}", 1, cases.command, name) for name in ("verify", "train")),
+    ]
+
+
+def main(argv=None):
+    args = parser_of(__doc__, "runs/test-gpu").parse_args(argv)
+    runner = Runner(args)
+    for name, world_size, function, *arguments in all_cases():
+        runner.run(name, world_size, function, cases.TINY if args.rehearse else cases.FULL, *arguments)
+    return runner.finish()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,185 @@
+"""What each rank of a GPU case does. Every case takes its own folder and the sizes first."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import ds_tp
+from ds_tp.comm import collectives
+from ds_tp.engine.state import fragments
+from ds_tp.generation.decoding import generate
+from ds_tp.generation.job import Sampling
+from ds_tp.kernels import choice
+from ds_tp.kernels.attention.cudnn import CudaCudnn
+from ds_tp.kernels.attention.flash import CudaFlash
+from ds_tp.kernels.attention.masked import CudaEfficient
+from ds_tp.layout import pieces
+from ds_tp.processes.lifetime import signal_when_parent_dies
+from ds_tp.proof.reference import documents_alone
+from tests.attention_reference import attention_errors, random_tensors
+from tests.elementwise_reference import OPERATIONS, form_errors
+from tests.nccl.attention_operators import attending_with
+from tests.tiny import (
+    column,
+    deepspeed_config,
+    make_workspace,
+    random_samples,
+    read_metrics,
+    run_config,
+    shared_context,
+    stored,
+    tiny_model,
+)
+
+
+class Sizes(NamedTuple):
+    model: dict
+    length: int
+    piece_rows: int = pieces.MIN_NATIVE_PIECE_ROWS
+
+    def samples(self, rows, seed=0, is_packed=True):
+        documents = 4 / self.length if is_packed else None
+        return random_samples(rows, self.length, seed, self.model["vocab_size"], documents, masked=0.1)
+
+
+_WIDE = {"hidden_size": 512, "intermediate_size": 1384, "num_attention_heads": 8, "head_dim": 64, "vocab_size": 8203}
+# Two rows fill two pieces of a matmul and several chunks of the loss, also at cp 2.
+FULL = Sizes(_WIDE | {"initializer_range": 0.03, "max_position_embeddings": 2048}, 2048)
+TINY = Sizes({"vocab_size": 101}, 256, piece_rows=64)
+
+
+def connect(_folder, _sizes):
+    """The first thing that can go wrong: a plain sum over all ranks."""
+    context = shared_context({"tp": int(os.environ["WORLD_SIZE"])})
+    with ds_tp.Meter(context.device) as meter:
+        total = collectives.all_reduce(torch.ones(2**20, device=context.device), context.tp_pg, overlap=True)()
+    assert total.eq(context.world_size).all()
+    (cost,) = meter.costs.values()
+    assert cost.calls == 1 and 0 < cost.seconds < 100 and 0 <= cost.exposed_seconds < 100, cost
+
+
+def elementwise(_folder, sizes, dtype):
+    device, tolerance = shared_context({}).device, 1e-5 if dtype == torch.float32 else 2e-2
+    for operation in OPERATIONS:
+        errors = form_errors(operation, device, dtype, sizes.model.get("hidden_size", 32))
+        assert all(error < tolerance for error in errors), (operation, errors)
+
+
+def attention(_folder, sizes, name):
+    """Against fp64. `chosen` is what a run gets: FlashAttention-3 or cuDNN, where this machine has them."""
+    context, length = shared_context({"cp": int(os.environ["WORLD_SIZE"])}), sizes.length
+    dtype, tolerance = (torch.float32, 1e-4) if name == "efficient" else (torch.bfloat16, 2e-2)
+    if name == "chosen" and context.device.type == "cuda":
+        kernels = [choice.attention_kernel(context.device, dtype, 64, is_fixed) for is_fixed in (False, True)]
+    else:
+        kernels = [CudaEfficient()] if name == "efficient" else [CudaFlash(), *[CudaCudnn()] * (name == "chosen")]
+    print("Kernels:", [kernel.name for kernel in kernels])
+    for documents in ([length], [length // 2 - 5, 37, length // 2 - 32]):
+        positions = random_samples(2, length, documents=documents)["position_ids"]
+        for window, head_dim in ((None, 64), (length // 7, 64), (None, 6)):
+            with attending_with(*kernels):
+                errors = attention_errors(context, random_tensors(2, length, 4, 2, head_dim), positions, dtype, window)
+            assert all(error < tolerance for error in errors), (documents, window, head_dim, errors)
+
+
+def parity(_folder, sizes, layout, zero, fields, compiles=None):
+    """In fp32: the loss, the gradient norm and every gradient, on packed rows and on unpacked ones."""
+    context, fields = shared_context(layout), sizes.model | fields
+    choice.configure(compile=compiles)
+    model = ds_tp.parallelize(tiny_model(**fields), context, ds_tp.ParallelismConfig(**layout))
+    reference = tiny_model(**fields).to(context.device) if context.rank == 0 else None
+    batches = [sizes.samples(4 * context.data_parallel_size, seed, is_packed=not seed) for seed in range(2)]
+    with mock.patch.object(pieces, "MIN_NATIVE_PIECE_ROWS", sizes.piece_rows):
+        verdict = ds_tp.verify(model, reference, context, deepspeed_config(zero), batches)
+    print(verdict)
+    assert verdict.passed, str(verdict).splitlines()[-1]
+
+
+def bf16(_folder, sizes, layout, zero, is_packed, accumulate_in="bf16"):
+    """One step of plain SGD at a rate of 1 moves each fp32 weight by its gradient."""
+    context = shared_context(layout)
+    choice.configure()
+    reference, model = (tiny_model(**sizes.model).bfloat16().float() for _ in range(2))
+    settings = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": accumulate_in}}
+    settings = deepspeed_config(zero, clip=0, optimizer={"type": "SGD", "params": {"lr": 1.0}}, **settings)
+    engine = ds_tp.initialize(ds_tp.parallelize(model, context, ds_tp.ParallelismConfig(**layout)), context, settings)
+    samples = sizes.samples(4 * context.data_parallel_size, is_packed=is_packed)
+    own = {name: rows.chunk(context.data_parallel_size)[context.dp_rank] for name, rows in samples.items()}
+    with ds_tp.Meter(context.device) as meter:
+        result = ds_tp.train_step(engine, own)
+    loss = documents_alone(reference.to(context.device), samples)
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in reference.parameters()])
+    torch.testing.assert_close([*map(float, result)], [float(loss), float(norm)], rtol=2e-2, atol=0)
+    for fragment in fragments(engine):
+        true = reference.get_parameter(fragment.name)
+        for box, after in fragment.pieces(fragment.holder, fragment.elements):
+            error = (box.of(true.detach()) - after - box.of(true.grad)).norm() / true.grad.norm()
+            assert error < 5e-2, (fragment.name, float(error))
+    timed = {key.axis for key, cost in meter.costs.items() if cost.seconds > 0}
+    assert timed >= {axis for axis, size in context.sizes.items() if size > 1}, dict(meter.costs)
+
+
+def _config(folder, sizes, name, layout, zero, steps, **changes):
+    changes |= {"data.seq_len": sizes.length, "deepspeed.optimizer.params.lr": 1e-3}
+    return run_config(folder, folder / name, layout, zero, steps, **changes)
+
+
+def resume(folder, sizes, layout, zero):
+    """With `train.deterministic`, two steps and two more equal four, to the bit."""
+    if shared_context(layout).rank == 0:
+        make_workspace(folder, 32, sizes.length, **sizes.model)
+    dist.barrier()
+    changes = {"train.deterministic": True, "deepspeed.bf16.enabled": True}
+    try:
+        for name, steps in (("unbroken", 4), ("resumed", 2), ("resumed", 4)):
+            ds_tp.Trainer(_config(folder, sizes, name, layout, zero, steps, **changes)).train()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    dist.barrier()
+    assert column(read_metrics(folder / "resumed"), "loss") == column(read_metrics(folder / "unbroken"), "loss")
+    torch.testing.assert_close(stored(folder / "resumed"), stored(folder / "unbroken"), rtol=0, atol=0)
+
+
+def generation(_folder, sizes, mode):
+    """Greedy tokens are transformers', and all ranks draw the same samples."""
+    context, prompts = shared_context({"tp": 2}), [[5], list(range(1, 90))]
+    choice.configure(compile=False)
+    reference, model = (tiny_model(**sizes.model).to(context.device).eval() for _ in range(2))
+    ds_tp.parallelize(model, context, tp_mode=mode)
+
+    def answers(sampling):
+        tokens = list(generate(model, prompts, max_new_tokens=8, batch_size=2, sampling=sampling, eos_ids=()))
+        return [[token.id for token in tokens if token.prompt == index] for index in range(len(prompts))]
+
+    for prompt, answer in zip(prompts, answers(Sampling()), strict=True):
+        ids = torch.tensor([prompt], device=context.device)
+        expected = reference.generate(ids, attention_mask=ids >= 0, max_new_tokens=8, do_sample=False, pad_token_id=0)
+        assert answer == expected[0, len(prompt) :].tolist()
+    drawn = [None, None]
+    dist.all_gather_object(drawn, answers(Sampling(temperature=1.0, top_p=0.9)))
+    assert drawn[0] == drawn[1]
+
+
+def command(folder, sizes, name):
+    """As a user types it."""
+    make_workspace(folder, 32, sizes.length, **sizes.model)
+    config = _config(folder, sizes, "run", {"tp": 2, "tp_mode": "reduce_scatter"}, 1, 3)
+    (folder / "config.json").write_text(json.dumps(config.to_dict()))
+    options = ["--steps=1"] if name == "verify" else ["deepspeed.bf16.enabled=true"]
+    options += ["--share-gpus"] * (os.environ["DS_ACCELERATOR"] != "cpu" and torch.cuda.device_count() < 2)
+    launch = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    environment = {key: value for key, value in os.environ.items() if key not in launch}
+    arguments = [sys.executable, "-m", "ds_tp", name, folder / "config.json", *options]
+    subprocess.run(arguments, env=environment, check=True, preexec_fn=_end_with_this_rank)
+    assert name == "verify" or column(read_metrics(folder / "run"), "step") == [1, 2, 3]
+
+
+def _end_with_this_rank():
+    signal_when_parent_dies(signal.SIGKILL)
