@@ -2,10 +2,10 @@
 
 import json
 from contextlib import suppress
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from ds_tp import hub
 from ds_tp.config import ModelConfig
 from ds_tp.layout.shape import ModelShape
 from ds_tp.models.description import read_description, shape_of
@@ -46,12 +46,8 @@ def plain_shape(fields: dict[str, Any]) -> ModelShape | None:
 
 
 def _stored_fields(name_or_path: str) -> dict[str, Any] | None:
-    file: Any = Path(name_or_path) / "config.json"
     with suppress(OSError, ValueError):
-        if not file.is_file():
-            from huggingface_hub import try_to_load_from_cache
-
-            file = try_to_load_from_cache(name_or_path, "config.json")
-        if isinstance(file, str | Path) and isinstance(fields := json.loads(Path(file).read_bytes()), dict):
+        folder = hub.local_folder(name_or_path)
+        if folder and isinstance(fields := json.loads((folder / "config.json").read_bytes()), dict):
             return fields
     return None

@@ -4,11 +4,10 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from ds_tp import hub
 from ds_tp.errors import UserError
 
 BYTES = "bytes"
-
-_FILES = ("*token*.json", "vocab*", "merges*", "*.model", "*.tiktoken", "tekken.json", "chat_template*", "*templates/*")
 
 
 def load_tokenizer(name: str) -> Any:
@@ -17,7 +16,8 @@ def load_tokenizer(name: str) -> Any:
 
     advice = f"Name a model or a folder that has one, use {BYTES!r}, or train on token data."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+        folder = hub.tokenizer_folder(name)
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=_named_config(folder, name), trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds, with no common base.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"Cannot load a tokenizer from {name!r}: {reason}\n{advice}") from error
@@ -27,26 +27,24 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def _named_config(folder: Path, name: str) -> Any:
+    """transformers picks some models' tokenizer class by their hub name, which the cache's path would hide."""
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError):  # a tokenizer needs no model beside it
+        return None
+    config.name_or_path = name
+    return config
+
+
 def tokenizer_stamp(name: str | None) -> str | None:
     """A hash of the tokenizer's files on this machine, chat template included; its name if it has none here."""
-    if name is None or name == BYTES or (folder := _folder(name)) is None:
+    if name is None or name == BYTES or (folder := hub.local_folder(name)) is None:
         return name
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}):
+    for path in sorted({path for pattern in hub.TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()}):
         with path.open("rb") as file:
             digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
-
-
-def _folder(name: str) -> Path | None:
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    from huggingface_hub import try_to_load_from_cache
-
-    for file in ("tokenizer_config.json", "tokenizer.json", "config.json"):
-        try:
-            if isinstance(found := try_to_load_from_cache(name, file), str):
-                return Path(found).parent
-        except ValueError:  # Not a hub name either, as loading it will say.
-            break
-    return None

@@ -4,9 +4,9 @@ import dataclasses
 import importlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
+from ds_tp import hub
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
 from ds_tp.layout.shape import ModelShape
@@ -33,7 +33,9 @@ def read_description(model: ModelConfig) -> ModelDescription:
     stored: dict[str, Any] = {}
     if model.name_or_path is not None:
         try:
-            stored, _ = PreTrainedConfig.get_config_dict(model.name_or_path)
+            stored, _ = PreTrainedConfig.get_config_dict(hub.config_folder(model.name_or_path))
+        except UserError as error:
+            raise UserError(f"model.name_or_path: {error}") from error
         except (OSError, ValueError) as error:
             raise UserError(f"model.name_or_path: {model.name_or_path!r} cannot be read: {error}") from error
         if not stored:
@@ -54,11 +56,8 @@ def read_description(model: ModelConfig) -> ModelDescription:
 
 def read_generation_settings(model: ModelConfig) -> dict[str, Any] | None:
     """The model's generation_config.json, if it has one."""
-    from transformers.utils import cached_file
-
-    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    file = model.name_or_path and cached_file(model.name_or_path, "generation_config.json", **lenient)
-    return json.loads(Path(file).read_bytes()) if file else None
+    file = hub.generation_config(model.name_or_path) if model.name_or_path else None
+    return json.loads(file.read_bytes()) if file else None
 
 
 def computed_fields(fields: Mapping[str, Any]) -> dict[str, Any]:

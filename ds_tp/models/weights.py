@@ -1,12 +1,11 @@
 """A model with no weights yet, and the source from which each rank then reads its own."""
 
 import hashlib
-import json
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from ds_tp import hub
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
 from ds_tp.models.description import read_description
@@ -72,7 +71,11 @@ class RandomWeights:
 
 
 def _pretrained_weights(name_or_path: str, description: ModelDescription) -> SafetensorsSource:
-    source = SafetensorsSource(_weight_files(name_or_path), name_or_path)
+    if not (files := hub.weight_files(name_or_path)):
+        raise UserError(
+            f"{name_or_path!r} has no model.safetensors. Save it again with transformers, or set model.init=random."
+        )
+    source = SafetensorsSource(files, name_or_path)
     for name in [name for name in source.shapes if not name.startswith(("model.", "lm_head."))]:
         source.alias(f"model.{name}", name)  # saved from the bare decoder
     if description.tie_word_embeddings and HEAD in source.shapes:
@@ -86,23 +89,3 @@ def _pretrained_weights(name_or_path: str, description: ModelDescription) -> Saf
                 "Set model.overrides.tie_word_embeddings=false."
             )
     return source
-
-
-def _weight_files(name_or_path: str) -> list[Path]:
-    from transformers.utils import cached_file
-
-    def fetch(name: str) -> Path | None:
-        found = cached_file(name_or_path, name, _raise_exceptions_for_missing_entries=False)
-        return Path(found) if found else None
-
-    try:
-        if whole := fetch("model.safetensors"):
-            return [whole]
-        if index := fetch("model.safetensors.index.json"):
-            names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-            return [Path(cached_file(name_or_path, name)) for name in names]
-    except OSError as error:
-        raise UserError(f"The weights of {name_or_path!r} cannot be read: {error}") from error
-    raise UserError(
-        f"{name_or_path!r} has no model.safetensors. Save it again with transformers, or set model.init=random."
-    )

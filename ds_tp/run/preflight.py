@@ -20,8 +20,9 @@ def _checked_folder(config: Config) -> RunFolder:
     folder = RunFolder(config)
     resumes = folder.resume_candidates()
     inputs = open_inputs(config)
+    record = provenance(config, inputs)  # reads the generation config, which a fresh run needs too
     if resumes:
-        check_resume(newest_whole(resumes, read_manifest), provenance(config, inputs), say=lambda _: None)
+        check_resume(newest_whole(resumes, read_manifest), record, say=lambda _: None)
     else:
         first_weights(config.model, inputs.description, config.train.seed)
     return folder

@@ -1,0 +1,131 @@
+"""A model's files on this node. Each function takes a folder or a hub name.
+
+The hub is asked only for what its cache lacks, by one process of those that share the cache, and at the revision that
+the cache holds already. huggingface_hub and transformers would ask about every file, at every start, on every rank.
+"""
+
+import glob
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+
+from ds_tp.errors import UserError
+
+TOKENIZER_FILES = (
+    *("*token*.json", "vocab*", "merges*", "*.model", "*.tiktoken", "tekken.json"),
+    *("chat_template*", "*templates/*"),
+)
+_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
+_WEIGHTS, _WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+_TOKENIZER_BASICS = ("tokenizer_config.json", "tokenizer.json", _CONFIG)
+
+
+def local_folder(name: str) -> Path | None:
+    """The folder itself, or the cache's snapshot of a hub model if it has one. Nothing is downloaded."""
+    if (path := Path(name).expanduser()).exists():
+        return path
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # not a hub name either
+        for file in _TOKENIZER_BASICS:
+            if isinstance(found := try_to_load_from_cache(name, file), str):
+                return Path(found).parent
+    return None
+
+
+def config_folder(name: str) -> Path:
+    return _fetch(name, [_CONFIG])
+
+
+def tokenizer_folder(name: str) -> Path:
+    return _fetch(name, _TOKENIZER_BASICS, companions=TOKENIZER_FILES)
+
+
+def generation_config(name: str) -> Path | None:
+    folder = config_folder(name)
+    if not _has_weights(folder):  # else it came with them, if the model has one
+        _fetch(name, [_GENERATION_CONFIG])
+    return folder / _GENERATION_CONFIG if (folder / _GENERATION_CONFIG).is_file() else None
+
+
+def weight_files(name: str) -> list[Path]:
+    """The safetensors files that transformers would load; none if the model has no such files."""
+    folder = config_folder(name)
+    if not _has_weights(folder):
+        _fetch(name, [_WEIGHTS, _WEIGHTS_INDEX], companions=[_GENERATION_CONFIG])
+    if (folder / _WEIGHTS).is_file():
+        return [folder / _WEIGHTS]
+    if not (folder / _WEIGHTS_INDEX).is_file():
+        return []
+    try:
+        shards = sorted(set(json.loads((folder / _WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"{folder / _WEIGHTS_INDEX} cannot be read: {error!r}") from error
+    _fetch(name, shards)
+    return [folder / shard for shard in shards]
+
+
+def _has_weights(folder: Path) -> bool:
+    return (folder / _WEIGHTS).is_file() or (folder / _WEIGHTS_INDEX).is_file()
+
+
+def _fetch(name: str, files: Sequence[str], companions: Sequence[str] = ()) -> Path:
+    """The folder, with those of `files` that the model has. `companions` are patterns of what is fetched with them."""
+    if (path := Path(name).expanduser()).exists():
+        return path
+    from filelock import FileLock
+    from huggingface_hub import constants, is_offline_mode
+
+    if (missing := _missing(name, files)) and not is_offline_mode():
+        lock = Path(constants.HF_HUB_CACHE, ".locks", f"ds_tp--{name.replace('/', '--')}.lock")
+        try:
+            with FileLock(lock, fallback_to_soft=False):
+                if _missing(name, files):  # another process may have fetched them meanwhile
+                    _download(name, files, companions)
+        except Exception as error:  # the hub's errors and its HTTP client's have no common base
+            raise UserError(
+                f"{name!r} is no folder here, and its {missing[0]} is neither in {constants.HF_HUB_CACHE} nor to be "
+                f"had from the hub: {' '.join(str(error).split())}\nCheck the name and HF_TOKEN. For a node with no "
+                f"network, run `hf download {name}` into the same cache; HF_HUB_OFFLINE=1 takes the cache as it is."
+            ) from error
+    if (folder := local_folder(name)) is None:
+        where = f"{constants.HF_HUB_CACHE} (HF_HUB_OFFLINE is set)" if is_offline_mode() else "its hub repository"
+        raise UserError(f"{name!r} is no folder here, and has no {files[0]} in {where}.")
+    return folder
+
+
+def _missing(name: str, files: Sequence[str]) -> list[str]:
+    """Those that the cache neither holds nor knows the model to lack."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        return [file for file in files if try_to_load_from_cache(name, file) is None]
+    except ValueError as error:
+        raise UserError(f"{name!r} is neither a folder nor a hub name.") from error
+
+
+def _download(name: str, files: Sequence[str], companions: Sequence[str]) -> None:
+    from huggingface_hub import HfApi, constants, snapshot_download
+
+    revision = folder.name if (folder := local_folder(name)) else None
+    info = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    listed = {sibling.rfilename for sibling in info.siblings or ()}
+    wanted = {file for file in listed for pattern in companions if _matches(file, pattern)}
+    # `files` come last, so that their presence vouches for the others, even after a download that was cut short.
+    for batch in filter(None, (wanted - set(files), listed & set(files))):
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[*map(glob.escape, batch)]))
+        revision = folder.name
+        if absent := [file for file in batch if not (folder / file).is_file()]:  # it does not say that the hub is down
+            raise OSError(f"{absent[0]} did not arrive.")
+    if folder:
+        # The cache's own record of what a model lacks. Asking for the file would write it too, but not on all mirrors.
+        (lacking := folder.parents[1] / ".no_exist" / folder.name).mkdir(parents=True, exist_ok=True)
+        for file in set(files) - listed:
+            (lacking / Path(file).name).touch()
+
+
+def _matches(file: str, pattern: str) -> bool:
+    """As in a glob, `*` stays within a folder: repositories keep other copies under onnx/ and original/."""
+    return fnmatch(file, pattern) and file.count("/") == pattern.count("/")

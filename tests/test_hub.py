@@ -1,0 +1,192 @@
+"""Hub models, against a stand-in hub that counts requests."""
+
+import json
+import os
+import shutil
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+import ds_tp
+from ds_tp.checkpoint.manifest import read_manifest
+from ds_tp.checkpoint.series import list_checkpoints
+from ds_tp.cli import main
+from ds_tp.data import load_tokenizer
+from ds_tp.data.tokenizer import tokenizer_stamp
+from ds_tp.generation.source import open_source
+from ds_tp.run.preflight import preflight
+from tests.ranks import run_ranks
+from tests.stand_in_hub import serving
+from tests.tiny import column, read_metrics, run_config, tiny_model, train
+
+NAME = "lab/tiny"
+WORDS = ["<eos>", "<unk>", "one", "two", "three"]
+COPIES = dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", "onnx/tokenizer.json", "README.md"], b"copy")
+
+
+@contextmanager
+def node(url, cache):
+    """What HF_ENDPOINT and HF_HUB_CACHE would set, had the libraries not been imported already."""
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(cache)}
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(constants, HF_HUB_OFFLINE=False, **settings))
+        stack.enter_context(mock.patch("huggingface_hub.hf_api.api.endpoint", url))
+        stack.enter_context(mock.patch("transformers.utils.hub._hf_api", None, create=True))
+        yield
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """A model in several shards, with a generation config and a tokenizer."""
+    folder = tmp_path_factory.mktemp("published")
+    model = tiny_model()
+    model.generation_config.eos_token_id = 7
+    model.save_pretrained(folder, max_shard_size="40KB")
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", chat_template="x").save_pretrained(folder)
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def hub(files, tmp_path):
+    with serving() as hub, node(hub.url, tmp_path / "hf"):
+        hub.publish(NAME, files | COPIES)
+        yield hub
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "text.txt").write_text("one two three two " * 100)
+    changes = {"model.name_or_path": NAME, "data.path": tmp_path / "text.txt"}
+    return run_config(tmp_path, tmp_path / "run", {"tp": 2}, steps=1, **changes).resolved()
+
+
+def without(files, *parts):
+    return {name: data for name, data in files.items() if not any(part in name for part in parts)}
+
+
+def _train_on_nodes(config, url, caches):
+    with node(url, caches[int(os.environ["RANK"])]):
+        train(config)
+
+
+def test_after_preflight_nothing_asks_the_hub_and_the_records_keep_the_name(hub, files, config, tmp_path):
+    preflight(config)
+    assert sorted(hub.downloads) == sorted(files)
+    hub.status, hub.requests = 401, []
+    run_ranks(2, _train_on_nodes, config, hub.url, [tmp_path / "hf"] * 2)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    assert hub.requests == []
+    saved = read_manifest(list_checkpoints(tmp_path / "run")[-1]).metadata
+    assert saved["config"]["model"]["name_or_path"] == saved["tokenizer"] == NAME
+    assert saved["generation"]["eos_token_id"] == 7
+    assert load_tokenizer(str(tmp_path / "out")).chat_template == "x"
+    records = [json.dumps(saved), *(path.read_text() for path in tmp_path.glob("[ro]*/*.json"))]
+    assert not [record for record in records if "snapshots" in record]
+
+    hub.status, hub.downloads = None, []
+    shutil.rmtree(tmp_path / "hf")
+    preflight(config.updated({"train.steps": 2}))  # a resume
+    assert sorted(hub.downloads) == sorted(without(files, "safetensors"))
+
+
+def test_with_no_preflight_each_cache_downloads_once(hub, files, config, tmp_path):
+    caches = [tmp_path / "hf", tmp_path / "hf", tmp_path / "other node"]
+    run_ranks(3, _train_on_nodes, config.updated({"parallelism.tp": 3}), hub.url, caches)
+    assert column(read_metrics(tmp_path / "run"), "step") == [1]
+    weights = [name for name in files if "safetensors" in name]
+    assert sorted(name for name in hub.downloads if "safetensors" in name) == sorted(2 * weights)
+
+
+def test_random_weights_need_no_download(hub, files, config):
+    preflight(config.updated({"model.init": "random"}))
+    assert sorted(hub.downloads) == sorted(without(files, "safetensors"))
+
+
+def by_transformers():
+    AutoModelForCausalLM.from_pretrained(NAME)
+    AutoTokenizer.from_pretrained(NAME)
+
+
+@pytest.mark.parametrize(
+    "fill", [by_transformers, lambda: snapshot_download(NAME)], ids=["transformers", "hf download"]
+)
+@pytest.mark.parametrize("lacking", [(), ("generation_config",)], ids=["whole", "no generation config"])
+def test_a_cache_that_others_filled_is_used_as_it_is(hub, files, config, fill, lacking):
+    hub.publish(NAME, without(files, *lacking) | {"vocab.txt": b"which transformers does not fetch"})
+    fill()
+    hub.status, hub.requests, stamp = 503, [], tokenizer_stamp(NAME)
+    preflight(config)
+    assert ds_tp.open_model(NAME)[1].shapes["lm_head.weight"] == (101, 32)
+    assert open_source(NAME, []).eos_ids == ([] if lacking else [7])
+    assert hub.requests == []
+    assert tokenizer_stamp(NAME) == stamp  # part of the token cache's key
+
+
+def test_the_hub_is_asked_only_once_for_what_a_model_lacks(hub, files, config):
+    hub.publish(NAME, without(files, "generation_config", "token", "template"))
+    hub.publish("lab/only-words", {name: files[name] for name in ("tokenizer.json", "tokenizer_config.json")})
+    for _ in range(2):
+        hub.requests = []
+        preflight(config.updated({"model.init": "random", "model.tokenizer": "lab/only-words"}))
+        assert load_tokenizer("lab/only-words").encode("two one") == [3, 2]
+    assert hub.requests == []
+
+
+def test_later_downloads_are_of_the_revision_that_the_cache_holds(hub, files, config):
+    preflight(config.updated({"model.init": "random"}))
+    hub.publish(NAME, dict.fromkeys(files, b"a newer revision"))
+    assert ds_tp.open_model(NAME)[1].shapes["lm_head.weight"] == (101, 32)
+
+
+@pytest.mark.parametrize("part", ["chat_template", "model-00002"])
+def test_a_download_that_was_cut_short_is_finished(hub, files, config, part):
+    hub.withheld = next(name for name in files if part in name)
+    with pytest.raises(ds_tp.UserError, match="nor to be had from the hub"):
+        preflight(config)
+    hub.withheld = None
+    preflight(config)
+    assert sorted(hub.downloads) == sorted(files)
+
+
+def test_a_tokenizer_that_transformers_corrects_by_its_name_is_still_corrected(hub, files):
+    name = "deepseek-ai/deepseek-coder-tiny"
+    hub.publish(name, files | {"tokenizer_config.json": b'{"tokenizer_class": "LlamaTokenizer"}'})
+    assert load_tokenizer(name).encode("two one") == AutoTokenizer.from_pretrained(name).encode("two one") == [3, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "message"),
+    [
+        (NAME, 401, "its config.json is neither in .* nor to be had from the hub: 401.*\n.*HF_TOKEN"),
+        (NAME, 429, "nor to be had from the hub: .*429"),
+        ("lab/unknown", None, "nor to be had from the hub: 404"),
+        ("/no/such/folder", None, "is neither a folder nor a hub name"),
+        ("lab/pickled", None, "has no model.safetensors"),
+        ("lab/empty", None, "has no config.json"),
+    ],
+)
+def test_a_model_that_cannot_be_had_is_refused(hub, files, name, status, message):
+    hub.publish("lab/pickled", without(files, "safetensors") | COPIES)
+    hub.publish("lab/empty", COPIES)
+    hub.status = status
+    with pytest.raises(ds_tp.UserError, match=message):
+        ds_tp.open_model(name)
+    assert not set(hub.downloads) & set(COPIES)
+
+
+def test_offline_mode_takes_the_cache_as_it_is(hub, monkeypatch):
+    snapshot_download(NAME, allow_patterns="config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests = []
+    assert ds_tp.open_model(ds_tp.ModelConfig(name_or_path=NAME, init="random"))[0].config.vocab_size == 101
+    with pytest.raises(ds_tp.UserError, match="HF_HUB_OFFLINE is set"):
+        ds_tp.open_model("lab/unknown")
+    assert hub.requests == []
