@@ -20,7 +20,7 @@ from ds_tp.checkpoint.saving import save_checkpoint
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.comm.meter import Meter
 from ds_tp.config import Config
-from ds_tp.engine.context import context_of, world_size
+from ds_tp.engine.context import context_of, join_job, world_size
 from ds_tp.engine.setup import initialize
 from ds_tp.engine.steps import LossFunction, train_step
 from ds_tp.environment import read_launch
@@ -58,8 +58,9 @@ class Trainer:
         job = describe_job(config, self._inputs, resumes=self._folder.resumes())
         choice.configure(compile=config.train.compile, deterministic=config.train.deterministic)
         with self._quiet():
-            self.parallel_context = context_of(config)
+            join_job(config)
             check_same_job(job)
+            self.parallel_context = context_of(config)
             try:
                 self._build(self._find_checkpoint())
             except BaseException:

@@ -18,6 +18,7 @@ from ds_tp.cli import main
 from ds_tp.data import load_tokenizer
 from ds_tp.data.tokenizer import tokenizer_stamp
 from ds_tp.generation.source import open_source
+from ds_tp.proof.rank import _verify
 from ds_tp.run.preflight import preflight
 from tests.ranks import run_ranks
 from tests.stand_in_hub import serving
@@ -103,6 +104,23 @@ def test_with_no_preflight_each_cache_downloads_once(hub, files, config, tmp_pat
     assert column(read_metrics(tmp_path / "run"), "step") == [1]
     weights = [name for name in files if "safetensors" in name]
     assert sorted(name for name in hub.downloads if "safetensors" in name) == sorted(2 * weights)
+
+
+def _verify_on_a_node(config, url, cache, report):
+    with node(url, cache):
+        _verify(config, 1, 1e-4, report)
+
+
+def test_verify_downloads_before_its_ranks_start(hub, config, tmp_path, monkeypatch):
+    def launch(module, config, arguments):
+        hub.status, hub.requests = 503, []
+        run_ranks(2, _verify_on_a_node, config, hub.url, tmp_path / "hf", tmp_path / "report.txt")
+
+    monkeypatch.setattr("ds_tp.processes.launcher.launch_with_config", launch)
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict()))
+    assert main(["verify", str(tmp_path / "config.json")]) == 0
+    assert "PASSED" in (tmp_path / "report.txt").read_text()
+    assert hub.requests == []
 
 
 def test_random_weights_need_no_download(hub, files, config):

@@ -24,6 +24,7 @@ def run(args: argparse.Namespace) -> int:
     share_gpus_if_asked(args)
     from ds_tp.layout.fit import check_fit
     from ds_tp.models.description import read_description, shape_of
+    from ds_tp.models.weights import first_weights
     from ds_tp.processes.launcher import folder_for_logs, launch_with_config
     from ds_tp.proof.shrink import shrink
     from ds_tp.report.run import layout
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     description = read_description(config.model)
     check_fit(shape_of(description), config.parallelism)
     config, notes = shrink(config, description, int(args.max_parameters))
-    open_inputs(config)
+    first_weights(config.model, open_inputs(config).description, config.train.seed)  # downloads while no rank waits
     modes = config.parallelism
     print(f"Verifying {layout(modes.model_dump())}, {modes.tp_mode}, {modes.cp_mode}, ZeRO stage {config.zero_stage}.")
     print(*notes, "Worst relative error against one process:", sep="\n", flush=True)

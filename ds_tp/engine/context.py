@@ -55,6 +55,12 @@ def context_of(config: Config) -> ParallelContext:
     return ParallelContext(layout.tp, layout.pp, layout.dp or 1, layout.cp, timeout_seconds=timeout)
 
 
+def join_job(config: Config) -> None:
+    """Connect the ranks but make no group yet: ranks that differ on the layout would wait for each other there."""
+    with naming_failures("Connecting the ranks"):
+        _join_job(timedelta(seconds=config.train.timeout_seconds))
+
+
 def world_size() -> int:
     """The job's size, whether or not this process has joined it."""
     if dist.is_initialized():

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ds_tp import hub
 from ds_tp.config import ModelConfig
 from ds_tp.context.collator import Samples
 from ds_tp.conventions import IGNORE_INDEX
@@ -20,7 +21,8 @@ def untouched_model(model: ModelConfig, description: ModelDescription, weights: 
 
     if model.init == "pretrained":
         config = description if model.overrides else None
-        return AutoModelForCausalLM.from_pretrained(model.name_or_path, config=config, dtype=torch.float32)
+        folder = hub.config_folder(str(model.name_or_path))
+        return AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
     reference = AutoModelForCausalLM.from_config(description, dtype=torch.float32)
     for name, parameter in reference.named_parameters():
         shape = tuple(parameter.shape)

@@ -13,6 +13,7 @@ MODEL = {"tie_word_embeddings": True, "attention_bias": True}  # the workspace's
 # What rank 1 is given, and what the refusal must say.
 DIFFERENCES = {
     "seed": ({"train.seed": 1}, "train.seed: 1, but 0 on rank 0"),
+    "layout": ({"parallelism.tp": 1, "parallelism.cp": 2}, "parallelism.tp: 1, but 2 on rank 0"),
     "rate": ({"deepspeed.optimizer.params.lr": 0.5}, "deepspeed.optimizer.params.lr: 0.5, but 0.01 on rank 0"),
     "own key": ({"deepspeed.optimizer.params.eps": 0.5}, "deepspeed.optimizer.params.eps: 0.5, but None on rank 0"),
     "data": ({"data.path": "longer/data.jsonl"}, "the tokens of data.path: "),
