@@ -6,12 +6,16 @@ import multiprocessing
 import os
 import pickle
 import runpy
+import signal
 import socket
 import sys
 import time
 import traceback
 from multiprocessing.connection import wait
 
+import psutil
+
+MOST_THREADS = 50
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preload"])
 
@@ -72,6 +76,16 @@ class Ranks:
         for process in self.processes:
             process.join()
 
+    def rest(self):
+        """Stop the ranks until `wake`, unless they are worn out. Every gloo group has a thread that polls for ever."""
+        for process in self.processes:
+            os.kill(process.pid, signal.SIGSTOP)
+        return psutil.Process(self.processes[0].pid).num_threads() < MOST_THREADS
+
+    def wake(self):
+        for process in self.processes:
+            os.kill(process.pid, signal.SIGCONT)
+
     def any_finished(self):
         return bool(wait(self._pipes, 0))
 
@@ -93,15 +107,18 @@ class Pool:
         self._kind, self._sets = kind, {}
 
     def run(self, world_size, function, *args, timeout=180, **kwargs):
-        if world_size in self._sets:
-            self._sets[world_size].submit(function, *args, **kwargs)
+        if ranks := self._sets.pop(world_size, None):
+            ranks.wake()
+            ranks.submit(function, *args, **kwargs)
         else:
-            self._sets[world_size] = self._kind(world_size, function, *args, **kwargs)
-        try:
-            return self._sets[world_size].results(timeout)
-        except BaseException:
-            self._sets.pop(world_size).close()
-            raise
+            ranks = self._kind(world_size, function, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(ranks)
+            results = ranks.results(timeout)
+            if ranks.rest():
+                self._sets[world_size] = ranks
+                stack.pop_all()
+        return results
 
     def close(self):
         while self._sets:

@@ -10,7 +10,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import ds_tp
 from ds_tp.data import demo_text
+from ds_tp.proof.reference import documents_alone
+from ds_tp.run.inputs import open_inputs, step_order
 from tests.ranks import free_port
 from tests.report.wandb_file import read_run
 from tests.tiny import read_metrics
@@ -49,8 +52,35 @@ def test_it_fine_tunes_at_tp_3_and_cp_2(tmp_path):
     assert all(row[f"comm/{axis}/bytes"] > 0 for row in read_run(run)[1] for axis in ("tp", "cp", "dp"))
 
 
-def test_it_passes_verify_at_tp_2_and_cp_2_with_packed_documents(tmp_path):
+def paragraphs_file(tmp_path):
     file = tmp_path / "paragraphs.jsonl"
     paragraphs = [paragraph for topic in topics.values() for paragraph in topic.split("\n\n")]
     file.write_text("".join(json.dumps({"text": paragraph}) + "\n" for paragraph in paragraphs[:500]))
-    command("ds-tp", "verify", CONFIG, "--tp", 2, "--cp", 2, f"data.path={file}")
+    return file
+
+
+def test_it_passes_verify_at_tp_2_and_cp_2_with_packed_documents(tmp_path):
+    command("ds-tp", "verify", CONFIG, "--tp", 2, "--cp", 2, f"data.path={paragraphs_file(tmp_path)}")
+
+
+def test_it_fine_tunes_through_the_nccl_branches_and_the_fast_kernels_as_one_process_does(tmp_path):
+    changes = [f"data.path={paragraphs_file(tmp_path)}", f"train.output_dir={tmp_path / 'run'}", "wandb.mode=disabled"]
+    changes += ["parallelism.tp=2", "parallelism.cp=2", "train.compile=true", "train.steps=3"]
+    changes += ["data.seq_len=2048", "deepspeed.train_batch_size=2", "deepspeed.train_micro_batch_size_per_gpu=2"]
+    launcher = "--num_gpus", 4, "--master_port", free_port(), "--module", "tests.nccl.train"
+    command("deepspeed", *launcher, "--config-file", CONFIG, "--no-save", *changes)
+
+    config = ds_tp.Config.from_file(CONFIG, changes).resolved()
+    dataset, model = open_inputs(config).dataset, AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), **config.deepspeed["optimizer"]["params"])
+    rows = read_metrics(tmp_path / "run")
+    assert len(rows) == 3
+    for row in rows:
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] = row["lr"]
+        loss = documents_alone(model.train(), dataset.read(step_order(config, dataset, row["step"]))).item()
+        norm = torch.stack([parameter.grad.double().norm() for parameter in model.parameters()]).norm()
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), config.deepspeed["gradient_clipping"], norm.float())
+        optimizer.step()
+        print(f"step {row['step']}: loss {row['loss']:.7f} and {loss:.7f}, norm {row['grad_norm']:.6f} and {norm:.6f}")
+        assert (row["loss"], row["grad_norm"]) == pytest.approx((loss, norm.item()), rel=1e-4)

@@ -23,6 +23,9 @@ CASE_SECONDS = 150
 class GpuRanks(Ranks):
     start_method = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
 
+    def rest(self):
+        return True
+
 
 def parser_of(description, folder):
     parser = argparse.ArgumentParser(description=description)

@@ -1,0 +1,15 @@
+"""`ds_tp.train` for CPU ranks, through the GPU path and under the checker. It takes the same arguments."""
+
+from ds_tp import train
+from ds_tp.processes.rank import run_rank
+from tests.nccl import as_on_gpus
+
+
+def main():
+    with as_on_gpus() as checker:
+        train.main()
+    print(f"The checker passed {len(checker.launched)} operations.")
+
+
+if __name__ == "__main__":
+    run_rank(main)
