@@ -40,7 +40,13 @@ def config_folder(name: str) -> Path:
 
 
 def tokenizer_folder(name: str) -> Path:
-    return _fetch(name, _TOKENIZER_BASICS, companions=TOKENIZER_FILES)
+    try:
+        return _fetch(name, _TOKENIZER_BASICS, companions=TOKENIZER_FILES)
+    except UserError:
+        # A cache that others filled does not record that a repository lacks one of these, as many do.
+        if (folder := local_folder(name)) and (folder / _TOKENIZER_BASICS[0]).is_file():
+            return folder
+        raise
 
 
 def generation_config(name: str) -> Path | None:

@@ -70,10 +70,10 @@ OPERATIONS = {
 }
 
 
-def form_errors(operation, device, dtype, width=32):
+def form_errors(operation, device, dtype, width=32, lengths=(19, 70)):
     """Of the result and each gradient: the plain form and the compiled one against fp64, and against each other."""
     errors, graphs = [], torch._dynamo.utils.counters["stats"]
-    for tokens in (19, 70):
+    for tokens in lengths:
         forms = []
         for compiles in (False, True):
             choice.configure(compile=compiles)
@@ -86,7 +86,7 @@ def form_errors(operation, device, dtype, width=32):
                 )
             regions = sum(event.name.startswith("Torch-Compiled Region") for event in profile.events())
             assert regions == 2 * compiles, f"{regions} compiled kernels ran"
-            assert tokens == 19 or graphs["unique_graphs"] == before, "another length was compiled again"
+            assert tokens == lengths[0] or graphs["unique_graphs"] == before, "another length was compiled again"
             errors += map(relative_error, actual, expected)
             forms.append(actual)
         errors += map(relative_error, *forms)

@@ -1,5 +1,6 @@
 """One layout against the untouched model, through `ds_tp.verify`."""
 
+import itertools
 from contextlib import ExitStack
 from unittest import mock
 
@@ -18,6 +19,12 @@ SMALL_PIECES = {"MIN_PIECE_ROWS": 3, "MIN_NATIVE_PIECE_ROWS": 3, "MIN_CHUNK_LOGI
 def swept(*values):
     """A case for `make sweep`."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def halved(*axes):
+    """The product of the axes. Every other case is left to the sweep, so that each value still meets the others'."""
+    cases = (zip(*case, strict=True) for case in itertools.product(*map(enumerate, axes)))
+    return [(swept if sum(places) % 2 else pytest.param)(*values) for places, values in cases]
 
 
 def _verdict(layout, model, engine, batches):

@@ -28,7 +28,7 @@ def free_port():
 
 def _rank_main(pipe, environment):
     os.environ.update(environment)
-    if sys.platform == "linux" and int(environment["WORLD_SIZE"]) > os.cpu_count():
+    if sys.platform == "linux":
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # less spinning in gloo's threads
     with contextlib.suppress(EOFError):
         while True:  # until it is killed: a rank that left early would break its peers' last collective

@@ -59,6 +59,7 @@ def test_the_demo_learns_and_shows_each_axis_s_cost(tmp_path):
 
 
 def test_a_bare_checkout_trains_from_a_cold_start_with_no_wandb(config_file, tmp_path):
+    assert main(["tokenize", config_file]) == 0  # or its progress would be on stderr too
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT / "ds_tp", checkout / "ds_tp")
     (checkout / "wandb.py").write_text("raise ModuleNotFoundError('wandb')")

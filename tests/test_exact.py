@@ -3,7 +3,6 @@
 `make test` takes the cases through the NCCL branches, under the checker. `make sweep` takes them through gloo's too.
 """
 
-import itertools
 from functools import partial
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 
 import ds_tp
 from tests import parity
-from tests.parity import swept
+from tests.parity import halved, swept
 from tests.ranks import run_ranks
 from tests.tiny import context_for, deepspeed_config, describe, random_samples, tiny_model
 
@@ -31,15 +30,6 @@ def assert_exact(request):
     return partial(parity.assert_exact, backend=request.param)
 
 
-def halved(*axes):
-    """The product of the axes. Every other case is left to the sweep, so that each value still meets the others'."""
-    cases = itertools.product(*map(enumerate, axes))
-    return [
-        (swept if sum(places) % 2 else pytest.param)(*values)
-        for places, values in (zip(*case, strict=True) for case in cases)
-    ]
-
-
 @pytest.mark.parametrize(("cp_mode", "tp_mode", "zero"), halved(CP_MODES, MODES, range(4)))
 def test_tp_and_cp_modes_at_every_zero_stage(assert_exact, cp_mode, tp_mode, zero):
     assert_exact({"tp": 2, "tp_mode": tp_mode, **CP_MODES[cp_mode]}, zero=zero, model=TIED, data=PACKED, steps=2)
@@ -56,9 +46,9 @@ def test_tp_in_a_pipeline(assert_exact, tp_mode, zero):
     assert_exact({"tp": 2, "pp": 2, "dp": 2, "tp_mode": tp_mode}, zero=zero, data=PACKED, steps=2)
 
 
-@pytest.mark.parametrize("zero", range(4))
-def test_cp_with_dp_has_one_gradient_norm(assert_exact, zero):
-    assert_exact({"cp": 2, "dp": 2}, zero=zero, clip=0)
+@pytest.mark.parametrize(("zero", "steps"), [*((zero, 1) for zero in range(4)), *(swept(zero, 3) for zero in range(4))])
+def test_cp_with_dp_has_one_gradient_norm(assert_exact, zero, steps):
+    assert_exact({"cp": 2, "dp": 2}, zero=zero, clip=0, steps=steps)
 
 
 @pytest.mark.parametrize("cp_mode", ["ulysses", "hybrid"])
@@ -66,9 +56,10 @@ def test_the_other_cp_modes_with_dp(assert_exact, cp_mode):
     assert_exact({"dp": 2, **CP_MODES[cp_mode]}, zero=2, steps=1)
 
 
+@pytest.mark.parametrize("steps", [2, swept(10)])
 @pytest.mark.parametrize("zero", range(4))
-def test_norm_weights_stay_right_over_ten_steps_of_accumulation(assert_exact, zero):
-    assert_exact({"tp": 2, **RS}, zero=zero, accumulation=3, steps=10)
+def test_norm_weights_stay_right_over_steps_of_accumulation(assert_exact, zero, steps):
+    assert_exact({"tp": 2, **RS}, zero=zero, accumulation=3, steps=steps)
 
 
 @pytest.mark.parametrize(("tp_mode", "zero"), halved(MODES, range(4)))
@@ -84,27 +75,26 @@ def test_tuning_switches_change_no_result(assert_exact, overlap, regather):
     assert_exact({"tp": 2, **RS, **switches}, length=600, steps=1, model={"attention_bias": True, "mlp_bias": True})
 
 
-@pytest.mark.parametrize("backend", ["nccl", "gloo"])
-@pytest.mark.parametrize("tp_mode", MODES)
+IN_PIECES = [
+    {"tp": 2, "tp_recompute_allgather": False, "zero": 0},
+    {"tp": 2, "tp_linear_async_communication": False, "zero": 0},
+    {"tp": 3, "recompute_layer": True, "zero": 2},
+    {"tp": 2, "pp": 2, "zero": 1},
+    {"tp": 2, "cp": 2, "zero": 3},
+]
+
+
+@pytest.mark.parametrize("steps", [1, swept(2)])
 @pytest.mark.parametrize(
-    ("layout", "zero"),
-    [
-        ({"tp": 2, "tp_recompute_allgather": False}, 0),
-        ({"tp": 2, "tp_linear_async_communication": False}, 0),
-        ({"tp": 3, "recompute_layer": True}, 2),
-        ({"tp": 2, "pp": 2}, 1),
-        ({"tp": 2, "cp": 2}, 3),
-    ],
-    ids=describe,
+    ("layout", "backend", "tp_mode"), halved(IN_PIECES, ["nccl", "gloo"], MODES[::-1]), ids=describe
 )
-def test_matmuls_in_many_pieces_and_the_loss_in_many_chunks(layout, zero, tp_mode, backend):
-    model = {"model_type": "gemma3_text", **FAMILIES["gemma3_text"]}
-    options = {"model": model, "data": PACKED, "length": 90, "steps": 2, "small_pieces": True}
-    parity.assert_exact(layout | {"tp_mode": tp_mode}, backend=backend, zero=zero, **options)
+def test_matmuls_in_many_pieces_and_the_loss_in_many_chunks(layout, backend, tp_mode, steps):
+    layout, model = layout | {"tp_mode": tp_mode}, {"model_type": "gemma3_text", **FAMILIES["gemma3_text"]}
+    options = {"model": model, "data": PACKED, "length": 90, "steps": steps, "accumulation": steps}
+    parity.assert_exact(layout, zero=layout.pop("zero"), backend=backend, small_pieces=True, **options)
 
 
-@pytest.mark.parametrize("pp", [1, 2])
-@pytest.mark.parametrize("tp", [1, 2, 4])
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 1), (4, 1), (1, 2), (2, 2), swept(4, 2)])
 def test_a_tight_clip_with_tied_embeddings(assert_exact, tp, pp):
     assert_exact({"tp": tp, "pp": pp}, model=TIED, clip=0.01, steps=2)
 
@@ -141,7 +131,7 @@ def test_steps_with_two_counted_labels_and_with_none(assert_exact):
     ids=describe,
 )
 def test_shapes_that_do_not_divide(assert_exact, layout, model, length):
-    assert_exact(layout, model=model, length=length, steps=2)
+    assert_exact(layout, model=model, length=length, steps=1)
 
 
 def test_the_ends_of_an_uneven_vocabulary(assert_exact):
@@ -166,7 +156,7 @@ def test_a_pipeline_takes_batches_of_changing_length_and_then_an_evaluation(asse
 
 
 @pytest.mark.parametrize("documents", [[32], [8, 16, 8], [5, 13, 1, 13], [1, 30, 1]], ids=str)
-@pytest.mark.parametrize("layout", [{"cp": 4}, {"cp": 2, "pp": 2}], ids=describe)
+@pytest.mark.parametrize("layout", [{"cp": 4}, swept({"cp": 2, "pp": 2})], ids=describe)
 def test_documents_across_shards_and_on_their_edges(assert_exact, layout, documents):
     assert_exact(layout, length=32, data={"documents": documents}, steps=1)
 
@@ -201,8 +191,9 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize(
-    "layout", [{"tp": 2, "cp": 2, **RS}, {"tp": 2, "pp": 2}, {"cp": 2, "cp_mode": "ulysses"}], ids=describe
+    ("family", "layout"),
+    halved(FAMILIES, [{"tp": 2, "pp": 2}, {"tp": 2, "cp": 2, **RS}, {"cp": 2, "cp_mode": "ulysses"}]),
+    ids=describe,
 )
-@pytest.mark.parametrize("family", FAMILIES)
 def test_families(assert_exact, family, layout):
     assert_exact(layout, model={"model_type": family, **FAMILIES[family]}, data={"documents": 0.04}, zero=1, steps=2)

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import itertools
 import json
 import subprocess
 import sys
@@ -81,7 +82,7 @@ def expected(folders):
 
 def observe(folders, tp):
     context, seen = context_for({"tp": tp}), {}
-    for mode in MODES:
+    for mode in MODES[tp == 1 :]:  # one rank has no modes
         for family, folder in folders.items():
             model = open_source(str(folder), []).load(context, mode, torch.float32)
             seen[family, mode] = complete(model)
@@ -106,8 +107,7 @@ def seen(folders):
     return {tp: ranks[0] for tp, ranks in results.items()}
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("tp", [1, 2, 3])
+@pytest.mark.parametrize(("tp", "mode"), [(1, MODES[1]), *itertools.product((2, 3), MODES)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_are_those_of_transformers(seen, expected, family, tp, mode):
     assert seen[tp][family, mode] == expected[family]

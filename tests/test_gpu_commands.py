@@ -2,6 +2,9 @@
 
 import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,6 +30,13 @@ def test_the_gpu_benchmark_gives_every_figure_in_a_rehearsal(tmp_path):
     assert results["ours"]["losses"] == pytest.approx(results["stock"]["losses"], rel=1e-2)
     assert "aten::mm" in (tmp_path / "ours/profile.txt").read_text()
     assert (tmp_path / "tp-8/trace.json.gz").stat().st_size > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "only"), [("test-gpu", "connect"), ("bench-gpu", "")])
+def test_the_make_targets_rehearse_from_a_cold_start(tmp_path, target, only):
+    command = ["make", target, f"GPU_PYTHON={sys.executable}", f"ARGS=--rehearse --only={only} --out={tmp_path}"]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=600)
 
 
 @pytest.mark.parametrize("command", [check_gpu, bench_gpu])

@@ -208,3 +208,10 @@ def test_offline_mode_takes_the_cache_as_it_is(hub, monkeypatch):
     with pytest.raises(ds_tp.UserError, match="HF_HUB_OFFLINE is set"):
         ds_tp.open_model("lab/unknown")
     assert hub.requests == []
+
+
+def test_a_cached_tokenizer_with_no_config_opens_while_the_hub_is_down(hub, files):
+    hub.publish(NAME, {name: data for name, data in files.items() if name.startswith("tokenizer")})
+    snapshot_download(NAME)
+    hub.status = 503
+    assert len(load_tokenizer(NAME)) > 1

@@ -42,6 +42,19 @@ def test_both_forms_give_the_textbook_s_values_and_gradients(operation, dtype):
     assert all(error < (1e-6 if dtype == torch.float32 else 1e-2) for error in errors), errors
 
 
+def _norm_under_the_user_s_compile():
+    choice.configure(compile=True)
+    norm, rows = ds_tp.TensorParallelRMSNorm(8, shared_context({}).tp_pg), torch.randn(3, 8)
+    torch.testing.assert_close(torch.compile(norm, backend="eager")(rows), F.rms_norm(rows, (8,), eps=1e-6))
+    with pytest.raises(RuntimeError, match=r"size 8 .* shape \(3, 16\)"):
+        norm(torch.randn(3, 16))
+    choice.configure()
+
+
+def test_a_layer_can_be_compiled_by_its_user_and_refuses_another_width():
+    SHARED.run(1, _norm_under_the_user_s_compile)
+
+
 def _attention(name, cp):
     context, errors = shared_context({"cp": cp}), []
     attention_operators.calls.clear()

@@ -101,8 +101,9 @@ def _elements_read(folder):
     return sum(box.size for box in boxes) / whole
 
 
-def test_a_rank_reads_only_its_own_slices(workspace):
-    assert run_ranks(4, _elements_read, workspace / "model") == pytest.approx([0.25] * 4, abs=0.01)
+def test_a_rank_reads_only_its_own_slices(tmp_path):
+    tiny_model(vocab_size=96, intermediate_size=48).save_pretrained(tmp_path)  # sizes that tp 2 cuts in half
+    assert run_ranks(4, _elements_read, tmp_path) == pytest.approx([0.25] * 4, abs=0.01)
 
 
 def _as_in_transformers():

@@ -1,6 +1,7 @@
 """Small models, data and runs that the tests share."""
 
 import json
+import pickle
 from functools import cache
 from pathlib import Path
 
@@ -32,13 +33,20 @@ SHAPE = {
 
 def tiny_model(seed=0, **fields):
     """An untouched transformers model, with norms and biases moved off their defaults."""
-    fields = SHAPE | fields
+    stored, random_state = _pickled_model(seed, json.dumps(SHAPE | fields))
+    torch.set_rng_state(random_state)
+    return pickle.loads(stored)
+
+
+@cache
+def _pickled_model(seed, fields):
+    fields = json.loads(fields)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(fields.pop("model_type"), **fields))
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.detach().add_(0.2 * torch.randn_like(parameter))
-    return model
+    return pickle.dumps(model), torch.get_rng_state()
 
 
 def random_samples(rows, length, seed=0, vocab=101, documents=None, masked=0.0):
@@ -97,7 +105,8 @@ def make_workspace(folder, rows=64, length=24, **fields):
 
 def run_config(workspace, output, layout=None, zero=0, steps=3, **changes):
     """A config for `make_workspace`'s files. `changes` has dotted keys."""
-    settings = deepspeed_config(zero, train_batch_size=8, optimizer={"type": "AdamW", "params": {"lr": 1e-2}})
+    micro = 2 if (layout or {}).get("dp", 1) > 1 else 4
+    settings = deepspeed_config(zero, micro, train_batch_size=8, optimizer={"type": "AdamW", "params": {"lr": 1e-2}})
     del settings["gradient_accumulation_steps"]
     config = ds_tp.Config(
         model={"name_or_path": workspace / "model"},

@@ -4,7 +4,6 @@ import json
 import sys
 
 from benchmarks.gpu import measurements
-from benchmarks.gpu.transfers import mlp_transfers
 from tests.gpu.runner import Runner, parser_of
 
 SHARE = 4  # a quarter of the model fits one card with its optimizer state
@@ -13,13 +12,9 @@ SHARE = 4  # a quarter of the model fits one card with its optimizer state
 def measure(runner, workload):
     cases = {name: (measurements.whole_engine, workload.part(SHARE), name) for name in ("ours", "stock", "plain")}
     cases |= {f"tp {tp}": (measurements.one_rank_of, workload, tp) for tp in (4, 8)}
-    cases["transfers"] = (_transfers,)
+    cases["transfers"] = (measurements.transfers,)
     results = {name: runner.run(name, 1, *case, fresh=True) for name, case in cases.items()}
     return {name: figures for name, figures in results.items() if figures}
-
-
-def _transfers(_folder):
-    return {tp: sum(counts.values()) for tp, counts in mlp_transfers().items()}
 
 
 def table(results):

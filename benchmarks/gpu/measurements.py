@@ -1,5 +1,6 @@
 """Each measurement runs in a process of its own, and returns its figures."""
 
+import math
 import time
 from datetime import timedelta
 from statistics import median
@@ -11,12 +12,16 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import ds_tp
+from benchmarks.gpu.transfers import mlp_transfers
 from benchmarks.memory import held_for_backward
+from ds_tp.comm import collectives
 from ds_tp.comm.topology import Topology
 from ds_tp.kernels import choice
 from ds_tp.models.description import shape_of
 from ds_tp.models.stage import Prediction, Task, stage_of
 from ds_tp.run.metrics import Extremes, combine, known_peak_tflops
+
+_fake_reduce_scatter = collectives._reduce_scatter
 
 
 class Workload(NamedTuple):
@@ -75,20 +80,22 @@ def whole_engine(folder, workload, contestant):
     losses = [step(), step()]
     seconds = median(_seconds(step, device) for _ in range(workload.rounds))
     figures = _speed(model, rows, seconds, device) | {"losses": losses, "held_bytes": held_for_backward(step)}
-    _profile(step, folder)
+    row = rows[:1].to(device)
+    _profile(lambda: engine.backward(engine(input_ids=row, labels=row).loss), folder)
     return figures
 
 
 def one_rank_of(folder, workload, tp):
-    """Forward and backward of one tp rank. Its collectives go to torch's fake group, so they take no time."""
+    """Forward and backward of one tp rank. Its collectives go to torch's fake group, so they are local copies."""
     is_rehearsal = workload == TINY
     device = torch.device("cpu" if is_rehearsal else "cuda:0")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=tp)
     topology = Topology(tp=tp, pp=1, dp=1, cp=1, device=device, timeout=timedelta(minutes=1))
     model = ds_tp.parallelize(workload.model(device), topology, tp_mode="reduce_scatter")
     rows = workload.tokens(workload.accumulation)
+    collectives._reduce_scatter = _own_term
 
-    def bare():
+    def bare(rows=rows):
         for row in rows.split(1):
             loss = model(Task(stage_of(model).collate({"input_ids": row}), Prediction.own_loss_sum))
             loss.backward()
@@ -100,13 +107,23 @@ def one_rank_of(folder, workload, tp):
             bare()
         combine(meter.costs, Extremes(0, 0, 0, 0), device)
 
-    loss = bare()
+    assert math.isfinite(bare())
     turns = [(bare, metered)[:: (-1) ** turn] for turn in range(2 * workload.rounds)]
     pairs = [{step: _seconds(step, device) for step in order} for order in turns]
     ratios = sorted(pair[metered] / pair[bare] for pair in pairs)
-    _profile(metered, folder)
+    _profile(lambda: bare(rows[:1]), folder)
     figures = _speed(model, rows, median(pair[bare] for pair in pairs), device, tp)
-    return figures | {"loss": loss, "metered_over_bare": median(ratios), "range": [ratios[0], ratios[-1]]}
+    return figures | {"metered_over_bare": median(ratios), "range": [ratios[0], ratios[-1]]}
+
+
+def transfers(_folder):
+    return {tp: sum(counts.values()) for tp, counts in mlp_transfers().items()}
+
+
+def _own_term(shard, whole, **options):
+    """Before torch 2.13 the fake group writes nothing here, and matmuls on stale memory run at another speed."""
+    shard.copy_(whole[: len(shard)])
+    return _fake_reduce_scatter(shard, whole, **options)
 
 
 def _seconds(step, device):
@@ -129,6 +146,7 @@ def _speed(model, rows, seconds, device, ranks=1):
 
 
 def _profile(step, folder):
+    """Of one micro-batch: reading the events of a whole step takes minutes."""
     with torch.profiler.profile() as profile:
         step()
     profile.export_chrome_trace(str(folder / "trace.json.gz"))

@@ -82,9 +82,11 @@ class Topology:
 
 def _split_world(members: list[list[int]], timeout: timedelta, description: str) -> Any:
     """With a bound device, each `new_group` is a communicator split of the whole job. `split_group` is one in all."""
-    if dist.group.WORLD is not None and dist.group.WORLD.bound_device_id is not None:
+    is_bound = dist.group.WORLD is not None and dist.group.WORLD.bound_device_id is not None
+    # It names a group by how many this rank is in, on which ranks may differ once a script has made its own.
+    if is_bound and dist.get_pg_count() == 1:
         return dist.split_group(split_ranks=members, timeout=timeout, group_desc=description)
-    if len(members) == dist.get_world_size():
+    if not is_bound and len(members) == dist.get_world_size():
         return dist.new_group([dist.get_rank()], timeout, use_local_synchronization=True, group_desc=description)
     return dist.new_subgroups_by_enumeration(members, timeout=timeout, group_desc=description)[0]
 

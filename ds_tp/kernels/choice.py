@@ -25,7 +25,7 @@ def configure(*, compile: bool | None = None, deterministic: bool = False) -> No
     """Apply `train.compile` and `train.deterministic`. Call it before the ranks connect."""
     global _compile
     _compile = compile
-    compiles.cache_clear()
+    _compiles_on.cache_clear()
     attention_kernel.cache_clear()
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -42,9 +42,14 @@ def describe(device: torch.device, dtype: torch.dtype, head_dim: int) -> str:
     return f"{attention}; {elementwise}" + "; deterministic" * torch.are_deterministic_algorithms_enabled()
 
 
-@cache
 def compiles(device: torch.device) -> bool:
-    """Whether elementwise operations take their compiled form. Unless told, they do on CUDA, if they can."""
+    """Whether elementwise operations take their compiled form. A user's own `torch.compile` traces the plain one."""
+    return not torch.compiler.is_compiling() and _compiles_on(device)
+
+
+@cache
+def _compiles_on(device: torch.device) -> bool:
+    """Unless told, CUDA does, if it can."""
     if not (device.type == "cuda" if _compile is None else _compile):
         return False
     problem = _compiler_problem(device)

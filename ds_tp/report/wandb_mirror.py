@@ -19,6 +19,7 @@ from ds_tp.report.files import METRICS_FILE, WANDB_DIR
 PATIENCE_SECONDS = 60  # for any one call into the client, beyond its own timeout
 REPLAY_SECONDS_A_STEP = 0.01
 HURRIED_SECONDS = 15
+FAILED_SECONDS = 7  # the other ranks hold their GPUs until this one has reported
 
 
 def kill_descendants(pid: int) -> None:
@@ -63,7 +64,7 @@ class WandbMirror:
         try:
             with suppress(BrokenPipeError), self._worker.stdin as stdin:
                 stdin.write(b"failed\n" if failed else b"done\n")
-            self._listener.join(self._close_seconds)
+            self._listener.join(FAILED_SECONDS if failed else self._close_seconds)
         finally:
             if self._worker.poll() is None:
                 kill_descendants(self._worker.pid)

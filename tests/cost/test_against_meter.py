@@ -60,7 +60,9 @@ def _steady_rows(configs):
     for name, config in configs.items():
         trainer = ds_tp.Trainer(config)
         # ZeRO-3 traces its first steps, and stages tell each other shapes in theirs.
-        rows[name] = [trainer.train_step() for _ in range(3 if config.zero_stage == 3 else 2)][-1]
+        rows[name] = [
+            trainer.train_step() for _ in range(3 if config.zero_stage == 3 else min(2, config.parallelism.pp))
+        ][-1]
     return rows
 
 

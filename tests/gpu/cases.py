@@ -70,6 +70,9 @@ def elementwise(_folder, sizes, dtype):
     for operation in OPERATIONS:
         errors = form_errors(operation, device, dtype, sizes.model.get("hidden_size", 32))
         assert all(error < tolerance for error in errors), (operation, errors)
+    # At a real model's size, the compiler builds the norm's backward in another way.
+    errors = form_errors("norm", device, dtype, 2 * sizes.length, [2 * sizes.length + 4])
+    assert all(error < tolerance for error in errors), ("a large norm", errors)
 
 
 def attention(_folder, sizes, name):
@@ -77,13 +80,13 @@ def attention(_folder, sizes, name):
     context, length = shared_context({"cp": int(os.environ["WORLD_SIZE"])}), sizes.length
     dtype, tolerance = (torch.float32, 1e-4) if name == "efficient" else (torch.bfloat16, 2e-2)
     if name == "chosen" and context.device.type == "cuda":
-        kernels = [choice.attention_kernel(context.device, dtype, 64, is_fixed) for is_fixed in (False, True)]
+        kernels = [choice.attention_kernel(context.device, dtype, 128, is_fixed) for is_fixed in (False, True)]
     else:
         kernels = [CudaEfficient()] if name == "efficient" else [CudaFlash(), *[CudaCudnn()] * (name == "chosen")]
     print("Kernels:", [kernel.name for kernel in kernels])
     for documents in ([length], [length // 2 - 5, 37, length // 2 - 32]):
         positions = random_samples(2, length, documents=documents)["position_ids"]
-        for window, head_dim in ((None, 64), (length // 7, 64), (None, 6)):
+        for window, head_dim in ((None, 128), (length // 7, 64), (None, 6)):
             with attending_with(*kernels):
                 errors = attention_errors(context, random_tensors(2, length, 4, 2, head_dim), positions, dtype, window)
             assert all(error < tolerance for error in errors), (documents, window, head_dim, errors)

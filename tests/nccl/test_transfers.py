@@ -51,26 +51,30 @@ def test_ulysses_takes_the_native_all_to_all():
 
 
 @contextmanager
-def _counting_splits(device):
+def _counting_splits():
     """As in a job that NCCL has bound to its device: any new group then splits the world's communicator."""
-    splits, split_group = [], dist.split_group
+    splits, world, make_groups = [], dist.group.WORLD, dist.new_subgroups_by_enumeration
 
-    def split(**arguments):
-        splits.append(arguments["group_desc"])
-        if device.type == "meta":
+    def split(split_ranks, timeout, group_desc):
+        assert sorted(rank for ranks in split_ranks for rank in ranks) == list(range(world.size()))
+        splits.append(group_desc)
+        if dist.get_backend() == "fake":
             return mock.Mock()
-        with mock.patch.multiple(torch.accelerator, is_available=lambda: True, current_accelerator=lambda: device):
-            return split_group(**arguments, pg_options=dist.group.WORLD._get_backend(device).options)
+        world.bound_device_id = None  # torch splits only NCCL's groups
+        group, _ = make_groups(split_ranks, timeout, group_desc=group_desc)
+        world.bound_device_id = torch.device("cpu", 0)
+        return group
 
-    dist.group.WORLD.bound_device_id = torch.device(device.type, 0)
-    with mock.patch.multiple(dist, split_group=split, new_group=None, new_subgroups_by_enumeration=None):
+    world.bound_device_id, count = torch.device("cpu", 0), dist.get_pg_count()
+    refused = dict.fromkeys(("new_group", "new_subgroups_by_enumeration"))
+    with mock.patch.multiple(dist, split_group=split, get_pg_count=lambda: count, **refused):
         yield splits
 
 
 def _splits_of(sizes):
     device = torch.device("meta")
     dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=ds_tp.ParallelismConfig(**sizes).world_size)
-    with _counting_splits(device) as splits:
+    with _counting_splits() as splits:
         Topology(**{"pp": 1, "cp": 1} | sizes, device=device, timeout=timedelta(minutes=1))
     return splits
 
@@ -86,15 +90,32 @@ def test_start_up_splits_once_per_axis_whatever_the_world_size(sizes, expected):
     assert run_ranks(1, _splits_of, sizes)[0] == expected
 
 
+def _groups_after_the_script_s_own():
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+    dist.new_group([0, 1])
+    with _counting_splits() as splits, mock.patch.object(dist, "new_subgroups_by_enumeration"):
+        Topology(tp=2, pp=1, dp=2, cp=1, device=torch.device("meta"), timeout=timedelta(minutes=1))
+        return splits, dist.new_subgroups_by_enumeration.call_count
+
+
+def test_after_a_script_s_own_groups_ours_take_names_that_all_ranks_agree_on():
+    assert run_ranks(1, _groups_after_the_script_s_own)[0] == ([], 3)
+
+
 def _verdict_on_split_groups(layout, *arguments):
     dist.init_process_group("gloo")
-    with _counting_splits(torch.device("cpu")) as splits:
+    with _counting_splits() as splits:
         verdict, context = _verdict(layout, *arguments), shared_context(layout)
     return verdict, splits, [axis_of(pg) for pg in (context.dp_cp_pg, context.pp_pg)]
 
 
 def test_deepspeed_s_pipeline_takes_our_groups_and_splits_only_for_the_world_and_the_tied_ends():
-    options = {"model": {"tie_word_embeddings": True}, "steps": 1, "function": _verdict_on_split_groups}
+    options = {
+        "model": {"tie_word_embeddings": True},
+        "steps": 1,
+        "accumulation": 1,
+        "function": _verdict_on_split_groups,
+    }
     verdict, splits, axes = verdict_of({"pp": 3, "dp": 2}, **options)
     assert verdict.passed, str(verdict)
     assert (splits, axes) == (["alone", "dp", "pp", "dp", "pp"], ["dp", "pp"])
