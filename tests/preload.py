@@ -15,3 +15,4 @@ for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Gemma3"):
     getattr(transformers, f"{family}ForCausalLM")
 assert transformers.AutoModelForCausalLM
 gc.freeze()
+gc.set_threshold(50_000)

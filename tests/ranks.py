@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 
 import psutil
 
-MOST_THREADS = 50
+MOST_THREADS = 60
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preload"])
 
@@ -28,6 +28,7 @@ def free_port():
 
 def _rank_main(pipe, environment):
     os.environ.update(environment)
+    os.setpgid(0, 0)  # the kernel hangs up on a whole group that is orphaned while one of its members is stopped
     if sys.platform == "linux":
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # less spinning in gloo's threads
     with contextlib.suppress(EOFError):

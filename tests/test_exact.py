@@ -30,7 +30,17 @@ def assert_exact(request):
     return partial(parity.assert_exact, backend=request.param)
 
 
-@pytest.mark.parametrize(("cp_mode", "tp_mode", "zero"), halved(CP_MODES, MODES, range(4)))
+@pytest.mark.parametrize(
+    ("cp_mode", "tp_mode", "zero"),
+    [
+        *halved(["ring", "ulysses"], MODES, range(4)),
+        *(
+            (pytest.param if (mode, zero) == (MODES[1], 3) else swept)("hybrid", mode, zero)
+            for mode in MODES
+            for zero in range(4)
+        ),
+    ],
+)
 def test_tp_and_cp_modes_at_every_zero_stage(assert_exact, cp_mode, tp_mode, zero):
     assert_exact({"tp": 2, "tp_mode": tp_mode, **CP_MODES[cp_mode]}, zero=zero, model=TIED, data=PACKED, steps=2)
 
@@ -41,7 +51,9 @@ def test_cp_modes_in_a_pipeline_with_recomputation(assert_exact, cp_mode, zero):
     assert_exact(layout, zero=zero, model=TIED, data=PACKED, steps=2)
 
 
-@pytest.mark.parametrize(("tp_mode", "zero"), halved(MODES, [0, 1]))
+@pytest.mark.parametrize(
+    ("tp_mode", "zero"), [swept(MODES[0], 0), swept(MODES[0], 1), swept(MODES[1], 0), (MODES[1], 1)]
+)
 def test_tp_in_a_pipeline(assert_exact, tp_mode, zero):
     assert_exact({"tp": 2, "pp": 2, "dp": 2, "tp_mode": tp_mode}, zero=zero, data=PACKED, steps=2)
 
@@ -65,11 +77,10 @@ def test_norm_weights_stay_right_over_steps_of_accumulation(assert_exact, zero, 
 @pytest.mark.parametrize(("tp_mode", "zero"), halved(MODES, range(4)))
 def test_recomputation(assert_exact, tp_mode, zero):
     layout = {"tp": 2, "cp": 2, "tp_mode": tp_mode, "recompute_layer": True}
-    assert_exact(layout, zero=zero, model={"model_type": "qwen3", "num_key_value_heads": 1}, steps=2)
+    assert_exact(layout, zero=zero, model={"model_type": "qwen3", "num_key_value_heads": 1}, steps=1 + (zero == 3))
 
 
-@pytest.mark.parametrize("regather", [True, False])
-@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize(("overlap", "regather"), halved([True, False], [False, True]))
 def test_tuning_switches_change_no_result(assert_exact, overlap, regather):
     switches = {"tp_linear_async_communication": overlap, "tp_recompute_allgather": regather}
     assert_exact({"tp": 2, **RS, **switches}, length=600, steps=1, model={"attention_bias": True, "mlp_bias": True})

@@ -30,9 +30,10 @@ from ds_tp.generation.rank import run_job
 from ds_tp.generation.sampler import Sampler
 from ds_tp.generation.source import open_source
 from ds_tp.generation.text import Codec
-from tests.ranks import run_ranks
+from tests.parity import swept
+from tests.ranks import SHARED, run_ranks
 from tests.test_exact import FAMILIES, MODES
-from tests.tiny import context_for, make_workspace, run_config, tiny_model, train
+from tests.tiny import make_workspace, run_config, shared_context, tiny_model, train
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # One token; either side of the windows; past a tile of the mask. No batch of 3 divides by tp 2 or 3.
@@ -80,18 +81,20 @@ def expected(folders):
     return {name: greedy(AutoModelForCausalLM.from_pretrained(path), PROMPTS, 10) for name, path in folders.items()}
 
 
-def observe(folders, tp):
-    context, seen = context_for({"tp": tp}), {}
-    for mode in MODES[tp == 1 :]:  # one rank has no modes
-        for family, folder in folders.items():
-            model = open_source(str(folder), []).load(context, mode, torch.float32)
-            seen[family, mode] = complete(model)
+def _greedy_on_ranks(folder, tp, mode):
+    return complete(open_source(str(folder), []).load(shared_context({"tp": tp}), mode, torch.float32))
+
+
+def observe(folder, tp):
+    context, seen = shared_context({"tp": tp}), {}
+    for mode in MODES:
+        model = open_source(str(folder), []).load(context, mode, torch.float32)
         for count in (1, 4):
             with Meter(context.device) as meter:
                 complete(model, PROMPTS[:1], max_new_tokens=count)
             seen["calls", mode, count] = Counter({key.operation: cost.calls for key, cost in meter.costs.items()})
     seen["sampled"] = complete(model, [PROMPTS[1]] * 3, sampling=SAMPLING, batch_size=tp)
-    seen["stopped"] = complete(model, eos_ids=[seen[family, mode][0][2]])
+    seen["stopped"] = complete(model, eos_ids=complete(model, PROMPTS[:1], max_new_tokens=3)[0][2:])
     seen["bf16"] = complete(open_source(str(folder), []).load(context, mode, torch.bfloat16), PROMPTS[:3])
     model.model.norm.weight[0] = torch.nan
     with pytest.raises(RunError, match="not finite"):
@@ -102,15 +105,21 @@ def observe(folders, tp):
 @pytest.fixture(scope="module")
 def seen(folders):
     """What rank 0 saw at each tp. Every other rank must have seen the same."""
-    results = {tp: run_ranks(tp, observe, folders, tp) for tp in (1, 2, 3)}
+    results = {tp: SHARED.run(tp, observe, folders["gemma3_text"], tp) for tp in (1, 2, 3)}
     assert all(result == ranks[0] for ranks in results.values() for result in ranks)
     return {tp: ranks[0] for tp, ranks in results.items()}
 
 
-@pytest.mark.parametrize(("tp", "mode"), [(1, MODES[1]), *itertools.product((2, 3), MODES)])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_tokens_are_those_of_transformers(seen, expected, family, tp, mode):
-    assert seen[tp][family, mode] == expected[family]
+@pytest.mark.parametrize(
+    ("family", "tp", "mode"),
+    [
+        (pytest.param if place == number else swept)(family, *layout)  # each family once, and each layout once
+        for number, family in enumerate(FAMILIES)
+        for place, layout in enumerate(itertools.product((1, 3, 2), MODES))
+    ],
+)
+def test_greedy_tokens_are_those_of_transformers(folders, expected, family, tp, mode):
+    assert SHARED.run(tp, _greedy_on_ranks, folders[family], tp, mode) == [expected[family]] * tp
     assert len({token for answer in expected[family] for token in answer}) > 12
 
 

@@ -20,6 +20,7 @@ from tests.attention_reference import attention_errors, random_tensors
 from tests.elementwise_reference import OPERATIONS, form_errors
 from tests.nccl import attention_operators
 from tests.nccl.attention_operators import attending_with
+from tests.parity import swept
 from tests.ranks import SHARED
 from tests.tiny import random_samples, shared_context, tiny_model
 
@@ -35,8 +36,8 @@ def default_choice():
     choice._activate_flash_3.cache_clear()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, swept(torch.bfloat16)], ids=str)
+@pytest.mark.parametrize("operation", [swept(name) if name in ("norm", "loss") else name for name in OPERATIONS])
 def test_both_forms_give_the_textbook_s_values_and_gradients(operation, dtype):
     errors = SHARED.run(1, form_errors, operation, "cpu", dtype, timeout=400)[0]
     assert all(error < (1e-6 if dtype == torch.float32 else 1e-2) for error in errors), errors

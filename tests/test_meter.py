@@ -8,13 +8,14 @@ import torch
 import ds_tp
 from ds_tp.comm import collectives
 from tests.ranks import SHARED
-from tests.tiny import make_workspace, run_config, shared_context
+from tests.tiny import make_workspace, reuse_groups, run_config, shared_context
 
 STREAM_BYTES = 8 * 24 * 32 * 4  # a step's tokens x hidden x fp32
 RS = {"tp_mode": "reduce_scatter"}
 
 
 def _settled_steps(configs):
+    reuse_groups()
     rows = []
     for config in configs:
         trainer = ds_tp.Trainer(config)

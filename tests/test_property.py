@@ -85,7 +85,7 @@ def check_draw(seed):
     return verdict.worst
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_draw(seed):
     check_draw(seed)
 

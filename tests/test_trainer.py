@@ -68,7 +68,7 @@ def assert_run_matches(workspace, config, tolerance, clip=0.5):
         ({"pp": 2}, 0),
         *(({"tp": 2, "cp": 2, **RS}, zero) for zero in (0, 3)),
         *(swept({"tp": 2, "cp": 2, **RS}, zero) for zero in (1, 2)),
-        ({"tp": 2, "cp": 2, "pp": 2, **RS}, 0),
+        swept({"tp": 2, "cp": 2, "pp": 2, **RS}, 0),
         swept({"tp": 4, "cp": 2, "pp": 2, **RS}, 1),
     ],
     ids=describe,
@@ -83,7 +83,8 @@ def test_three_sgd_steps_match_one_process(workspace, tmp_path, layout, zero):
         *(({"tp": tp, "pp": pp}, 0, None) for tp in (1, 2) for pp in (1, 2)),
         swept({"tp": 4}, 0, None),
         swept({"tp": 4, "pp": 2}, 0, None),
-        *(({"tp": 2, "cp": 2, **RS}, zero, None) for zero in (1, 2, 3)),
+        *(swept({"tp": 2, "cp": 2, **RS}, zero, None) for zero in (1, 2)),
+        ({"tp": 2, "cp": 2, **RS}, 3, None),
         swept({"cp": 2, "pp": 2}, 1, None),
         ({"cp": 2, "pp": 2}, 1, "fp32"),
         ({"tp": 2, "dp": 2, **RS}, 1, "fp32"),
@@ -132,12 +133,22 @@ def _banner_as_on_gpus(config):
     return output.getvalue(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.slow
 def test_compiled_kernels_match_one_process_through_the_nccl_branches(workspace, tmp_path):
     config = run_config(workspace, tmp_path, {"tp": 2, **RS}, 1, **SGD, **{"train.compile": True})
     ((banner, graphs), _) = run_ranks(2, _banner_as_on_gpus, config, timeout=500)
     assert "; compiled SwiGLU, rotary, norms and loss\n" in banner
     assert graphs >= 8  # each operation, forward and backward
     assert_run_matches(workspace, config, 1e-4)
+
+
+def _refusal_without_a_compiler(config):
+    with torch._dynamo.config.patch(disable=True), pytest.raises(ds_tp.UserError, match=r"train\.compile is true"):
+        ds_tp.Trainer(config)
+
+
+def test_a_run_that_asks_for_compiled_kernels_does_not_go_on_without(workspace, tmp_path):
+    run_ranks(1, _refusal_without_a_compiler, run_config(workspace, tmp_path, **{"train.compile": True}))
 
 
 def _switches_of(config):

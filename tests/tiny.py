@@ -12,6 +12,7 @@ import ds_tp
 from ds_tp.checkpoint.manifest import read_manifest
 from ds_tp.checkpoint.reading import stored_tensors
 from ds_tp.checkpoint.series import candidates
+from ds_tp.comm import topology
 from ds_tp.tensor.shard import Box
 from tests.ranks import SHARED
 
@@ -68,13 +69,22 @@ def context_for(layout):
 
 
 def shared_context(layout):
-    """For ranks that run many cases: groups are never freed, so each layout makes its own once."""
-    return _context_of(*((axis, layout.get(axis, 1)) for axis in ("tp", "pp", "dp", "cp")))
+    """For ranks that run many cases."""
+    reuse_groups()
+    return context_for(layout)
 
 
 @cache
-def _context_of(*sizes):
-    return context_for(dict(sizes))
+def reuse_groups():
+    """Groups are never freed, so from now on this process makes each only once."""
+    split_world, made = topology._split_world, {}
+
+    def split_once(*arguments):
+        if (key := repr(arguments)) not in made:
+            made[key] = split_world(*arguments)
+        return made[key]
+
+    topology._split_world = split_once
 
 
 def world_of(layout):
@@ -131,9 +141,14 @@ def relative_error(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
+def _train_on_shared_ranks(config):
+    reuse_groups()
+    train(config)
+
+
 def train_on_ranks(config):
     """Train in the config's layout, and return the run's metrics."""
-    SHARED.run(config.parallelism.world_size, train, config)
+    SHARED.run(config.parallelism.world_size, _train_on_shared_ranks, config)
     return read_metrics(config.train.output_dir)
 
 

@@ -8,7 +8,7 @@ from ds_tp.cost.memory import stage_memories
 from ds_tp.cost.traffic import traffic
 from tests.cost.helpers import job_of, layout_of
 from tests.ranks import SHARED
-from tests.tiny import SHAPE
+from tests.tiny import SHAPE, reuse_groups
 
 SPLIT = {"tp_mode": "reduce_scatter"}
 BF16 = {"deepspeed.bf16.enabled": True}
@@ -56,6 +56,7 @@ CASES = {  # the layout, the ZeRO stage, and other changes
 
 
 def _steady_rows(configs):
+    reuse_groups()
     rows = {}
     for name, config in configs.items():
         trainer = ds_tp.Trainer(config)
@@ -77,7 +78,7 @@ def runs(tmp_path_factory):
             train={"steps": 3, "output_dir": folder / name},
             parallelism=layout,
             deepspeed={
-                "train_batch_size": 128,
+                "train_batch_size": 64 if layout.get("pp", 1) == 1 else 128,
                 "train_micro_batch_size_per_gpu": 32,
                 "zero_optimization": {"stage": zero},
             },

@@ -1,5 +1,6 @@
 """`ds_tp.train` for CPU ranks, through the GPU path and under the checker. It takes the same arguments."""
 
+import tests.preload  # noqa: F401 (transformers reads torch.cuda as it loads, so it comes before the stand-ins)
 from ds_tp import train
 from ds_tp.processes.rank import run_rank
 from tests.nccl import as_on_gpus
