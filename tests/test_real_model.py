@@ -66,7 +66,7 @@ def test_it_passes_verify_at_tp_2_and_cp_2_with_packed_documents(tmp_path):
 def test_it_fine_tunes_through_the_nccl_branches_and_the_fast_kernels_as_one_process_does(tmp_path):
     changes = [f"data.path={paragraphs_file(tmp_path)}", f"train.output_dir={tmp_path / 'run'}", "wandb.mode=disabled"]
     changes += ["parallelism.tp=2", "parallelism.cp=2", "train.compile=true", "train.steps=3"]
-    changes += ["data.seq_len=2048", "deepspeed.train_batch_size=2", "deepspeed.train_micro_batch_size_per_gpu=2"]
+    changes += ["deepspeed.train_micro_batch_size_per_gpu=2"]
     launcher = "--num_gpus", 4, "--master_port", free_port(), "--module", "tests.nccl.train"
     command("deepspeed", *launcher, "--config-file", CONFIG, "--no-save", *changes)
 

@@ -42,6 +42,7 @@ class ModelConfig(Section):
     plugins: Texts = Field(default_factory=list)
 
     def model_post_init(self, context: Any, /) -> None:
+        object.__setattr__(self, "__pydantic_private__", None)  # pydantic 2.7 leaves it unset, and then cannot copy
         # It stays out of model_fields_set, so a config that later gains a name loads that model's weights.
         if self.name_or_path is None and "init" not in self.model_fields_set:
             self.__dict__["init"] = "random"

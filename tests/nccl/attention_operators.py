@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from ds_tp.context import attention
+from ds_tp.kernels import choice
 
 calls = []  # the names of the forward operators, as they run
 
@@ -146,5 +147,6 @@ def attending_with(kernel, on_fixed_shapes=None):
     """Force the choice of kernel, on any device."""
     register()
     chosen = {False: kernel, True: on_fixed_shapes or kernel}
-    with mock.patch.object(attention, "attention_kernel", lambda *facts: chosen[facts[-1]]):
+    forced = {"attention_kernel": cache(lambda *facts: chosen[facts[-1]])}
+    with mock.patch.multiple(attention, **forced), mock.patch.multiple(choice, **forced):
         yield

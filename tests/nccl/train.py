@@ -2,11 +2,13 @@
 
 import tests.preload  # noqa: F401 (transformers reads torch.cuda as it loads, so it comes before the stand-ins)
 from ds_tp import train
+from ds_tp.layout import pieces
 from ds_tp.processes.rank import run_rank
 from tests.nccl import as_on_gpus
 
 
 def main():
+    pieces.MIN_NATIVE_PIECE_ROWS = 64  # so that batches that a CPU can take are cut as a GPU's are
     with as_on_gpus() as checker:
         train.main()
     print(f"The checker passed {len(checker.launched)} operations.")
