@@ -34,11 +34,7 @@ def assert_exact(request):
     ("cp_mode", "tp_mode", "zero"),
     [
         *halved(["ring", "ulysses"], MODES, range(4)),
-        *(
-            (pytest.param if (mode, zero) == (MODES[1], 3) else swept)("hybrid", mode, zero)
-            for mode in MODES
-            for zero in range(4)
-        ),
+        *(swept("hybrid", mode, zero) for mode in MODES for zero in range(4)),
     ],
 )
 def test_tp_and_cp_modes_at_every_zero_stage(assert_exact, cp_mode, tp_mode, zero):
@@ -74,7 +70,9 @@ def test_norm_weights_stay_right_over_steps_of_accumulation(assert_exact, zero, 
     assert_exact({"tp": 2, **RS}, zero=zero, accumulation=3, steps=steps)
 
 
-@pytest.mark.parametrize(("tp_mode", "zero"), halved(MODES, range(4)))
+@pytest.mark.parametrize(
+    ("tp_mode", "zero"), [*halved(MODES, [0, 3]), *(swept(mode, zero) for mode in MODES for zero in (1, 2))]
+)
 def test_recomputation(assert_exact, tp_mode, zero):
     layout = {"tp": 2, "cp": 2, "tp_mode": tp_mode, "recompute_layer": True}
     assert_exact(layout, zero=zero, model={"model_type": "qwen3", "num_key_value_heads": 1}, steps=1 + (zero == 3))
@@ -129,14 +127,14 @@ def test_steps_with_two_counted_labels_and_with_none(assert_exact):
     ("layout", "model", "length"),
     [
         ({"cp": 4}, {}, 30),
-        ({"cp": 2, "tp": 4, **RS}, {}, 20),
+        swept({"cp": 2, "tp": 4, **RS}, {}, 20),
         ({"cp": 3, "tp": 2, **RS}, {}, 2),
         ({"tp": 4}, {"num_attention_heads": 8, "attention_bias": True}, 24),
         ({"tp": 2, **RS}, {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 36}, 23),
         ({"tp": 5, **RS}, {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 36}, 23),
         ({"tp": 3}, {"num_key_value_heads": 1, "intermediate_size": 7, "pad_token_id": 50}, 24),
         ({"cp": 3, "cp_mode": "ulysses"}, {}, 25),
-        ({"pp": 3}, {}, 24),
+        swept({"pp": 3}, {}, 24),
         ({"pp": 3}, {"num_hidden_layers": 5, **TIED}, 24),
     ],
     ids=describe,

@@ -7,6 +7,7 @@ import ds_tp
 from ds_tp.cost.memory import stage_memories
 from ds_tp.cost.traffic import traffic
 from tests.cost.helpers import job_of, layout_of
+from tests.parity import swept
 from tests.ranks import SHARED
 from tests.tiny import SHAPE, reuse_groups
 
@@ -55,52 +56,41 @@ CASES = {  # the layout, the ZeRO stage, and other changes
 }
 
 
-def _steady_rows(configs):
+SWEPT = ("ring recomputed", "ulysses uneven", "zero 3 partly kept", "zero 3 released tied", "ring", "tp cp", "pp deep")
+
+
+def _steady_row(config):
     reuse_groups()
-    rows = {}
-    for name, config in configs.items():
-        trainer = ds_tp.Trainer(config)
-        # ZeRO-3 traces its first steps, and stages tell each other shapes in theirs.
-        rows[name] = [
-            trainer.train_step() for _ in range(3 if config.zero_stage == 3 else min(2, config.parallelism.pp))
-        ][-1]
-    return rows
+    trainer = ds_tp.Trainer(config)
+    # ZeRO-3 traces its first steps, and stages tell each other shapes in theirs.
+    return [trainer.train_step() for _ in range(3 if config.zero_stage == 3 else min(2, config.parallelism.pp))][-1]
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cost")
+@pytest.fixture(scope="module", params=[swept(name) if name in SWEPT else name for name in CASES])
+def run(request, tmp_path_factory):
+    folder, (layout, zero, changes) = tmp_path_factory.mktemp("cost"), CASES[request.param]
     np.save(folder / "tokens.npy", np.random.default_rng(0).integers(101, size=4096, dtype=np.int32))
-    configs = {
-        name: ds_tp.Config(
-            model={"overrides": SHAPE | {"num_hidden_layers": 3}},
-            data={"path": folder / "tokens.npy", "seq_len": 45, "cache_dir": folder},  # 45 needs padding
-            train={"steps": 3, "output_dir": folder / name},
-            parallelism=layout,
-            deepspeed={
-                "train_batch_size": 64 if layout.get("pp", 1) == 1 else 128,
-                "train_micro_batch_size_per_gpu": 32,
-                "zero_optimization": {"stage": zero},
-            },
-        ).updated(changes)
-        for name, (layout, zero, changes) in CASES.items()
-    }
-    rows = {}
-    for world in (2, 4):
-        alike = {name: config for name, config in configs.items() if config.parallelism.world_size == world}
-        rows |= SHARED.run(world, _steady_rows, alike)[0]
-    return {name: (job_of(config), layout_of(config), rows[name]) for name, config in configs.items()}
+    config = ds_tp.Config(
+        model={"overrides": SHAPE | {"num_hidden_layers": 3}},
+        data={"path": folder / "tokens.npy", "seq_len": 45, "cache_dir": folder},  # 45 needs padding
+        train={"steps": 3, "output_dir": folder / "run"},
+        parallelism=layout,
+        deepspeed={
+            "train_batch_size": 64 if layout.get("pp", 1) == 1 else 128,
+            "train_micro_batch_size_per_gpu": 32,
+            "zero_optimization": {"stage": zero},
+        },
+    ).updated(changes)
+    return job_of(config), layout_of(config), SHARED.run(config.parallelism.world_size, _steady_row, config)[0]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_bytes_equal_the_meters_on_our_axes_and_are_within_2_percent_on_deepspeeds(runs, name):
-    job, layout, row = runs[name]
+def test_bytes_equal_the_meters_on_our_axes_and_are_within_2_percent_on_deepspeeds(run):
+    job, layout, row = run
     for axis, predicted in traffic(job, layout)._asdict().items():
         assert predicted == pytest.approx(row[f"comm/{axis}/bytes"], rel=1e-12 if axis in ("tp", "cp") else 0.02), axis
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_activations_are_within_10_percent(runs, name):
-    job, layout, row = runs[name]
+def test_activations_are_within_10_percent(run):
+    job, layout, row = run
     predicted = max(memory.activations for memory in stage_memories(job, layout))
     assert predicted == pytest.approx(row["memory/activation_bytes"], rel=0.1)
