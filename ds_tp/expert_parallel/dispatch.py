@@ -45,13 +45,18 @@ def count_choices(choices: Tensor, experts: int, is_counted: Tensor | None = Non
     return choices.new_zeros(experts).scatter_add_(0, choices.flatten(), ones.flatten())
 
 
+def read_counts(table: Tensor) -> list:
+    """Copies counts of rows, by sending rank first, to the host. This is the layer's one wait for the device."""
+    return table.tolist()
+
+
 def _on_their_ranks(
     rows: Tensor, counts: Tensor, experts: ExpertMLPs, pg: ProcessGroup, meanwhile: Callable[[], None]
 ) -> Tensor:
     ranks, own = pg.size(), len(experts.up)
     table = collectives.all_gather(counts, pg)().view(ranks, ranks, own)  # by sender, receiver and expert
     arriving = table[:, pg.rank()]
-    sizes = table.sum(2).tolist()  # the layer's one wait for the device
+    sizes = read_counts(table.sum(2))
     sent, received = sizes[pg.rank()], [row[pg.rank()] for row in sizes]
 
     outward = _all_to_all(rows, sent, received, pg)
