@@ -28,6 +28,7 @@ from ds_tp.integrations.optimizer import check_optimizer, hand_over
 from ds_tp.integrations.skeleton import Skeleton
 from ds_tp.integrations.step_meter import StepMeter
 from ds_tp.kernels import choice
+from ds_tp.models.hub_kernels import remove_hub_kernels, without_hub_kernels
 from ds_tp.training import host
 
 if TYPE_CHECKING:
@@ -59,7 +60,11 @@ class ParallelTrainerMixin(Trainer):
         self.parallelism = ParallelismConfig() if parallelism is None else parallelism
         arguments.check_layout(self.parallelism)
         self._step_metrics: dict[str, float] = {}
-        super().__init__(*args, **kwargs)
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, nn.Module):
+                remove_hub_kernels(given)
+        with without_hub_kernels():  # TRL loads a model that is given by name, and DPO's reference
+            super().__init__(*args, **kwargs)
         arguments.check_trainer_arguments(self)
         models.drop_reference_adapter(self.model)
 

@@ -12,12 +12,15 @@ from ds_tp.config.suggestions import misspelt
 from ds_tp.errors import UserError
 from ds_tp.models.config_checks import absurd_values, build_problems, ropes_of, size_problems, unsupported_settings
 from ds_tp.models.families import BASIC_FIELDS, FIXED_FIELDS, Family, HfConfig, find_family
+from ds_tp.models.hub_kernels import without_hub_kernels
 from ds_tp.models.overrides import block_class, declared_fields, with_overrides
 from ds_tp.sharding.shape import ModelShape
 
 # Left out are `dynamic` and `longrope`, whose frequencies depend on what else is in the micro-batch.
 _FAMILY_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _INERT_FIELDS = frozenset({"use_cache", "initializer_range", "bos_token_id", "eos_token_id", "pretraining_tp"})
+# A config.json may name a hub kernel for these. We choose them ourselves.
+_NO_KERNEL_NAMED = {"attn_implementation": None, "experts_implementation": None}
 
 
 def read_hf_config(model: ModelConfig) -> HfConfig:
@@ -46,7 +49,7 @@ def hf_config_from(fields: Mapping[str, Any]) -> HfConfig:
     if problems := list(_size_problems(config_class, fields)):  # first, since transformers divides by them
         raise UserError("\n  ".join([f"{invalid}. model.overrides can set these:", *problems]))
     try:
-        hf_config = config_class.from_dict(deepcopy(dict(fields)))
+        hf_config = config_class.from_dict(deepcopy(dict(fields)), **_NO_KERNEL_NAMED)
     except Exception as error:  # transformers' validators raise many kinds
         raise UserError(f"{invalid}: {_by_key(error)}") from error
     check_hf_config(hf_config)
@@ -104,7 +107,8 @@ def model_class_of(hf_config: HfConfig) -> Any:
 
 def build_model(hf_config: HfConfig, **options: Any) -> Any:
     """As transformers' `from_config`, in fp32 and on the current device. The model gets its own copy of the config."""
-    return model_class_of(hf_config)._from_config(deepcopy(hf_config), **{"dtype": "float32", **options})
+    with without_hub_kernels():
+        return model_class_of(hf_config)._from_config(deepcopy(hf_config), **{"dtype": "float32", **options})
 
 
 def meta_model(hf_config: HfConfig, **options: Any) -> Any:

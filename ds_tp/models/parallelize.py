@@ -16,6 +16,7 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.errors import UserError
 from ds_tp.models.admission import check_experts, family_findings, findings_for
 from ds_tp.models.hf_config import check_hf_config, shape_of
+from ds_tp.models.hub_kernels import remove_hub_kernels
 from ds_tp.models.in_place.stage import InPlaceStage
 from ds_tp.models.in_place.state import wrap_forward
 from ds_tp.models.lora.adapter import Adapter, attach, disabled
@@ -66,10 +67,7 @@ def parallelize(
             raise UserError(f"{axis} is {getattr(layout, axis)} here, but {size} in the parallel context.")
     if stage_of(model) or any(isinstance(module, ShardedModule) for module in model.modules()):
         raise UserError("This model has tensor-parallel layers already.")
-    for part in model.modules():
-        # Hub kernels are put in again at each `train()` and `eval()`, in place of the `forward`s that we set.
-        if isinstance(part, PreTrainedModel) and part.use_kernels:
-            part.use_kernels = False
+    remove_hub_kernels(model)
     if plan is not None:
         if layout.ep > 1 or layout.moe_layer_recompute:
             raise UserError("A plan has no rule for experts, so ep and moe_layer_recompute would have no effect.")

@@ -17,6 +17,7 @@ from ds_tp.comm.simulated import SimulatedTopology, simulate
 from ds_tp.config import ParallelismConfig
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import RunError, UserError
+from ds_tp.models.hub_kernels import without_hub_kernels
 from ds_tp.models.in_place.stage import InPlaceStage
 from ds_tp.models.in_place.state import hidden_of
 from ds_tp.models.moe import NO_BALANCING, balancing_of
@@ -301,6 +302,7 @@ def undisturbed() -> Iterator[None]:
             torch.random.fork_rng([]),
             torch.device("cpu"),
             torch.enable_grad(),
+            without_hub_kernels(),
         ):
             yield
     finally:

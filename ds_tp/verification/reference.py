@@ -9,6 +9,7 @@ from ds_tp import hub
 from ds_tp.config import ModelConfig
 from ds_tp.models.families import HfConfig
 from ds_tp.models.hf_config import build_model, meta_model, model_class_of
+from ds_tp.models.hub_kernels import without_hub_kernels
 from ds_tp.models.lora.peft_model import describe, parameters_of
 from ds_tp.models.lora.record import from_peft
 from ds_tp.models.trainable import select_trained
@@ -20,9 +21,9 @@ def untouched_model(model: ModelConfig, hf_config: HfConfig, weights: TensorSour
     # SDPA would drop a soft cap or sinks in silence, and the grouped experts refuse some widths.
     has_cap = getattr(hf_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     has_sinks = any("sink" in name for name in meta_model(hf_config).state_dict())
-    options = {"attn_implementation": "eager"} if has_cap or has_sinks else {}
-    options["experts_implementation"] = "eager"
-    reference = _base_model(model, hf_config, weights, options)
+    options = {"attn_implementation": "eager" if has_cap or has_sinks else None, "experts_implementation": "eager"}
+    with without_hub_kernels():
+        reference = _base_model(model, hf_config, weights, options)
     if model.has_lora or model.freeze:
         reference = select_trained(reference, model, dropout=False)
     if model.has_lora:

@@ -13,6 +13,7 @@ from ds_tp.comm.control import on_first_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.context_parallel.collator import Samples
 from ds_tp.errors import UserError
+from ds_tp.models.hub_kernels import remove_hub_kernels
 from ds_tp.models.lora.peft_model import describe, is_peft_model, parameters_of
 from ds_tp.models.lora.record import from_peft
 from ds_tp.sharding.placement import Box
@@ -31,7 +32,10 @@ def clip_divisor(norm: float, limit: float) -> float:
 class ReferenceModel:
     def __init__(self, reference: Any, step: Step, topology: Topology) -> None:
         self._model: Any = reference if topology.rank == 0 else None
-        self._named = {} if self._model is None else dict(self._model.named_parameters())
+        self._named = {}
+        if self._model is not None:
+            remove_hub_kernels(self._model)
+            self._named = dict(self._model.named_parameters())
         self._adapter_shapes = {}
         if is_peft_model(self._model):
             self._named, self._adapter_shapes = parameters_of(self._model), describe(self._model).shapes

@@ -15,9 +15,10 @@ from ds_tp.integrations.padding import right_padded
 from ds_tp.kernels import choice
 from ds_tp.models.in_place.vocabulary import WholeHead
 from ds_tp.sharding import pieces
-from tests.integrations.runs import PARALLEL, RANKS, Script, build, run
+from tests.integrations.runs import PARALLEL, RANKS, Script, build, run, zero
 from tests.parity import SMALL_PIECES, swept
 from tests.ranks import run_ranks
+from tests.test_hub_kernels import recording_kernelized
 from tests.tiny import SHAPE, random_samples, shared_context, tiny_model
 
 TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
@@ -158,3 +159,14 @@ def test_the_log_has_each_steps_traffic_and_none_of_the_evaluations(llama, tmp_p
     assert first == second == pytest.approx(2 * 10 * hidden_states * ring, rel=0.2)
     assert min(log.column("comm/tp/seconds")) > 0
     assert log.column("comm/dp/bytes") == []
+
+
+def _kernelized_by_name(script, output):
+    with recording_kernelized() as models:
+        trainer = build(script, output, {"tp": 2})
+    return models, trainer.model.use_kernels, trainer.ref_model.use_kernels
+
+
+def test_trl_loads_a_named_model_and_its_reference_without_hub_kernels(llama, tmp_path):
+    script = Script(llama, "DPOTrainer", zero(3), by_name=True)
+    assert PARALLEL.run(RANKS, _kernelized_by_name, script, tmp_path) == [([], False, False)] * RANKS
