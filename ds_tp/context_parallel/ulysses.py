@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ds_tp.comm import collectives
 from ds_tp.context_parallel.split import SequenceSplit
+from ds_tp.kernels.forms import precise
 from ds_tp.sharding.splits import HeadSlice, split_heads
 
 
@@ -21,7 +23,10 @@ def ulysses_attention(
     own = own_heads(heads, kv_heads, split)
     own_sizes = [len(own.query), len(own.kv), len(own.kv)]
 
-    by_head = torch.cat([q, k, v], 2).movedim(2, 0).index_select(0, _sending_order(heads, kv_heads, size, q.device))
+    kv_copies, order = _sending_order(heads, kv_heads, size, q.device)
+    if size > kv_heads:  # in fp32, since backward adds up the copies' gradients in the tensor's own type
+        k, v = (precise(tensor).index_select(2, kv_copies).to(tensor.dtype) for tensor in (k, v))
+    by_head = torch.cat([q, k, v], 2).movedim(2, 0).index_select(0, order)
     sent = [len(share.query) + 2 * len(share.kv) for share in shares]
     received = _AllToAll.apply(by_head, split, sent, [sum(own_sizes)] * size)
     # [rank, head, batch, token, dim] to [batch, rank x token, head, dim]
@@ -37,13 +42,16 @@ def own_heads(heads: int, kv_heads: int, split: SequenceSplit) -> HeadSlice:
 
 
 @cache
-def _sending_order(heads: int, kv_heads: int, size: int, device: torch.device) -> Tensor:
-    """Indices into q, k and v laid side by side. A kv head that several ranks need comes several times."""
+def _sending_order(heads: int, kv_heads: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The kv heads of each rank in turn, and the order by rank of q's heads and those of k and v, side by side."""
+    shares = split_heads(heads, kv_heads, size)
+    kv_copies = [kv for share in shares for kv in share.kv]
+    keys, values = count(heads), count(heads + len(kv_copies))
     order: list[int] = []
-    for share in split_heads(heads, kv_heads, size):
-        order += [*share.query, *(heads + kv for kv in share.kv), *(heads + kv_heads + kv for kv in share.kv)]
-    with torch.inference_mode(False):  # autograd saves it later
-        return torch.tensor(order, device=device)
+    for share in shares:
+        order += [*share.query, *islice(keys, len(share.kv)), *islice(values, len(share.kv))]
+    with torch.inference_mode(False):  # autograd saves them later
+        return torch.tensor(kv_copies, device=device), torch.tensor(order, device=device)
 
 
 class _AllToAll(torch.autograd.Function):

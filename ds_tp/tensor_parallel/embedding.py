@@ -1,6 +1,7 @@
 """An embedding split by vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,18 @@ from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.random import init_normal
 from ds_tp.tensor_parallel.linear import TensorParallelLayer
 from ds_tp.tensor_parallel.mappings import leave_parallel
+
+# Up to this many ids, CUDA's backward adds into the 16-bit gradient after every 32. Above, it sorts and sums in fp32.
+MAX_UNSORTED_IDS = 3072
+
+
+def look_up(embed: Callable[[Tensor], Tensor], ids: Tensor, weight: Tensor) -> Tensor:
+    """`embed(ids)`, so that on CUDA the gradient of a frequent token's row of `weight` is summed in fp32."""
+    count, is_trained = ids.numel(), weight.requires_grad and torch.is_grad_enabled()
+    if not (is_trained and ids.is_cuda and weight.itemsize == 2 and 0 < count <= MAX_UNSORTED_IDS):
+        return embed(ids)
+    padded = embed(F.pad(ids.reshape(1, count), (0, MAX_UNSORTED_IDS + 1 - count)))
+    return padded[0, :count].view(*ids.shape, -1).clone()  # a view would keep the padding alive
 
 
 def locate(token_ids: Tensor, span: range, vocab_size: int) -> tuple[Tensor, Tensor]:
@@ -53,8 +66,9 @@ class TensorParallelEmbedding(TensorParallelLayer):
             self.weight.detach()[self._padding_row] = 0
 
     def forward(self, input_ids: Tensor) -> Tensor:
+        embed = partial(F.embedding, weight=self.weight, padding_idx=self._padding_row)
         if self.pg.size() == 1:
-            return F.embedding(input_ids, self.weight, self._padding_row)
+            return look_up(embed, input_ids, self.weight)
         rows, elsewhere = locate(input_ids, self.span, self.num_embeddings)
-        partial = F.embedding(rows, self.weight, self._padding_row).masked_fill_(elsewhere.unsqueeze(-1), 0)
-        return leave_parallel(partial, self.pg, self.mode, self.sequence_dim)
+        terms = look_up(embed, rows, self.weight).masked_fill_(elsewhere.unsqueeze(-1), 0)
+        return leave_parallel(terms, self.pg, self.mode, self.sequence_dim)

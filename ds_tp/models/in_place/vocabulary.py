@@ -15,7 +15,7 @@ from ds_tp.models.in_place.state import is_running, wrap_forward
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import aligned_split
 from ds_tp.tensor_parallel.chunked_loss import ChunkedLoss
-from ds_tp.tensor_parallel.embedding import locate
+from ds_tp.tensor_parallel.embedding import locate, look_up
 from ds_tp.tensor_parallel.functional import autocast_dtype
 from ds_tp.tensor_parallel.loss import TokenStatistics, Vocabulary
 from ds_tp.tensor_parallel.mappings import enter_parallel, leave_parallel
@@ -32,13 +32,15 @@ def split_embedding(embedding: Any, tp: TensorParallel) -> None:
     place(embedding.weight, Placement((size, embedding.embedding_dim), 0, (span,)))
     embedding.padding_idx = span.index(embedding.padding_idx) if embedding.padding_idx in span else None
 
-    def look_up(forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+    def embed_full(forward: Callable[..., Tensor], ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return forward(ids, *args, **kwargs) if args or kwargs else look_up(forward, ids, embedding.weight)
+
+    def embed_shard(forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
         rows, elsewhere = locate(ids, span, size)
-        terms = forward(rows).masked_fill(elsewhere.unsqueeze(-1), 0)
+        terms = look_up(forward, rows, embedding.weight).masked_fill(elsewhere.unsqueeze(-1), 0)
         return leave_parallel(terms, tp.pg, tp.mode, sequence_dim(terms))
 
-    if tp.pg.size() > 1:
-        wrap_forward(embedding, look_up)
+    wrap_forward(embedding, embed_shard if tp.pg.size() > 1 else embed_full)
 
 
 class SplitHead:
