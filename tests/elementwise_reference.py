@@ -48,14 +48,14 @@ def _rotary(random, tokens, width):
     return actual, _differentiated(textbook, qkv.double(), upstream=upstream)
 
 
-def _loss(softcap, random, tokens, width):
+def _loss(softcap, in_place, random, tokens, width):
     logits, upstream = 2 * random(tokens, 9 * width + 1), random(tokens).float()
     labels = torch.arange(tokens, device=logits.device) * 31 % logits.shape[1]
 
     def textbook(logits):
         return F.cross_entropy(softcap * (logits / softcap).tanh() if softcap else logits, labels, reduction="none")
 
-    softmax = local_softmax(logits, labels.unsqueeze(1), softcap)
+    softmax = local_softmax(logits.clone() if in_place else logits, labels.unsqueeze(1), softcap, in_place)
     actual = softmax.log_sum - softmax.picked, softmax.grad(upstream, upstream, logits.dtype)
     return actual, _differentiated(textbook, logits.double(), upstream=upstream)
 
@@ -65,8 +65,8 @@ OPERATIONS = {
     "norm": partial(_norm, 0.0),
     "norm with an offset": partial(_norm, 1.0),
     "rotary": _rotary,
-    "loss": partial(_loss, None),
-    "loss with a soft cap": partial(_loss, 4.0),
+    "loss": partial(_loss, None, False),
+    "loss with a soft cap": partial(_loss, 4.0, True),
 }
 
 

@@ -22,18 +22,18 @@ class LocalSoftmax(NamedTuple):
     grad: Callable[[Tensor, Tensor, torch.dtype], Tensor]
 
 
-def local_softmax(logits: Tensor, columns: Tensor, softcap: float | None) -> LocalSoftmax:
-    """`logits` is `[tokens, features]`, and `columns` is `[tokens, 1]`."""
-    return (_fused if compiles(logits.device) else _plain)(logits, columns, softcap)
+def local_softmax(logits: Tensor, columns: Tensor, softcap: float | None, in_place: bool = False) -> LocalSoftmax:
+    """`logits` is `[tokens, features]`, and `columns` is `[tokens, 1]`. `in_place` lets `grad` overwrite the logits."""
+    return _fused(logits, columns, softcap, in_place) if compiles(logits.device) else _plain(logits, columns, softcap)
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
-def scaled(tensor: Tensor, scale: Tensor) -> Tensor:
-    """`tensor * scale`, at the scale's precision. CUDA would round a scale with no dimensions to bf16 first."""
-    return torch.mul(tensor, scale.view(1), out=torch.empty_like(tensor))
+def scaled(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor * scale`, rounded once to `dtype`. CUDA would round a scale with no dimensions to bf16 first."""
+    return torch.mul(tensor, scale.view(1), out=torch.empty_like(tensor, dtype=dtype))
 
 
 def _plain(logits: Tensor, columns: Tensor, softcap: float | None) -> LocalSoftmax:
@@ -53,12 +53,12 @@ def _plain(logits: Tensor, columns: Tensor, softcap: float | None) -> LocalSoftm
     return LocalSoftmax(log_sum, precise(logits.gather(1, columns).squeeze(1)), grad)
 
 
-def _fused(logits: Tensor, columns: Tensor, softcap: float | None) -> LocalSoftmax:
+def _fused(logits: Tensor, columns: Tensor, softcap: float | None, in_place: bool) -> LocalSoftmax:
     """Keeps the logits as they are, and takes their exponentials twice: no fp32 copy is ever written."""
     top, total, log_sum, picked = _statistics(logits, columns, softcap)
 
     def grad(share: Tensor, at_label: Tensor, dtype: torch.dtype) -> Tensor:
-        return _gradient(logits, columns, softcap, top, total, share, at_label, dtype)
+        return _gradient(logits, columns, softcap, top, total, share, at_label, dtype, in_place)
 
     return LocalSoftmax(log_sum, picked, grad)
 
@@ -81,11 +81,13 @@ def _gradient(
     share: Tensor,
     at_label: Tensor,
     dtype: torch.dtype,
+    in_place: bool,
 ) -> Tensor:
     capped = soft_cap(precise(logits), softcap)
     is_label = torch.arange(logits.shape[1], device=logits.device) == columns
     grad = (capped - top).exp() * (share / total).unsqueeze(1) - is_label * at_label.unsqueeze(1)
-    return (grad if softcap is None else grad * _slope(capped, softcap)).to(dtype)
+    grad = grad if softcap is None else grad * _slope(capped, softcap)
+    return logits.copy_(grad) if in_place and dtype == logits.dtype else grad.to(dtype)
 
 
 def _slope(capped: Tensor, cap: float) -> Tensor:

@@ -23,6 +23,10 @@ from ds_tp.tensor_parallel.overlap import TensorAxis
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """In fp32 at least: a bf16 running sum would drop the later terms' low bits."""
+    if left.is_cuda and left.itemsize == 2:  # cuBLAS adds a 16-bit product straight into an fp32 matrix
+        if total is None:
+            return torch.mm(left, right, out_dtype=torch.float32)
+        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     if total is None:
         return precise(left @ right)
     return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
@@ -68,7 +72,7 @@ class ChunkedLoss:
     def losses_and_grads(
         self, hidden_states: Tensor, weight: Tensor, losses_grad: Tensor, wanted: Sequence[bool]
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """`wanted` says whether the hidden states and the weight need their gradients."""
+        """`wanted` says whether the hidden states and the weight need their gradients. The weight's is not rounded."""
         losses, weight_grad = [], None
         hidden_grad = torch.empty_like(hidden_states) if wanted[0] else None
         for rows, hidden, scores, _ in self._chunks(hidden_states, weight):
@@ -83,7 +87,7 @@ class ChunkedLoss:
                 if hidden_grad is not None:
                     hidden_grad[rows] = reduced()
             del scores, logits_grad, grad  # before the next chunk's are made
-        return self._joined(losses), hidden_grad, None if weight_grad is None else weight_grad.to(weight.dtype)
+        return self._joined(losses), hidden_grad, weight_grad
 
     def _chunks(self, hidden_states: Tensor, weight: Tensor) -> Iterator[_Chunk]:
         axis = self.axis
@@ -102,7 +106,7 @@ class ChunkedLoss:
 
     def _start(self, rows: slice, hidden: Tensor, weight: Tensor) -> _Chunk:
         logits = hidden @ weight.T
-        scores = self.vocabulary.score(logits, self._taken(self.labels, rows), self.softcap)
+        scores = self.vocabulary.score(logits, self._taken(self.labels, rows), self.softcap, in_place=True)
         return _Chunk(rows, hidden, scores, local_moments(logits, self.softcap) if self.report else None)
 
     def _taken(self, whole: Tensor, rows: slice) -> Tensor:
@@ -116,14 +120,18 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: ChunkedLoss, hidden_states: Tensor, weight: Tensor, scale: Tensor | float) -> Tensor:
         each = torch.ones_like(loss.labels, dtype=torch.promote_types(hidden_states.dtype, torch.float32)) * scale
-        losses, *grads = loss.losses_and_grads(hidden_states, weight, each, ctx.needs_input_grad[1:])
-        ctx.save_for_backward(*grads)
+        losses, hidden_grad, weight_grad = loss.losses_and_grads(hidden_states, weight, each, ctx.needs_input_grad[1:])
+        # CUDA scales and rounds it in one pass, in backward. A CPU would make an fp32 temporary for that.
+        if weight_grad is not None and not weight_grad.is_cuda:
+            weight_grad = weight_grad.to(weight.dtype)
+        ctx.dtype = weight.dtype
+        ctx.save_for_backward(hidden_grad, weight_grad)
         return losses.sum() * scale
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(None if saved is None else scaled(saved, grad) for saved in ctx.saved_tensors), None
+        return None, *(None if saved is None else scaled(saved, grad, ctx.dtype) for saved in ctx.saved_tensors), None
 
 
 class _TokenLosses(torch.autograd.Function):

@@ -38,11 +38,16 @@ class Vocabulary(NamedTuple):
     span: range
     pg: ProcessGroup
 
-    def score(self, logits: Tensor, labels: Tensor, softcap: float | None = None) -> Callable[[], Scores]:
-        """Start sharing this rank's part of each token's softmax. The returned function waits for the others'."""
+    def score(
+        self, logits: Tensor, labels: Tensor, softcap: float | None = None, *, in_place: bool = False
+    ) -> Callable[[], Scores]:
+        """Start sharing this rank's part of each token's softmax. The returned function waits for the others'.
+
+        With `in_place`, the logits' gradient may overwrite them.
+        """
         counted = labels != IGNORE_INDEX
         columns, elsewhere = locate(labels * counted, self.span, self.size)
-        softmax = local_softmax(logits, columns.unsqueeze(1), softcap)
+        softmax = local_softmax(logits, columns.unsqueeze(1), softcap, in_place)
         own = torch.stack([softmax.log_sum, softmax.picked.masked_fill(elsewhere, 0)])
         gathered = collectives.all_gather(own.unsqueeze(0), self.pg, overlap=True)
 
