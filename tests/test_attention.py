@@ -11,8 +11,10 @@ import torch
 
 import ds_tp
 from ds_tp.comm.simulated import SimulatedGroup, simulate
+from ds_tp.context_parallel import attention
 from ds_tp.context_parallel.split import SequenceSplit
-from ds_tp.kernels.attention import masked, plain
+from ds_tp.kernels.attention import block_mask, masked, plain
+from ds_tp.kernels.attention.flex import FlexAttention
 from tests.attention_reference import attention_errors, drawn_dropout, errors_on_split, random_tensors, visible
 from tests.nccl import as_on_gpus
 from tests.ranks import SHARED, run_ranks
@@ -68,6 +70,24 @@ def _all_options(is_as_on_gpus):
 @pytest.mark.parametrize("is_as_on_gpus", [False, True])
 def test_soft_caps_dropout_sinks_and_other_value_sizes_are_exact_in_every_mode(is_as_on_gpus):
     assert all(error < 1e-10 for error in SHARED.run(4, _all_options, is_as_on_gpus)[0])
+
+
+def _flex_errors():
+    """In the operators' eager form, which asks the mask function about every pair and reads no block."""
+    context, errors = shared_context({"cp": 4}), []
+    flex = mock.patch.object(attention, "cap_or_dropout_kernel", return_value=FlexAttention(1.5))
+    options, masks = {"softcap": 1.5, "has_sinks": True}, [([48], None), (0.05, 9), ([5, 2, 41], 20), (0.1, None)]
+    with flex as chosen, torch.compiler.set_stance("force_eager"):
+        for modes, (documents, window) in zip([{}, *MODES], masks, strict=True):
+            positions = random_samples(2, 48, 1, documents=documents)["position_ids"]
+            tensors = random_tensors(2, 48, 6, 2, 4, 3)
+            errors += attention_errors(context, tensors, positions, torch.float64, window, options, **modes)
+    assert chosen.called
+    return errors
+
+
+def test_flex_attention_is_exact_in_every_mode():
+    assert all(error < 1e-10 for error in SHARED.run(4, _flex_errors)[0])
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
@@ -162,6 +182,18 @@ def test_a_bf16_ring_errs_at_most_half_again_as_much_as_one_device():
         assert all(0 < error <= 1.5 * base for error, base in zip(ring, alone, strict=True)), (ring, alone)
 
 
+def _gradient_of_a_shared_value():
+    """Each query sees itself alone, and one head's gradient is 256. Added to that in bf16, a 1 would be lost."""
+    collate, ids = ds_tp.ContextParallelCollator(shared_context({"cp": 4}), cp_mode="ulysses"), in_order(1, 4)
+    q, v = (torch.zeros(1, 1, heads, 1, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 1))
+    out = ds_tp.context_parallel_attention(q, v.detach(), v, collate({"input_ids": ids}).split, window=1)
+    return float(torch.autograd.grad(out, v, out.new_tensor([256, 1, 1, 0]).view_as(out))[0])
+
+
+def test_ulysses_sums_the_gradients_of_a_shared_kv_head_in_fp32():
+    assert SHARED.run(4, _gradient_of_a_shared_value) == [258] * 4
+
+
 def split_at(place, size, position_ids):
     return SequenceSplit(position_ids, SimpleNamespace(size=lambda: size, rank=lambda: place))
 
@@ -192,6 +224,43 @@ def test_blocks_cover_each_visible_pair_once_and_only_empty_hops_are_skipped():
                 assert torch.equal(covered(split, hops, window), expected.long())
         has_keys = [any(split.tiles(hops, window) for split in splits) for hops in range(size)]
         assert all(split.hops(window) == [hops for hops in range(size) if has_keys[hops]] for split in splits)
+
+
+def listed(counts, indices):
+    """How often a block mask's table lists each pair of blocks."""
+    indices = indices.view(len(counts), -1).long()
+    is_read = torch.arange(indices.shape[1]) < counts.unsqueeze(1)
+    return torch.zeros(len(counts), len(counts), dtype=torch.long).scatter_add(1, indices, is_read.long())
+
+
+def test_a_block_mask_holds_the_visible_pairs_and_its_blocks_agree_with_it(monkeypatch):
+    monkeypatch.setattr(block_mask, "BLOCK", 4)
+    draw = random.Random(0)
+    for seed in range(150):
+        size, window = draw.randint(1, 4), draw.choice([None, draw.randint(1, 30)])
+        rows, length, place = draw.randint(1, 2), 2 * size * draw.randint(1, 13), draw.randrange(size)
+        positions = random_samples(rows, length, seed, documents=draw.choice([0, 0.05, 0.5]))["position_ids"]
+        split = split_at(place, size, positions)
+        tokens = [split_at(rank, size, positions).take(in_order(1, length))[0] for rank in range(size)]
+        for hops in range(size):
+            expected = torch.block_diag(*visible(positions, window)[:, tokens[place]][:, :, tokens[place - hops]])
+            tiles = split.masked_tiles(hops, window, positions.device)
+            assert len(tiles) == expected.any() and tiles is split.masked_tiles(hops, window, positions.device)
+            for start, stop, *tables in (tile.mask for tile in tiles):
+                keys = torch.arange(len(start))
+                seen = (start.unsqueeze(1) <= keys) & (keys < stop.unsqueeze(1))
+                assert torch.equal(seen.nonzero(), expected.nonzero())
+                pairs = seen.unfold(0, 4, 4).unfold(1, 4, 4).sum((2, 3))
+                for counts, own in ((pairs, tables[:4]), (pairs.T, tables[4:])):
+                    partial, full = listed(*own[:2]), listed(*own[2:])
+                    assert torch.equal(full, (counts == 16).long())
+                    assert (partial + full).le(1).all() and (partial + full)[counts > 0].all()
+                    assert size > 1 or rows * length <= 4 or not partial[counts == 0].any()
+
+
+def test_the_block_mask_of_a_million_tokens_in_short_documents_is_linear_in_size():
+    (tile,) = split_at(0, 1, in_order(1, 2**20) % 1000).masked_tiles(0, None, torch.device("cpu"))
+    assert sum(tensor.nbytes for tensor in tile.mask) < 10 * 2**20
 
 
 def test_zigzag_gives_every_rank_the_same_work_in_one_call_a_step():

@@ -13,7 +13,9 @@ import ds_tp
 from ds_tp.kernels import choice
 from ds_tp.kernels.attention import cudnn, masked
 from ds_tp.kernels.attention.flash import CudaFlash
+from ds_tp.kernels.attention.flex import FlexAttention
 from ds_tp.kernels.attention.interface import AttentionTile
+from ds_tp.kernels.attention.plain import PlainAttention
 from ds_tp.sharding.placement import placement_of
 from ds_tp.sharding.splits import aligned_split
 from tests.attention_reference import attention_errors, random_tensors
@@ -124,6 +126,33 @@ def test_the_attention_kernel_of_each_card(monkeypatch, tmp_path, capability, dt
         sys.modules.pop("flash_attn_interface", None)
         if torch.nn.attention.current_flash_attention_impl():
             torch.nn.attention.restore_flash_attention_impl()
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, FlexAttention(50.0)),
+        ({"head_dim": 192}, FlexAttention(50.0, small_tiles=True)),
+        ({"capability": (8, 6), "shared_kib": 99}, FlexAttention(50.0, small_tiles=True)),
+        ({"capability": (7, 0)}, PlainAttention(50.0)),
+        ({"dtype": torch.float32}, PlainAttention(50.0)),
+        ({"device": CPU}, PlainAttention(50.0)),
+        ({"compile": False}, PlainAttention(50.0)),
+        ({"dropout": 0.1}, PlainAttention(50.0, 0.1)),
+    ],
+    ids=str,
+)
+def test_the_kernel_under_a_soft_cap_and_its_name_in_the_banner(monkeypatch, changes, expected):
+    h100 = {"device": GPU, "capability": (9, 0), "shared_kib": 227, "compile": True}
+    case = SimpleNamespace(**h100 | {"dtype": torch.bfloat16, "head_dim": 256, "dropout": 0.0} | changes)
+    properties = SimpleNamespace(shared_memory_per_block_optin=case.shared_kib * 1024)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: case.capability)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(choice, "_compiler_problem", lambda device: None)
+    choice.configure(compile=case.compile)
+    facts = case.device, case.dtype, case.head_dim, 50.0, case.dropout
+    assert choice.cap_or_dropout_kernel(*facts) == expected
+    assert choice.describe(*facts).startswith(f"{expected.name};")
 
 
 def test_torch_answers_which_backend_it_prefers():

@@ -9,9 +9,7 @@ from ds_tp.comm.meter import count_work
 from ds_tp.context_parallel.ring import Ring
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.context_parallel.ulysses import own_heads, ulysses_attention
-from ds_tp.kernels.attention.interface import AttentionKernel
-from ds_tp.kernels.attention.plain import PlainAttention
-from ds_tp.kernels.choice import attention_kernel
+from ds_tp.kernels.choice import attention_kernel, cap_or_dropout_kernel
 from ds_tp.sharding.random import draw_seed
 
 
@@ -51,9 +49,8 @@ def context_parallel_attention(
     scale = q.shape[3] ** -0.5 if scale is None else scale
     value_dim, head_dim = v.shape[3], max(q.shape[3], v.shape[3])
 
-    kernel: AttentionKernel
     if (softcap or dropout) and not q.is_meta:  # meta tensors have no scores to cap or drop
-        kernel = PlainAttention(softcap, dropout)
+        kernel = cap_or_dropout_kernel(q.device, q.dtype, head_dim, softcap, dropout)
     else:
         # Only training meets the same shapes again and again.
         fixed_shapes = q.requires_grad and not split.is_packed and (window is None or window >= split.length)

@@ -28,6 +28,8 @@ class Ring:
         return _RingAttention.apply(self, q, k, v, sinks)
 
     def tiles(self, hops: int, device: torch.device) -> list[AttentionTile]:
+        if self.kernel.takes_block_mask:
+            return self.split.masked_tiles(hops, self.window, device)
         tiles = self.split.tiles(hops, self.window, device if self.kernel.packs_documents else None)
         if self.dropout_seed is None:
             return tiles

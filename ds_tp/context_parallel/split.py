@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ds_tp.context_parallel.tiles import plan_tiles
+from ds_tp.context_parallel.tiles import plan_tiles, visible_keys
+from ds_tp.kernels.attention.block_mask import BlockMask, block_mask
 from ds_tp.kernels.attention.interface import AttentionTile, Documents
 from ds_tp.sharding.ring import attended_pairs, live_hops, zigzag_chunks
 from ds_tp.tensor_parallel.mappings import enter_parallel, gather_sequence
@@ -36,6 +37,7 @@ class SequenceSplit:
         self._hops: dict[int | None, list[int]] = {}
         self._pairs: dict[int | None, float] = {}
         self._plans: dict[tuple[int, int | None, torch.device | None], list[AttentionTile]] = {}
+        self._masked: dict[tuple[int, int | None, torch.device], list[AttentionTile]] = {}
 
     @property
     def ulysses_ranks(self) -> range:
@@ -76,6 +78,18 @@ class SequenceSplit:
             tiles = plan_tiles(self._edges, self._chunks(self.ring_rank), self._chunks(source), window)
             self._plans[key] = tiles if pack_on is None else _packed(tiles, window, pack_on)
         return self._plans[key]
+
+    def masked_tiles(self, hops: int, window: int | None, device: torch.device) -> list[AttentionTile]:
+        """The same pairs as one tile of all the tokens, with a block mask on `device`. No pairs give no tile."""
+        key = (hops, window, device)
+        if key not in self._masked:
+            source = (self.ring_rank - hops) % self.ring_size
+            start, stop = visible_keys(self._edges, self._chunks(self.ring_rank), self._chunks(source), window)
+            self._masked[key] = []
+            if (start < stop).any():
+                mask = BlockMask(*(to_device(tensor, device) for tensor in block_mask(start, stop)))
+                self._masked[key].append(AttentionTile(slice(None), slice(None), slice(None), hops == 0, mask=mask))
+        return self._masked[key]
 
     def hops(self, window: int | None) -> list[int]:
         """The hops that have a tile on any rank. Every rank has all the edges, so all find the same ones."""

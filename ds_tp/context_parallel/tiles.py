@@ -1,8 +1,11 @@
-"""Which queries meet which keys: the mask of packed causal documents, as dense tiles for a fused kernel."""
+"""Which queries meet which keys: the mask of packed causal documents, as dense tiles or as ranges of keys."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from ds_tp.kernels.attention.interface import AttentionTile
 from ds_tp.sharding.splits import overlap
@@ -37,6 +40,22 @@ def plan_tiles(
             elif queries and keys:
                 tiles += _unwindowed(rows, queries, keys)
     return sorted(tiles, key=lambda tile: not tile.causal)
+
+
+def visible_keys(
+    edges: Sequence[Sequence[int]], query_chunks: Sequence[range], key_chunks: Sequence[range], window: int | None
+) -> tuple[Tensor, Tensor]:
+    """The same pairs as the start and the stop of the keys that each query sees, with each shard's rows end to end."""
+    offsets = torch.arange(len(edges)).unsqueeze(1) * edges[0][-1]
+    queries, keys = (
+        (offsets + torch.cat([torch.arange(chunk.start, chunk.stop) for chunk in chunks])).flatten()
+        for chunks in (query_chunks, key_chunks)
+    )
+    starts = torch.cat([offset + torch.tensor(row[:-1]) for offset, row in zip(offsets, edges, strict=True)])
+    earliest = starts[torch.searchsorted(starts, queries, right=True) - 1]
+    if window is not None:
+        earliest = earliest.maximum(queries - window + 1)
+    return torch.searchsorted(keys, earliest), torch.searchsorted(keys, queries, right=True)
 
 
 def _segments(document: range, chunks: Sequence[range]) -> list[_Segment]:

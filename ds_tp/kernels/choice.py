@@ -14,9 +14,11 @@ from ds_tp.kernels.attention.cudnn import TOKEN_MULTIPLE, CudaCudnn
 from ds_tp.kernels.attention.flash import CudaFlash
 from ds_tp.kernels.attention.interface import AttentionKernel
 from ds_tp.kernels.attention.masked import CpuFlash, CudaEfficient
+from ds_tp.kernels.attention.plain import PlainAttention
 
 # For a growing kv cache. cuDNN is left out: it would build a plan for every new length.
 DECODING_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_A100_SHARED_MEMORY = 163 * 1024  # for one thread block
 
 _compile: bool | None = None
 
@@ -34,10 +36,14 @@ def configure(*, compile: bool | None = None, deterministic: bool = False) -> No
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def describe(device: torch.device, dtype: torch.dtype, head_dim: int) -> str:
+def describe(
+    device: torch.device, dtype: torch.dtype, head_dim: int, softcap: float | None = None, dropout: float = 0.0
+) -> str:
     """The choice, for the banner."""
     general, fixed = (attention_kernel(device, dtype, head_dim, fixed_shapes) for fixed_shapes in (False, True))
     attention = general.name if general.name == fixed.name else f"{fixed.name} on unpacked rows, else {general.name}"
+    if softcap or dropout:
+        attention = cap_or_dropout_kernel(device, dtype, head_dim, softcap, dropout).name
     elementwise = f"{'compiled' if compiles(device) else 'plain'} SwiGLU, rotary, norms and loss"
     return f"{attention}; {elementwise}" + "; deterministic" * torch.are_deterministic_algorithms_enabled()
 
@@ -84,11 +90,27 @@ def attention_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, fi
     return CudaCudnn()
 
 
+def cap_or_dropout_kernel(
+    device: torch.device, dtype: torch.dtype, head_dim: int, softcap: float | None, dropout: float
+) -> AttentionKernel:
+    """For attention with a soft cap or dropout, which the kernels above do not take."""
+    is_fit = device.type == "cuda" and dtype.itemsize == 2 and head_dim <= 256
+    if softcap is None or dropout or not (is_fit and _is_ampere_or_later(device) and compiles(device)):
+        return PlainAttention(softcap, dropout)
+    from ds_tp.kernels.attention.flex import FlexAttention  # it imports the compiler, which takes seconds
+
+    # torch's tiles fit an A100 or an H100, for the head sizes that it has tuned.
+    shared_memory = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return FlexAttention(softcap, small_tiles=shared_memory < _A100_SHARED_MEMORY or 128 < head_dim < 256)
+
+
 def _has_flash(device: torch.device) -> bool:
     """Meta tensors stand for a recent GPU's."""
-    return device.type == "meta" or (
-        torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
+    return device.type == "meta" or (torch.backends.cuda.is_flash_attention_available() and _is_ampere_or_later(device))
+
+
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @cache

@@ -236,7 +236,9 @@ class Trainer:
         else:
             host.share_cores()
         self._device_name = torch.cuda.get_device_name(context.device) if context.device.type == "cuda" else "CPU"
-        facts = context.device, DTYPES[config.precision], self._inputs.shape.head_dim
+        text = hf_config.get_text_config(decoder=True)
+        softcap, dropout = getattr(text, "attn_logit_softcapping", None), getattr(text, "attention_dropout", 0.0)
+        facts = context.device, DTYPES[config.precision], self._inputs.shape.head_dim, softcap, dropout
         self._kernels = dict.fromkeys(on_every_rank("Choosing kernels", lambda: choice.describe(*facts)))
         torch.manual_seed(config.train.seed)
         model = empty_model(hf_config)

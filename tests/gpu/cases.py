@@ -85,14 +85,20 @@ def attention(_folder, sizes, name):
         kernels = [choice.attention_kernel(context.device, dtype, 128, is_fixed) for is_fixed in (False, True)]
     else:
         kernels = [CudaEfficient()] if name == "efficient" else [CudaFlash(), *[CudaCudnn()] * (name == "chosen")]
-    print("Kernels:", [kernel.name for kernel in kernels])
+    capped = choice.cap_or_dropout_kernel(context.device, dtype, 256, 2.0, 0.0)
+    print("Kernels:", [kernel.name for kernel in kernels], "and under a soft cap", capped.name)
     for documents in ([length], [length // 2 - 5, 37, length // 2 - 32]):
         positions = random_samples(2, length, documents=documents)["position_ids"]
         for window, head_dim in ((None, 128), (length // 7, 64), (None, 6)):
             with attending_with(*kernels):
                 errors = attention_errors(context, random_tensors(2, length, 4, 2, head_dim), positions, dtype, window)
             assert all(error < tolerance for error in errors), (documents, window, head_dim, errors)
-        # Sinks and narrower values go through the kernel under test; a soft cap and dropout, through the plain one.
+        if name == "chosen":  # FlexAttention, on a GPU that can compile
+            for window, head_dim in ((None, 256), (length // 7, 256), (None, 6)):
+                tensors, options = random_tensors(2, length, 4, 2, head_dim), {"softcap": 2.0, "has_sinks": True}
+                errors = attention_errors(context, tensors, positions, dtype, window, options)
+                assert all(error < tolerance for error in errors), (documents, "a soft cap", window, head_dim, errors)
+        # Sinks and narrower values go through the kernel under test; dropout, through the plain one.
         for options in ({"has_sinks": True}, {"has_sinks": True, "softcap": 2.0, "dropout": 0.1}):
             with attending_with(*kernels):
                 tensors = random_tensors(2, length, 4, 2, 96, value_dim=64)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ds_tp.kernels.attention.block_mask import BlockMask
+
 Grads = tuple[Tensor, Tensor, Tensor]
 
 
@@ -16,10 +18,11 @@ class Documents(NamedTuple):
 
 
 class AttentionTile(NamedTuple):
-    """One kernel call. Every query in it sees at least one key.
+    """One kernel call. Unless it has a `mask`, every query in it sees at least one key.
 
     A causal tile is square, and each query of a rank lies in exactly one.
     With a `window_left`, the tile's query i sees only its keys from i - window_left on.
+    Under a `mask`, a query that sees no key gets an output of 0 and a log-sum-exp of -inf.
     """
 
     rows: slice
@@ -29,6 +32,7 @@ class AttentionTile(NamedTuple):
     window_left: int | None = None
     documents: Documents | None = None
     dropout_seed: int = 0
+    mask: BlockMask | None = None
 
 
 class AttentionKernel(ABC):
@@ -36,6 +40,7 @@ class AttentionKernel(ABC):
 
     name: str
     packs_documents = False
+    takes_block_mask = False
     head_dim_multiple = 1
 
     @abstractmethod
