@@ -22,6 +22,8 @@ _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 # In transformers' order of preference: each format as one file, and as the index of its shards.
 _WEIGHTS = [(file, f"{file}.index.json") for file in ("model.safetensors", "pytorch_model.bin")]
 _TOKENIZER_BASICS = ("tokenizer_config.json", "tokenizer.json", _CONFIG)
+_RETRIES = 5
+_TRANSIENT_STATUSES = (408, 429, *range(500, 600))
 
 
 def local_folder(name: str) -> Path | None:
@@ -47,13 +49,12 @@ def config_folder(name: str) -> Path:
 
 
 def tokenizer_folder(name: str) -> Path:
-    try:
-        return _fetch(name, _TOKENIZER_BASICS, companions=_ALL_TOKENIZER_FILES)
-    except UserError:
-        # A cache that others filled does not record that a repository lacks one of these, as many do.
-        if (folder := local_folder(name)) and (folder / _TOKENIZER_BASICS[0]).is_file():
-            return folder
-        raise
+    # A cache that others filled does not record that a repository lacks one of these, as many do.
+    if (folder := local_folder(name)) and (folder / _TOKENIZER_BASICS[0]).is_file():
+        with suppress(UserError):
+            _fetch(name, _TOKENIZER_BASICS, _ALL_TOKENIZER_FILES, retries=0)
+        return folder
+    return _fetch(name, _TOKENIZER_BASICS, _ALL_TOKENIZER_FILES)
 
 
 def tokenizer_files(name: str) -> dict[str, Path]:
@@ -93,7 +94,7 @@ def has_weights(folder: Path) -> bool:
     return any((folder / file).is_file() for files in _WEIGHTS for file in files)
 
 
-def _fetch(name: str, files: Sequence[str], companions: Sequence[str] = ()) -> Path:
+def _fetch(name: str, files: Sequence[str], companions: Sequence[str] = (), retries: int = _RETRIES) -> Path:
     """The folder, with those of `files` that the model has. `companions` are patterns of what is fetched with them."""
     if (path := Path(name).expanduser()).exists():
         return path
@@ -106,12 +107,12 @@ def _fetch(name: str, files: Sequence[str], companions: Sequence[str] = ()) -> P
         try:
             with acquire_lock(lock):
                 if _missing(name, files):  # another process may have fetched them meanwhile
-                    _download(name, files, companions)
+                    _download(name, files, companions, retries)
         except Exception as error:  # the hub's errors and its HTTP client's have no common base
             raise UserError(
                 f"{name!r} is no folder here, and its {missing[0]} is neither in {constants.HF_HUB_CACHE} nor to be "
-                f"had from the hub: {' '.join(str(error).split())}\nCheck the name and HF_TOKEN. For a node with no "
-                f"network, run `hf download {name}` into the same cache; HF_HUB_OFFLINE=1 takes the cache as it is."
+                f"had from the hub: {' '.join(str(error).split())}\n{_advice(error)}For a node with no network, run "
+                f"`hf download {name}` into the same cache; HF_HUB_OFFLINE=1 takes the cache as it is."
             ) from error
     if (folder := local_folder(name)) is None:
         where = f"{constants.HF_HUB_CACHE} (HF_HUB_OFFLINE is set)" if is_offline_mode() else "its hub repository"
@@ -129,24 +130,67 @@ def _missing(name: str, files: Sequence[str]) -> list[str]:
         raise UserError(f"{name!r} is neither a folder nor a hub name.") from error
 
 
-def _download(name: str, files: Sequence[str], companions: Sequence[str]) -> None:
-    from huggingface_hub import HfApi, constants, snapshot_download
-
+def _download(name: str, files: Sequence[str], companions: Sequence[str], retries: int) -> None:
     revision = folder.name if (folder := local_folder(name)) else None
-    info = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    listed = {sibling.rfilename for sibling in info.siblings or ()}
+    listed = _list_files(name, revision, retries)
     wanted = {file for file in listed for pattern in companions if _matches(file, pattern)}
     # `files` come last, so that their presence vouches for the others, even after a download that was cut short.
     for batch in filter(None, (wanted - set(files), listed & set(files))):
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[*map(glob.escape, batch)]))
+        folder = _download_batch(name, revision, batch, retries)
         revision = folder.name
-        if absent := [file for file in batch if not (folder / file).is_file()]:  # it does not say that the hub is down
-            raise OSError(f"{absent[0]} did not arrive.")
     if folder:
         # The cache's own record of what a model lacks. Asking for the file would write it too, but not on all mirrors.
         (lacking := folder.parents[1] / ".no_exist" / folder.name).mkdir(parents=True, exist_ok=True)
         for file in set(files) - listed:
             (lacking / Path(file).name).touch()
+
+
+def _list_files(name: str, revision: str | None, retries: int) -> set[str]:
+    """As `model_info` does, but with huggingface_hub's backoff, which logs each retry and obeys rate limits."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+
+    response = http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/models/{name}" + (f"/revision/{revision}" if revision else ""),
+        max_retries=retries,
+        retry_on_status_codes=_TRANSIENT_STATUSES,
+        headers=build_hf_headers(),
+        timeout=constants.HF_HUB_ETAG_TIMEOUT,
+    )
+    hf_raise_for_status(response)
+    return {sibling["rfilename"] for sibling in response.json().get("siblings") or ()}
+
+
+def _download_batch(name: str, revision: str | None, files: set[str], retries: int) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[*map(glob.escape, files)]))
+        if absent := [file for file in files if not (folder / file).is_file()]:  # it does not say that the hub is down
+            raise OSError(f"{absent[0]} did not arrive.")
+    except Exception as error:
+        if not retries or _status(error) not in (None, *_TRANSIENT_STATUSES):
+            raise
+        # Not all of its requests have a backoff. This one has, and returns once the hub answers again.
+        _list_files(name, revision, retries)
+        return _download_batch(name, revision, files, retries // 2)
+    return folder
+
+
+def _status(error: BaseException | None) -> int | None:
+    """Of the HTTP response that caused an error, if one did."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
+
+
+def _advice(error: Exception) -> str:
+    if (status := _status(error)) == 429:
+        return "The hub kept limiting the rate of requests. Try again later; with HF_TOKEN set, its limits are higher. "
+    if status in _TRANSIENT_STATUSES:
+        return "The hub kept failing. Try again later. "
+    return "Check the name and HF_TOKEN. " if status else ""
 
 
 def _matches(file: str, pattern: str) -> bool:

@@ -23,6 +23,7 @@ class Hub(ThreadingHTTPServer):
         self.revisions = {}  # (name, commit or "main") to (commit, files)
         self.requests, self.downloads = [], []
         self.status = None  # if set, the answer to everything
+        self.faults = {}  # by a request's number: its status, or "silence" until the client gives up
         self.withheld = None  # a file that is refused
 
     def publish(self, name, files):
@@ -33,7 +34,13 @@ class Hub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        fault = self.server.faults.pop(len(self.server.requests), None)
         status, headers, body = self._answer(unquote(urlsplit(self.path).path))
+        if fault == "silence":
+            self.rfile.read()
+            return
+        if fault:
+            status, headers, body = fault, {}, b""
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, str(value))
@@ -49,7 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
         matches = {route: match for route, pattern in _ROUTES.items() if (match := re.fullmatch(pattern, path))}
         route, match = next(iter(matches.items()), (None, None))
         if hub.status or not match or (key := (match["name"], match["revision"] or "main")) not in hub.revisions:
-            return hub.status or 404, {"X-Error-Code": "GatedRepo" if hub.status == 401 else "RepoNotFound"}, b""
+            code = {401: "GatedRepo", None: "RepoNotFound"}.get(hub.status)
+            return hub.status or 404, {"X-Error-Code": code} if code else {}, b""
         commit, files = hub.revisions[key]
         hashes = {file: hashlib.sha1(data).hexdigest() for file, data in files.items()}
         if route == "info":

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -19,6 +20,7 @@ from ds_tp.cli import main
 from ds_tp.data import load_tokenizer
 from ds_tp.data.tokenizer import tokenizer_stamp
 from ds_tp.generation.source import open_source
+from ds_tp.hub import config_folder
 from ds_tp.sharding.placement import Box
 from ds_tp.training.preflight import preflight
 from ds_tp.verification.rank import _verify
@@ -59,7 +61,14 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture
-def hub(files, tmp_path):
+def pauses(monkeypatch):
+    """Those of huggingface_hub's backoff, which are recorded and not taken."""
+    monkeypatch.setattr("huggingface_hub.utils._http.time", clock := mock.Mock(wraps=time, sleep=mock.Mock()))
+    return clock.sleep
+
+
+@pytest.fixture
+def hub(files, tmp_path, pauses):
     with serving() as hub, node(hub.url, tmp_path / "hf"):
         hub.publish(NAME, files | COPIES)
         yield hub
@@ -199,7 +208,8 @@ def test_a_tokenizer_that_transformers_corrects_by_its_name_is_still_corrected(h
     ("name", "status", "message"),
     [
         (NAME, 401, "its config.json is neither in .* nor to be had from the hub: 401.*\n.*HF_TOKEN"),
-        (NAME, 429, "nor to be had from the hub: .*429"),
+        (NAME, 429, "(?s)nor to be had from the hub: .*429.*kept limiting the rate"),
+        (NAME, 503, "(?s)nor to be had from the hub: .*503.*kept failing. Try again later"),
         ("lab/unknown", None, "nor to be had from the hub: 404"),
         ("/no/such/folder", None, "is neither a folder nor a hub name"),
         ("lab/no-weights", None, "has no model.safetensors or pytorch_model.bin"),
@@ -215,6 +225,17 @@ def test_a_model_that_cannot_be_had_is_refused(hub, files, name, status, message
     assert not set(hub.downloads) & set(COPIES)
 
 
+@pytest.mark.parametrize("fault", [429, 503, "silence"])
+def test_a_passing_fault_in_any_request_is_retried(hub, tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.5)
+    # The requests are for the listing, the revision, the tree and the file. Only the first has a short timeout.
+    for number in range(1 if fault == "silence" else 4):
+        shutil.rmtree(tmp_path / "hf", ignore_errors=True)
+        hub.requests, hub.faults = [], {number: fault, number + 1: 502}
+        assert (config_folder(NAME) / "config.json").is_file()
+        assert number not in hub.faults
+
+
 def test_offline_mode_takes_the_cache_as_it_is(hub, monkeypatch):
     snapshot_download(NAME, allow_patterns="config.json")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -225,8 +246,9 @@ def test_offline_mode_takes_the_cache_as_it_is(hub, monkeypatch):
     assert hub.requests == []
 
 
-def test_a_cached_tokenizer_with_no_config_opens_while_the_hub_is_down(hub, files):
+def test_a_cached_tokenizer_with_no_config_opens_at_once_while_the_hub_is_down(hub, files, pauses):
     hub.publish(NAME, {name: data for name, data in files.items() if name.startswith("tokenizer")})
     snapshot_download(NAME)
     hub.status = 503
     assert len(load_tokenizer(NAME)) > 1
+    pauses.assert_not_called()
