@@ -1,7 +1,10 @@
-"""The whole weights in the first rank's host memory, for code that saves a state dict."""
+"""The full weights in the first rank's host memory, for code that saves a state dict.
+
+Each rank puts the elements that it answers for into a buffer of zeros, and the buffers are summed onto the first rank.
+So that rank receives every element once, whatever the layout, and NCCL opens no connection from it to each other rank.
+"""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,24 +12,44 @@ from torch import Tensor
 
 from ds_tp.comm.meter import naming_failures
 from ds_tp.engine.backend import Backend
+from ds_tp.sharding.placement import Box
+
+_BUFFER_BYTES = 2**27  # on each rank's device, beside the training state
 
 
 def gather_weights(backend: Backend, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The parameters that `like` names, in its dtypes, gathered one at a time from the fp32 weights.
+    """The parameters that `like` names, in its dtypes, from the fp32 weights.
 
     All ranks must call it. The others get none.
     """
     context, fragments = backend.context, {fragment.name: fragment for fragment in backend.fragments()}
-    weights = {}
+    weights, counts = {}, []
     for name, template in like.items():
         fragment = fragments.get(name)
-        pieces = fragment.pieces(fragment.master_buffer, fragment.owned) if fragment else ()
-        own = [(box, piece.to("cpu", template.dtype, copy=True)) for box, piece in pieces]
-        shares: list[Any] | None = [None] * context.world_size if context.rank == 0 else None
-        with naming_failures("Gathering the weights, which all ranks must do,"):
-            dist.gather_object(own, shares)
-        if shares is not None:
-            weights[name] = torch.empty_like(template, device="cpu")
-            filled = sum(box.of(weights[name]).copy_(piece).numel() for share in shares for box, piece in share)
-            assert filled == template.numel(), f"the ranks hold {filled} of the {template.numel()} elements of {name}"
+        pieces = list(fragment.pieces(fragment.master_buffer, fragment.owned)) if fragment else []
+        counts.append(sum(box.size for box, _ in pieces))
+        if context.rank == 0:
+            weights[name] = torch.empty_like(template, device="cpu", memory_format=torch.contiguous_format)
+        for box in _buffer_boxes(template):
+            buffer = torch.zeros(box.shape, dtype=template.dtype, device=context.device)
+            for held, piece in pieces:
+                if (shared := held.intersect(box)).size:
+                    buffer[shared.within(box)] = piece[shared.within(held)]
+            _sum_onto_first_rank(buffer.view(torch.uint8))  # as bytes, which zeros leave exactly as they are
+            if context.rank == 0:
+                box.of(weights[name]).copy_(buffer)
+    _sum_onto_first_rank(totals := torch.tensor(counts, device=context.device))
+    for (name, weight), total in zip(weights.items(), totals.tolist(), strict=False):
+        assert total == weight.numel(), f"the ranks hold {total} of the {weight.numel()} elements of {name}"
     return weights
+
+
+def _buffer_boxes(template: Tensor) -> list[Box]:
+    rows, columns = Box.whole(tuple(template.shape))
+    height = max(1, _BUFFER_BYTES // (len(columns) * template.itemsize))
+    return [Box(rows[start : start + height], columns) for start in range(0, len(rows), height)]
+
+
+def _sum_onto_first_rank(tensor: Tensor) -> None:
+    with naming_failures("Gathering the weights, which all ranks must do,"):
+        dist.reduce(tensor, dst=0)
