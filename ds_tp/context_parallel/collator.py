@@ -85,21 +85,29 @@ def real_tokens(input_ids: Tensor, labels: Tensor) -> Tensor:
 
 
 def _completed(samples: Samples) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    def field(name: str, default: Tensor | None = None) -> Tensor:
-        value = samples.get(name)
-        if value is None and default is not None:
-            return default
-        if isinstance(value, list):
-            value = torch.stack([torch.as_tensor(row) for row in value])
-        tensor = torch.as_tensor(samples[name] if value is None else value).to("cpu", torch.long)
-        if tensor.ndim != 2 or 0 in tensor.shape or (default is not None and tensor.shape != default.shape):
-            raise UserError(f"{name} has shape {tuple(tensor.shape)}; all fields must be [batch, length], alike.")
-        return tensor
-
-    input_ids = field("input_ids")
-    labels = field("labels", input_ids)
-    kept = field("attention_mask", torch.ones_like(input_ids))
+    fields = _on_host(_given_fields(samples))
+    input_ids = fields["input_ids"]
+    labels, kept = fields.get("labels", input_ids), fields.get("attention_mask", torch.ones_like(input_ids))
     if (kept[:, 1:] > kept[:, :-1]).any():
         raise UserError("attention_mask hides tokens before the end of a row. Pad on the right.")
-    position_ids = field("position_ids", torch.arange(input_ids.shape[1]).expand_as(input_ids))
+    position_ids = fields.get("position_ids", torch.arange(input_ids.shape[1]).expand_as(input_ids))
     return input_ids, labels.masked_fill(kept == 0, IGNORE_INDEX), position_ids, kept * real_tokens(input_ids, labels)
+
+
+def _given_fields(samples: Samples) -> dict[str, Tensor]:
+    optional = [name for name in ("labels", "attention_mask", "position_ids") if samples.get(name) is not None]
+    fields = {}
+    for name in ("input_ids", *optional):
+        if isinstance(value := samples[name], list):
+            value = torch.stack([torch.as_tensor(row) for row in value])
+        fields[name] = tensor = torch.as_tensor(value).long()
+        if tensor.ndim != 2 or 0 in tensor.shape or tensor.shape != fields["input_ids"].shape:
+            raise UserError(f"{name} has shape {tuple(tensor.shape)}; all fields must be [batch, length], alike.")
+    return fields
+
+
+def _on_host(fields: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers' trainers put a batch on the device. Each copy back waits for it, so all fields go in one."""
+    if not (on_device := {name: tensor for name, tensor in fields.items() if not tensor.is_cpu}):
+        return fields
+    return fields | dict(zip(on_device, torch.stack(list(on_device.values())).cpu(), strict=True))
