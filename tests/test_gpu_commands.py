@@ -16,7 +16,7 @@ from tests.gpu.runner import Runner, parser_of
 ONE_OF_EACH_KIND = "connect|chosen, cp 2|parity tp reduce_scatter$|bf16 cp ring|generation llama|resume"
 
 
-@pytest.mark.parametrize(("only", "count"), [(ONE_OF_EACH_KIND, 6), pytest.param("", 43, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("only", "count"), [(ONE_OF_EACH_KIND, 6), pytest.param("", 45, marks=pytest.mark.slow)])
 def test_the_gpu_cases_pass_in_a_rehearsal(tmp_path, only, count):
     status = check_gpu(["--rehearse", f"--only={only}", f"--out={tmp_path}", "--seconds=3000"])
     summary = (tmp_path / "summary.txt").read_text()

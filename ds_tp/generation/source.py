@@ -22,6 +22,7 @@ from ds_tp.models.hf_config import check_hf_config, import_plugins, read_generat
 from ds_tp.models.in_place.inference import InferenceModel
 from ds_tp.models.inference_probe import inference_form
 from ds_tp.models.lora.peft_config import CONFIG_FILE
+from ds_tp.models.recurrence import avoid_unusable_kernels
 from ds_tp.models.weights import empty_model, initial_weights
 from ds_tp.sharding.source import TensorSource, read_into
 
@@ -37,6 +38,7 @@ class Source(NamedTuple):
         from ds_tp.engine.allocate import allocate  # imports DeepSpeed, which only the ranks need
 
         model, pg = empty_model(self.hf_config), topology.tp_pg
+        avoid_unusable_kernels(model, topology.device)
         sharded = InferenceModel(
             model, on_first_rank("Probing the model", lambda: inference_form(model, pg.size())), pg
         )

@@ -16,6 +16,7 @@ from ds_tp.models.config_checks import ropes_of
 from ds_tp.models.hf_config import build_model
 from ds_tp.models.in_place.inference import InferenceForm, InferenceModel
 from ds_tp.models.probe import TOLERANCE, layers_of_every_kind, randomized, undisturbed
+from ds_tp.models.recurrence import torch_form
 from ds_tp.models.spec import Findings
 from ds_tp.models.tiny import LONG_DOCUMENT, ORDINARY_TOKENS, brief, tiny_config
 
@@ -34,7 +35,7 @@ def _probe(model: Any, layout: ParallelismConfig) -> InferenceForm:
     findings = findings_for(model, layout)
     # Dynamic rope follows the longest row of a batch, but only at lengths that the probe does not reach.
     may_pad = all(rope["rope_type"] != "dynamic" for rope in ropes_of(model.config.get_text_config()))
-    with undisturbed():
+    with undisturbed(), torch_form(model):
         trial = _Trial(model)
         for choices in product((findings, Findings()), (True, False), dict.fromkeys((may_pad, False)), (False, True)):
             if not (problem := trial.problem(form := InferenceForm(*choices), layout.tp)):

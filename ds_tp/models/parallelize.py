@@ -24,6 +24,7 @@ from ds_tp.models.lora.peft_model import is_peft_model, unwrap
 from ds_tp.models.lora.record import Lora
 from ds_tp.models.plan import Plan, apply_plan
 from ds_tp.models.plan_stage import PlanStage
+from ds_tp.models.recurrence import avoid_unusable_kernels
 from ds_tp.models.spec import ModelSpec, find_layers
 from ds_tp.models.stage import Stage, refuse, stage_of
 from ds_tp.sharding.fit import check_fit
@@ -68,6 +69,7 @@ def parallelize(
     if stage_of(model) or any(isinstance(module, ShardedModule) for module in model.modules()):
         raise UserError("This model has tensor-parallel layers already.")
     remove_hub_kernels(model)
+    avoid_unusable_kernels(model, parallel_context.device)
     if plan is not None:
         if layout.ep > 1 or layout.moe_layer_recompute:
             raise UserError("A plan has no rule for experts, so ep and moe_layer_recompute would have no effect.")

@@ -22,6 +22,7 @@ from ds_tp.models.in_place.stage import InPlaceStage
 from ds_tp.models.in_place.state import hidden_of
 from ds_tp.models.moe import NO_BALANCING, balancing_of
 from ds_tp.models.objective import LazyLogits
+from ds_tp.models.recurrence import torch_form
 from ds_tp.models.reference import logits_of, per_document_loss
 from ds_tp.models.spec import Findings, ModelSpec, Sharding, find_layers, pattern_of
 from ds_tp.models.tiny import LONG_DOCUMENT, ORDINARY_TOKENS, brief, tiny_config
@@ -38,7 +39,7 @@ _DOCUMENTS = ([11, LONG_DOCUMENT], [LONG_DOCUMENT - 5, 3, 13])
 def probe(model: Any, layout: ParallelismConfig) -> Findings:
     """The best tiers at which `model` is exact in this layout. Only its class and its config are looked at."""
     is_balanced = balancing_of(model) is not None
-    with undisturbed():
+    with undisturbed(), torch_form(model):
         try:
             trial = Trial(model)
         except UserError:

@@ -33,6 +33,7 @@ from ds_tp.models.admission import describe_tiers, known_to_pipeline
 from ds_tp.models.lora.sources import TrainedWeights
 from ds_tp.models.objective import LossFunction
 from ds_tp.models.parallelize import parallelize
+from ds_tp.models.recurrence import describe_recurrence
 from ds_tp.models.trainable import select_trained, trained_parameters
 from ds_tp.models.weights import base_weights, empty_model, initial_weights
 from ds_tp.report import RunLog
@@ -288,6 +289,7 @@ class Trainer:
                 "data": f"{self.config.data.name}, {inputs.dataset.tokens:,} tokens",
                 "device": self._device_name,
                 "kernels": "; on other ranks, ".join(self._kernels),
+                "recurrence": describe_recurrence(self.model, self.parallel_context.device),
                 "logs": str(self._folder.path / "logs"),
             }
         )

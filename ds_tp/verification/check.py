@@ -16,6 +16,7 @@ from ds_tp.engine.backend import Backend, train_step
 from ds_tp.engine.mpu import ParallelContext
 from ds_tp.engine.optimizers import Fragment
 from ds_tp.engine.setup import initialize
+from ds_tp.environment import variable_set
 from ds_tp.errors import UserError
 from ds_tp.models.reference import per_document_loss
 from ds_tp.sharding.source import TensorSource
@@ -84,7 +85,8 @@ def _compare_step(
     own = {
         name: torch.as_tensor(rows).chunk(context.data_parallel_size)[context.dp_rank] for name, rows in batch.items()
     }
-    loss = step(own).detach() / context.dp_cp_pg.size()
+    with variable_set("TRITON_F32_DEFAULT", "ieee"):  # or fla's kernels would round their fp32 matmuls to TF32
+        loss = step(own).detach() / context.dp_cp_pg.size()
     dist.all_reduce(loss, group=context.dp_cp_pg)
     norm = float(backend.grad_norm)
     true_loss, true_norm = reference_model.backward(batch)

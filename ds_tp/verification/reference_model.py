@@ -16,6 +16,7 @@ from ds_tp.errors import UserError
 from ds_tp.models.hub_kernels import remove_hub_kernels
 from ds_tp.models.lora.peft_model import describe, is_peft_model, parameters_of
 from ds_tp.models.lora.record import from_peft
+from ds_tp.models.recurrence import torch_form
 from ds_tp.sharding.placement import Box
 from ds_tp.verification.near_ties import without_near_ties
 from ds_tp.verification.result import relative
@@ -52,7 +53,7 @@ class ReferenceModel:
     def without_near_ties(self, batch: Samples) -> tuple[Samples, int]:
         """And the number of targets that this leaves out."""
         with torch.random.fork_rng(devices=[]):
-            labels, left_out = on_first_rank(TASK, lambda: without_near_ties(self._model.train(), batch))
+            labels, left_out = on_first_rank(TASK, lambda: self._own_near_ties(batch))
         return batch if labels is None else {**batch, "labels": labels}, left_out
 
     def weight(self, name: str) -> Tensor:
@@ -102,9 +103,14 @@ class ReferenceModel:
             raise UserError("Rank 0 must pass the reference model.")
         return {name: tuple(parameter.shape) for name, parameter in self._named.items()} | self._adapter_shapes
 
+    def _own_near_ties(self, batch: Samples) -> tuple[Tensor | None, int]:
+        with torch_form(self._model):
+            return without_near_ties(self._model.train(), batch)
+
     def _own_backward(self, batch: Samples) -> tuple[float, float]:
         self._model.zero_grad()
-        loss = self._step(self._model.train(), batch)
+        with torch_form(self._model):
+            loss = self._step(self._model.train(), batch)
         norms = [_norm(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
         return float(loss.detach()), math.hypot(*norms)
 

@@ -11,6 +11,7 @@ from ds_tp.models.hf_config import covering_family, meta_model, shape_of
 from ds_tp.models.mechanisms import Fields
 from ds_tp.models.overrides import derived_fields, overridable_fields
 from ds_tp.models.probe import layers_of_every_kind, undisturbed
+from ds_tp.models.recurrence import torch_form
 from ds_tp.models.spec import find_layers
 from ds_tp.models.tiny import tiny_config
 from ds_tp.models.trainable import select_trained
@@ -82,7 +83,7 @@ def _shrunk(hf_config: HfConfig, chunks: int, ep: int) -> Fields:
     """With enough layers for every pipeline chunk, and for every kind of layer."""
     if not (family := covering_family(hf_config)):
         model = meta_model(hf_config)
-        with undisturbed():
+        with undisturbed(), torch_form(model):
             return tiny_config(
                 type(model), hf_config, max(chunks, layers_of_every_kind(model)), for_real_data=True, ep=ep
             ).to_dict()

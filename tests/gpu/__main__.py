@@ -14,6 +14,8 @@ WINDOWS = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_att
 GEMMA = {"model_type": "gemma3_text", "final_logit_softcapping": 5.0, **WINDOWS}
 MOE = {"model_type": "qwen2_moe", "num_experts": 8, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
 MOE |= {"num_experts_per_tok": 2, "output_router_logits": True}
+HYBRID = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}  # of 128 dimensions each, as in the real models
 # A name, the layout, the ZeRO stage, and the model's fields.
 PARITY = [
     ("one rank", {}, 0, {}),
@@ -45,6 +47,7 @@ BF16 = [
     # With every expert chosen, bf16's rounding cannot change the routing.
     ("ep", {"dp": 2, "ep": 2}, 1, True, "fp32", MOE | {"num_experts_per_tok": 8}),
 ]
+RECURRENCE = [("one rank", {}), ("tp x cp", SP | {"cp": 2})]
 
 
 def all_cases():
@@ -61,6 +64,7 @@ def all_cases():
         ("parity tp x cp, plain kernels", 4, cases.parity, SP | {"cp": 2}, 1, {}, False),
         *((f"parity {name}", world_of(layout), cases.parity, layout, *rest) for name, layout, *rest in PARITY),
         *((f"bf16 {name}", world_of(layout), cases.bf16, layout, *rest) for name, layout, *rest in BF16),
+        *((f"recurrence, {name}", world_of(layout), cases.recurrence, layout, HYBRID) for name, layout in RECURRENCE),
         *((f"generation {name}", 2, cases.generation, name) for name in ("llama", "phi3", "mixtral")),
         ("resume", 2, cases.resume, SP, 3),
         *((f"command {name}", 1, cases.command, name) for name in ("verify", "train")),

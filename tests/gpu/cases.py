@@ -23,6 +23,7 @@ from ds_tp.kernels.attention.masked import CudaEfficient
 from ds_tp.launch.lifetime import signal_when_parent_dies
 from ds_tp.models.in_place.inference import InferenceModel
 from ds_tp.models.inference_probe import inference_form
+from ds_tp.models.recurrence import describe_recurrence, torch_form
 from ds_tp.models.reference import per_document_loss
 from ds_tp.sharding import pieces
 from tests.attention_reference import attention_errors, random_tensors
@@ -132,7 +133,8 @@ def bf16(_folder, sizes, layout, zero, is_packed, accumulate_in="bf16", fields=N
     own = {name: rows.chunk(context.data_parallel_size)[context.dp_rank] for name, rows in samples.items()}
     with ds_tp.Meter(context.device) as meter:
         result = ds_tp.train_step(engine, own)
-    loss = per_document_loss(reference.to(context.device), samples)
+    with torch_form(reference):
+        loss = per_document_loss(reference.to(context.device), samples)
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in reference.parameters()])
     torch.testing.assert_close([*map(float, result)], [float(loss), float(norm)], rtol=2e-2, atol=0)
     for fragment in Backend(engine).fragments():
@@ -142,6 +144,13 @@ def bf16(_folder, sizes, layout, zero, is_packed, accumulate_in="bf16", fields=N
             assert error < 5e-2, (fragment.name, float(error))
     timed = {key.axis for key, cost in meter.costs.items() if cost.seconds > 0}
     assert timed >= {axis for axis, size in context.sizes.items() if size > 1}, dict(meter.costs)
+
+
+def recurrence(folder, sizes, layout, fields):
+    """The form that a run gets, which is fla's where that is installed, against transformers' torch code."""
+    print("Recurrence:", describe_recurrence(tiny_model(**sizes.model | fields), shared_context(layout).device))
+    parity(folder, sizes, layout, 1, fields)
+    bf16(folder, sizes, layout, 1, True, "fp32", fields)
 
 
 def _config(folder, sizes, name, layout, zero, steps, **changes):

@@ -214,8 +214,13 @@ class InPlaceStage(OwnForwardStage):
     def _sharded_logits(self, batch: Batch) -> Tensor:
         """The rows are laid end to end, so that a shard of the sequence is contiguous."""
         ids, positions = batch.input_ids.view(1, -1), batch.position_ids.view(1, -1)
-        # Without a mask, transformers would wait for the device to find the documents.
-        options: dict[str, Any] = {} if self._has_recurrence else {"attention_mask": torch.ones_like(ids).bool()}
+        # With no mask for attention, transformers would wait for the device to find the documents. For a recurrence it
+        # would wait to look for padding, but only in a mask of two dimensions.
+        options: dict[str, Any] = {}
+        if not self._has_recurrence:
+            options["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)
+        elif hasattr(self.model.config.get_text_config(), "num_attention_heads"):
+            options["attention_mask"] = torch.ones_like(ids[None], dtype=torch.bool)
         if self._routing.balancing:  # transformers' own would pool whatever this rank happens to see
             options["output_router_logits"] = False
         return self._own_forward(input_ids=ids, position_ids=positions, use_cache=False, **options).logits

@@ -1,0 +1,125 @@
+"""Which form of a recurrence runs: the kernels of a package such as fla, or transformers' torch code.
+
+transformers chooses between them as it imports a model's file, and offers no switch. So to run the torch code, we put
+it in the place of the function that chooses.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.torch_version import TorchVersion
+
+from ds_tp.models.in_place.state import wrap_forward
+from ds_tp.models.spec import find_layers
+
+_INSTALL_COMMANDS = {"fla": "pip install 'ds_tp[fla]'", "mamba_ssm": "pip install mamba-ssm"}
+
+
+class _Dispatcher(NamedTuple):
+    """A function of a model's file that calls `package` if it is installed, and `torch_function` if not."""
+
+    namespace: dict[str, Any]
+    name: str
+    torch_function: Callable[..., Any]
+    package: str
+    is_installed: bool
+
+
+def torch_form(model: nn.Module) -> AbstractContextManager[None]:
+    """In this block, all models of the same classes run their recurrences and convolutions as torch code."""
+    return _bypassing(_dispatchers(model))
+
+
+def avoid_unusable_kernels(model: nn.Module, device: torch.device) -> None:
+    """From now on, this model runs torch code where an installed package would fail or be wrong on `device`."""
+    if unusable := [each for each in _dispatchers(model) if each.is_installed and _obstacle(each.package, device)]:
+        for layer in find_layers(model):
+            wrap_forward(layer, partial(_call_bypassing, unusable))
+
+
+def describe_recurrence(model: nn.Module, device: torch.device) -> str:
+    """For the banner. It is empty if the model has no recurrence with a choice of forms."""
+    dispatchers = _dispatchers(model)
+    packages = sorted({each.package for each in dispatchers} & _INSTALL_COMMANDS.keys())
+    installed = {each.package for each in dispatchers if each.is_installed}
+    return "; ".join(_describe(package, package in installed, device) for package in packages)
+
+
+def _describe(package: str, is_installed: bool, device: torch.device) -> str:
+    if obstacle := _obstacle(package, device):
+        return f"transformers' torch loop: {obstacle}"
+    if is_installed:
+        return f"{package}'s kernels"
+    return f"transformers' torch loop, which is much slower than {package}'s kernels: {_INSTALL_COMMANDS[package]}"
+
+
+def _obstacle(package: str, device: torch.device) -> str | None:
+    """Why the package's kernels must not run on this device, whether they are installed or not."""
+    if device.type != "cuda":
+        return f"{package}'s kernels need a GPU"
+    if package == "fla" and _is_hopper(device) and (version := _faulty_triton()):
+        return (
+            f"on Hopper GPUs, Triton {version} gives fla's kernels wrong gradients. They need Triton 3.7.1 or later, "
+            "which comes with a newer torch"
+        )
+    return None
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _faulty_triton() -> str | None:
+    """Triton's version, if it miscompiles the gated delta rule's backward (fla-org/flash-linear-attention#640)."""
+    try:
+        from triton import __version__ as version  # type: ignore[import-not-found, import-untyped, unused-ignore]
+    except ImportError:
+        return None
+    return version if "3.4.0" <= TorchVersion(version) < "3.7.1" else None
+
+
+def _dispatchers(model: nn.Module) -> list[_Dispatcher]:
+    classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    return [each for file in sorted({kind.__module__ for kind in classes}) for each in _dispatchers_in(file)]
+
+
+@cache
+def _dispatchers_in(file: str) -> list[_Dispatcher]:
+    found, namespace = [], vars(sys.modules[file]) if file in sys.modules else {}
+    for name, value in list(namespace.items()):
+        if isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"):
+            value = _closure(type(value).forward, "func").get("func")  # `kernels` wraps a function in a module
+        if closure := _closure(value, "is_new_implementation"):
+            chosen = closure["torch_function"], closure["package"], closure["is_new_implementation"]
+            found.append(_Dispatcher(namespace, name, *chosen))
+    return found
+
+
+def _closure(function: object, having: str) -> Mapping[str, Any]:
+    """The variables that a function closes over, if `having` is among them."""
+    if inspect.isfunction(function) and having in function.__code__.co_freevars:
+        return inspect.getclosurevars(function).nonlocals
+    return {}
+
+
+@contextmanager
+def _bypassing(dispatchers: Sequence[_Dispatcher]) -> Iterator[None]:
+    before = [each.namespace[each.name] for each in dispatchers]
+    for each in dispatchers:
+        each.namespace[each.name] = each.torch_function
+    try:
+        yield
+    finally:
+        for each, function in zip(dispatchers, before, strict=True):
+            each.namespace[each.name] = function
+
+
+def _call_bypassing(dispatchers: Sequence[_Dispatcher], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _bypassing(dispatchers):
+        return forward(*args, **kwargs)
