@@ -47,7 +47,7 @@ def main() -> None:
         parser.add_argument(size, type=int, default=1)
     args = parser.parse_args()
     context = ds_tp.ParallelContext(args.tp, args.pp, 1, args.cp)
-    model, weights = ds_tp.open_model(MODEL)  # or a hub name
+    model, weights = ds_tp.open_model(MODEL)  # or a hub name: each rank will read only its own slices
     ds_tp.parallelize(model, context, tp_mode="reduce_scatter")
     settings = {
         "train_batch_size": 2 * PAIRS,

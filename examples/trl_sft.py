@@ -28,6 +28,8 @@ class Options:
 
 def main() -> None:
     options, args = HfArgumentParser((Options, SFTConfig)).parse_args_into_dataclasses()
+    # Every rank loads the whole model, and TRL would do so in fp32. The optimizer keeps fp32 weights either way.
+    args.model_init_kwargs = {"dtype": "auto"} | (args.model_init_kwargs or {})
     trainer = ParallelSFTTrainer(
         options.model,
         args,
