@@ -1,8 +1,9 @@
 """Which form of a recurrence runs. A stand-in with a wrong gradient takes the place of fla, which needs a GPU."""
 
 import io
+import re
 import sys
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from types import SimpleNamespace
 from unittest import mock
 
@@ -103,7 +104,8 @@ def test_fla_runs_unless_this_triton_is_known_to_miscompile_it_on_this_gpu(trito
         model = tiny_model(**HYBRID)
         with gpu_with(triton, capability):
             line = recurrence.describe_recurrence(model, CUDA)
-            recurrence.avoid_unusable_kernels(model, CUDA)
+            with pytest.warns(match=re.escape(line)) if is_faulty else nullcontext():
+                recurrence.avoid_unusable_kernels(model, CUDA)
         model(torch.arange(5)[None], use_cache=False)
     assert bool(calls) != is_faulty
     assert f"Triton {triton} gives fla's kernels wrong gradients" in line if is_faulty else line == "fla's kernels"

@@ -6,6 +6,7 @@ it in the place of the function that chooses.
 
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -39,6 +40,8 @@ def torch_form(model: nn.Module) -> AbstractContextManager[None]:
 def avoid_unusable_kernels(model: nn.Module, device: torch.device) -> None:
     """From now on, this model runs torch code where an installed package would fail or be wrong on `device`."""
     if unusable := [each for each in _dispatchers(model) if each.is_installed and _obstacle(each.package, device)]:
+        if device.type == "cuda":  # only `ds-tp train` has a banner
+            warnings.warn(f"This model's recurrence runs as {describe_recurrence(model, device)}.", stacklevel=1)
         for layer in find_layers(model):
             wrap_forward(layer, partial(_call_bypassing, unusable))
 
