@@ -100,8 +100,11 @@ class WandbConfig(Section):
 
     def _check(self, findings: Findings) -> None:
         """The rules of W&B's client, which is slow to import and would apply them only once training is under way."""
-        if (self.mode or os.environ.get("WANDB_MODE")) == "disabled":
+        if (mode := self.mode or os.environ.get("WANDB_MODE")) == "disabled":
             return
+        if mode == "shared":
+            fix = "a shared run has no step of its own, so a resume would log steps twice. Unset it, or set wandb.mode"
+            findings.refuse("WANDB_MODE", mode, fix)
         if len(self.project) > 128 or set(self.project) & set(_NOT_IN_PROJECTS):
             fix = f"W&B takes up to 128 characters, without {' '.join(_NOT_IN_PROJECTS)} (a team goes in wandb.entity)"
             findings.refuse("wandb.project", self.project, fix)

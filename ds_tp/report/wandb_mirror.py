@@ -4,7 +4,9 @@ The W&B client lives in a process of its own and follows the metrics file. So it
 capture the console or take over a W&B run of the user's, and training does not wait for it to start.
 """
 
+import math
 import os
+import shlex
 import subprocess
 import sys
 import threading
@@ -18,6 +20,7 @@ from ds_tp.report.files import METRICS_FILE, WANDB_DIR
 
 PATIENCE_SECONDS = 60  # for any one call into the client, beyond its own timeout
 REPLAY_SECONDS_A_STEP = 0.01
+FINISH_SECONDS = 60  # for the last upload; the client's default is to wait for ever
 HURRIED_SECONDS = 15
 FAILED_SECONDS = 7  # the other ranks hold their GPUs until this one has reported
 
@@ -30,6 +33,17 @@ def kill_descendants(pid: int) -> None:
                 child.kill()
 
 
+def finish_seconds() -> float:
+    with suppress(KeyError, ValueError):  # the client reports a value that is no number
+        if 0 < (seconds := float(os.environ["WANDB_FINISH_TIMEOUT"])) < math.inf:
+            return seconds
+    return FINISH_SECONDS
+
+
+def sync_command(client_folder: Path) -> str:
+    return shlex.join(["wandb", "sync", "--include-online", str(client_folder.resolve())])
+
+
 class WandbMirror:
     """Copies a run folder's metrics to W&B as they are written. A failure costs one notice, given to `say`."""
 
@@ -37,7 +51,7 @@ class WandbMirror:
         self._say = say
         self._log = run_dir / WANDB_DIR / "client.log"
         # A backstop: the worker times its own calls, but may still be replaying the steps before a resume.
-        self._close_seconds = 2 * PATIENCE_SECONDS + first_step * REPLAY_SECONDS_A_STEP
+        self._close_seconds = 2 * PATIENCE_SECONDS + finish_seconds() + first_step * REPLAY_SECONDS_A_STEP
         env = {**os.environ, "WANDB_ERROR_REPORTING": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
         env.pop("WANDB_SERVICE", None)  # that service belongs to the user's own run
         arguments = [str(run_dir), run_id, str(first_step), str(PATIENCE_SECONDS)]
@@ -77,4 +91,7 @@ class WandbMirror:
             for line in notices:
                 self._say(line.decode(errors="replace").rstrip())
         if self._worker.wait() != 0:
-            self._say(f"W&B logging stopped; {self._log} may say why. {METRICS_FILE} still gets every step.")
+            notice = f"W&B logging stopped; {self._log} may say why. {METRICS_FILE} still gets every step."
+            if (latest := self._log.with_name("latest-run")).exists():
+                notice += f" To upload what W&B had not sent, run `{sync_command(latest)}`."
+            self._say(notice)

@@ -33,7 +33,7 @@ def _mirror(run_dir: Path, run_id: str, first_step: int, patience: int, say: Cal
     signal.alarm(patience)  # set afresh before each call, so that it rings only if one hangs
     import wandb
 
-    from ds_tp.report.wandb_session import drop_superseded, open_run
+    from ds_tp.report.wandb_session import drop_superseded, finish_run, open_run
 
     def allow(seconds: float) -> None:
         signal.alarm(math.ceil(seconds) + patience)
@@ -47,15 +47,15 @@ def _mirror(run_dir: Path, run_id: str, first_step: int, patience: int, say: Cal
 
     with (run_dir / METRICS_FILE).open("rb") as file:
         signal.alarm(patience)
-        run = open_run(run_dir, run_id, first_step, say, allow)
-        next_step = run.step
+        run, next_step = open_run(run_dir, run_id, first_step, say, allow)
         log_new_rows()
         drop_superseded(run_dir, run)
         while not select.select([sys.stdin], [], [], POLL_SECONDS)[0]:
             log_new_rows()
         log_new_rows()
-    signal.alarm(patience)
-    wandb.teardown(exit_code=0 if sys.stdin.readline() == "done\n" else 1)
+    allow(run.settings.finish_timeout)
+    finish_run(run, 0 if sys.stdin.readline() == "done\n" else 1, say)
+    wandb.teardown()
 
 
 def _abandon(*_: object) -> NoReturn:

@@ -6,7 +6,8 @@ import psutil
 import pytest
 import wandb
 
-from ds_tp.report import RunLog, read_run, wandb_login, wandb_mirror, wandb_session
+from ds_tp.errors import UserError
+from ds_tp.report import RunLog, read_run, wandb_login, wandb_mirror
 from tests.report import wandb_file
 from tests.report.samples import make_config, make_row, write_run
 
@@ -89,31 +90,8 @@ def test_a_login_is_found_in_the_environment_or_netrc(tmp_path, monkeypatch):
     assert not wandb_login.logged_in()
 
 
-@pytest.mark.parametrize(
-    ("held_steps", "refused", "attempts", "next_step", "notice"),
-    [
-        (3, [], ["allow"], 4, "W&B run: url"),
-        (7, [], ["allow", "r?_step=4"], 5, "W&B run: url"),
-        (7, ["r?_step=4"], ["allow", "r?_step=4", "allow"], 8, "keeps the earlier values of steps 5 to 7"),
-        (7, ["allow"], ["allow", "offline"], 0, "logs offline"),
-    ],
-)
-def test_resuming_online_at_step_5(tmp_path, monkeypatch, held_steps, refused, attempts, next_step, notice):
-    seen, notices, allowed = [], [], []
-
-    def init(*, mode, settings, resume=None, resume_from=None, **_):
-        assert "init_timeout" not in settings.model_fields_set  # W&B's own holds, or WANDB_INIT_TIMEOUT
-        seen.append(resume or resume_from or mode)
-        if seen[-1] in refused:
-            raise wandb.errors.CommError("refused")
-        return SimpleNamespace(step=held_steps + 1 if resume else 5 if resume_from else 0, url="url", finish=list)
-
-    monkeypatch.setattr(wandb, "init", init)
-    monkeypatch.setattr(wandb, "setup", lambda: SimpleNamespace(settings=wandb.Settings(init_timeout=200)))
-    monkeypatch.setattr(wandb_session, "logged_in", lambda: True)
-    monkeypatch.setattr(wandb_session, "read_config", lambda _: config.resolved().to_dict())
-    config = make_config(tmp_path, wandb={"mode": "online"})
-    assert wandb_session.open_run(tmp_path, "r", 5, notices.append, allowed.append).step == next_step
-    assert seen == attempts
-    assert allowed == [200] * len(attempts)
-    assert notice in notices[0]
+def test_shared_mode_is_refused_unless_the_config_has_a_mode(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "shared")
+    with pytest.raises(UserError, match="WANDB_MODE = 'shared': a shared run has no step of its own"):
+        make_config(tmp_path, wandb={})
+    assert make_config(tmp_path, wandb={"mode": "offline"}).wandb.mode == "offline"
