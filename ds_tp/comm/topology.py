@@ -14,6 +14,8 @@ from ds_tp.conventions import AXES
 from ds_tp.errors import UserError
 
 _GRID_ORDER = ("pp", "dp", "cp", "tp")
+# Their collectives get streams of high priority, so that they do not queue behind the matmuls that are to hide them.
+_OVERLAPPED_AXES = ("tp", "cp", "ep")
 
 
 class ExpertGroups(NamedTuple):
@@ -107,12 +109,16 @@ class Topology:
 def _split_world(members: list[list[int]], timeout: timedelta, description: str) -> Any:
     """With a bound device, each `new_group` is a communicator split of the whole job. `split_group` is one in all."""
     is_bound = dist.group.WORLD is not None and dist.group.WORLD.bound_device_id is not None
-    # It names a group by how many this rank is in, on which ranks may differ once a script has made its own.
-    if is_bound and dist.get_pg_count() == 1:
-        return dist.split_group(split_ranks=members, timeout=timeout, group_desc=description)
+    options: dict[str, Any] = {"timeout": timeout, "group_desc": description}
+    if description in _OVERLAPPED_AXES and dist.get_backend() == "nccl":
+        options["pg_options"] = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    # Before 2.14, torch names a split by how many groups this rank is in. Ranks may differ in that once a script has
+    # made groups of its own, and only those raise the count.
+    if is_bound and (torch.__version__ >= "2.14" or dist.get_pg_count() == 1):
+        return dist.split_group(split_ranks=members, **options)
     if not is_bound and len(members) == dist.get_world_size():
-        return dist.new_group([dist.get_rank()], timeout, use_local_synchronization=True, group_desc=description)
-    return dist.new_subgroups_by_enumeration(members, timeout=timeout, group_desc=description)[0]
+        return dist.new_group([dist.get_rank()], use_local_synchronization=True, **options)
+    return dist.new_subgroups_by_enumeration(members, **options)[0]
 
 
 def axis_of(pg: ProcessGroup) -> str:
