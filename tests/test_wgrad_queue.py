@@ -69,6 +69,30 @@ def test_each_weight_gradient_is_taken_while_a_collective_travels(switches, expe
     assert SHARED.run(2, _hiding_places, switches, is_gloo)[0] == dict(zip(WEIGHTS.values(), expected, strict=True))
 
 
+def _order_of_backward():
+    model = ds_tp.parallelize(tiny_model(num_hidden_layers=1), shared_context({"tp": 2}), tp_mode="reduce_scatter")
+    events, call = [], Call.__init__
+
+    class Activations(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            events.extend(name for name in ("silu_backward", "attention") if name in str(function))
+            return function(*args, **(kwargs or {}))
+
+    def noted(self, axis, operation, *args, **kwargs):
+        events.append(operation)
+        call(self, axis, operation, *args, **kwargs)
+
+    loss = model(**random_samples(1, 24)).loss
+    with mock.patch.object(Call, "__init__", noted), Activations():
+        loss.backward()
+    return events
+
+
+def test_the_second_gather_is_under_way_before_the_gradient_reaches_its_layer():
+    mlp, attention = (["all_gather", "all_gather", inner, "reduce_scatter"] for inner in ("silu_backward", "attention"))
+    assert SHARED.run(2, _order_of_backward)[0][:8] == mlp + attention
+
+
 def assert_same_gradients(model, reference):
     for name, parameter in model.named_parameters():
         expected, shard = reference.get_parameter(name).grad, placement_of(parameter)
@@ -98,16 +122,17 @@ def test_gradients_are_whole_with_frozen_weights_and_in_a_second_backward():
 
 def _after_a_partial_backward():
     context, samples = shared_context({"tp": 2}), random_samples(2, 12)
-    for mode, is_whole in itertools.product(MODES, (True, False)):
+    for mode, is_whole, stop in itertools.product(MODES, (True, False), ("input", "output")):
         reference = tiny_model(num_hidden_layers=1)
         model = ds_tp.parallelize(copy.deepcopy(reference), context, tp_mode=mode)
         for either in (reference, model):
             attended = []
             either.model.layers[0].self_attn.o_proj.register_forward_hook(
-                lambda _, __, output, keep=attended.append: keep(output)
+                lambda _, inputs, output, keep=attended.append, at=stop: keep(inputs[0] if at == "input" else output)
             )
             loss = either(**samples).loss
-            torch.autograd.grad(loss, attended, retain_graph=True)
+            with nccl_rules():  # which fails on a gather that is left in flight
+                torch.autograd.grad(loss, attended, retain_graph=True)
             (3 * loss if is_whole else attended[0].sum()).backward()
         assert_same_gradients(model, reference)
 

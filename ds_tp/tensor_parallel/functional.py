@@ -1,16 +1,18 @@
 """Column- and row-parallel linear maps, as functions."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from ds_tp.comm import collectives
+from ds_tp.comm.collectives import AsyncTensor
 from ds_tp.config import TensorParallelLinearMode
 from ds_tp.tensor_parallel.mappings import splits_sequence
 from ds_tp.tensor_parallel.overlap import TensorAxis, gathered_matmul, reduced_matmul
@@ -99,6 +101,32 @@ def _stacked(weights: Sequence[Tensor]) -> Tensor:
     return first.as_strided((sum(map(len, weights)), first.shape[1]), (first.shape[1], 1))
 
 
+class _ColumnInputs(NamedTuple):
+    """What a column layer's backward needs besides the gradient."""
+
+    weights: Sequence[Tensor]
+    gathered: AsyncTensor  # the whole sequence, if a weight trains
+    to_inputs: Callable[[Tensor], Sequence[Tensor]]
+
+
+def _restore_inputs(ctx: Any) -> _ColumnInputs:
+    whole, *tensors = ctx.saved_tensors
+    weights, inputs = tensors[: ctx.count], tuple(tensors[ctx.count :])
+    hidden_states, to_inputs = Recomputed(ctx.function, inputs or (whole,)).recompute()
+    gathered = ctx.axis.gather(hidden_states) if ctx.trains_weights and whole is None else lambda: whole
+    return _ColumnInputs(weights, gathered, to_inputs)
+
+
+def _prefetch_inputs(ctx: Any) -> None:
+    ctx.prefetched = _restore_inputs(ctx)
+
+    def drop_if_unused() -> None:  # by a backward pass that stopped before the column layer
+        if unused := vars(ctx).pop("prefetched", None):
+            unused.gathered()
+
+    Variable._execution_engine.queue_callback(drop_if_unused)
+
+
 class _Column(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -112,21 +140,20 @@ class _Column(torch.autograd.Function):
         weights, inputs = tensors[:count], tensors[count:]
         result, whole = gathered_matmul(Recomputed(function, inputs).compute(), _stacked(weights).T, axis)
         ctx.axis, ctx.function, ctx.count, ctx.wgrad_slot = axis, function, count, wgrad_slot(weights)
+        ctx.trains_weights = any(ctx.needs_input_grad[4 : 4 + count])
         keeps_whole = axis.sequence_parallel and not axis.recompute_allgather
+        if axis.sequence_parallel and axis.recompute_allgather and ctx.trains_weights:
+            ctx.wgrad_slot.offer_prefetch(partial(_prefetch_inputs, ctx))
         ctx.save_for_backward(whole() if keeps_whole else None, *(weights if keeps_whole and not function else tensors))
         return result if bias is None else result.add_(bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        axis, count = ctx.axis, ctx.count
-        whole, *tensors = ctx.saved_tensors
-        weights, inputs = tensors[:count], tuple(tensors[count:])
-        hidden_states, to_inputs = Recomputed(ctx.function, inputs or (whole,)).recompute()
-        trains_weights = any(ctx.needs_input_grad[4 : 4 + count])
-        gathered = axis.gather(hidden_states) if trains_weights and whole is None else lambda: whole
-        hidden_grad = None
-        if any(ctx.needs_input_grad[4 + count :]):
+        axis, count, trains_weights = ctx.axis, ctx.count, ctx.trains_weights
+        weights, gathered, to_inputs = vars(ctx).pop("prefetched", None) or _restore_inputs(ctx)
+        hidden_grad, inputs_wanted = None, ctx.needs_input_grad[4 + count :]
+        if any(inputs_wanted):
             hidden_grad = reduced_matmul(grad, _stacked(weights), axis, is_covered=trains_weights)
         ctx.wgrad_slot.flush()
         sizes = [len(weight) for weight in weights]
@@ -134,7 +161,7 @@ class _Column(torch.autograd.Function):
             ctx.wgrad_slot.submit(lambda: (grad.T @ gathered()).split(sizes)) if trains_weights else [None] * count
         )
         bias_grad = grad.sum(0) if ctx.needs_input_grad[3] else None
-        input_grads = to_inputs(hidden_grad()) if hidden_grad else [None] * (len(inputs) or 1)
+        input_grads = to_inputs(hidden_grad()) if hidden_grad else [None] * len(inputs_wanted)
         return None, None, None, bias_grad, *weight_grads, *input_grads
 
 
@@ -150,6 +177,7 @@ class _Row(torch.autograd.Function):
         *inputs: Tensor,
     ) -> Tensor:
         ctx.axis, ctx.function, ctx.wgrad_slot = axis, function, wgrad_slot([weight])
+        ctx.prefetches = ctx.wgrad_slot.take_prefetches()
         ctx.save_for_backward(weight, *inputs)
         result = reduced_matmul(Recomputed(function, inputs).compute(), weight.T, axis)()
         return result if bias is None else result.add_(bias)
@@ -161,6 +189,8 @@ class _Row(torch.autograd.Function):
         recompute = cache(Recomputed(ctx.function, tuple(inputs)).recompute)
 
         def meanwhile() -> None:
+            for prefetch in ctx.prefetches:  # behind the gradient's gather, which is needed first
+                prefetch()
             ctx.wgrad_slot.flush()
             recompute()
 

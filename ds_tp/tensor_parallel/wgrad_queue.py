@@ -1,4 +1,8 @@
-"""Delayed weight gradients (wgrad). The rest of backward needs none of them, so each can overlap with a collective."""
+"""Moving the work for weight gradients (wgrad) to where it overlaps with other work in backward.
+
+The rest of backward needs no wgrad, so its matmul can wait for a later collective. And its input does not depend on any
+gradient, so the all-gather of that input can start early.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +14,7 @@ from torch import Tensor
 from torch.autograd import Variable
 
 Gradients = Callable[[], Sequence[Tensor]]
+Prefetch = Callable[[], None]  # launches the gather of a wgrad's input
 
 
 class _WgradQueue:
@@ -17,6 +22,7 @@ class _WgradQueue:
         self.unclaimed = {weight: slot for slot, weight in enumerate(weights)}
         self.waiting: list[tuple[Sequence[int], Gradients]] = []
         self.taken: dict[int, Tensor] = {}
+        self.offered: list[Prefetch] = []
 
     def flush(self) -> None:
         while self.waiting:
@@ -50,6 +56,18 @@ class WgradSlot(NamedTuple):
         """Compute the wgrads that other layers have queued. Call it while a collective is in flight."""
         if self.wgrad_queue:
             self.wgrad_queue.flush()
+
+    def offer_prefetch(self, prefetch: Prefetch) -> None:
+        """In a column layer's forward. The next row layer, whose backward comes before this one's, takes it."""
+        if self.wgrad_queue:
+            self.wgrad_queue.offered.append(prefetch)
+
+    def take_prefetches(self) -> list[Prefetch]:
+        """In a row layer's forward."""
+        if not self.wgrad_queue:
+            return []
+        offered, self.wgrad_queue.offered = self.wgrad_queue.offered, []
+        return offered
 
     def submit(self, gradients: Gradients) -> Sequence[Tensor | None]:
         """What the layer's backward returns for its weights."""
