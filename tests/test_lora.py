@@ -65,7 +65,7 @@ def _case(layout, zero=0, model="llama", options=None, backend="gloo"):
 
 CASES = [
     _case({}),
-    _case(TP, 1, options={"use_rslora": True}),
+    _case(TP, 1, options={"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"up_proj": 5}}),
     _case(SP | {"recompute_layer": True}, 2, "one kv head", backend="nccl"),
     _case(SP | {"dp": 2}, 3, options={"target_modules": ["q_proj", "v_proj", "up_proj"]}),
     _case(TP | {"cp": 2}, 1, "tied", ENDS),

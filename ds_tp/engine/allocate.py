@@ -1,6 +1,6 @@
-"""Giving memory to a model on the meta device."""
+"""Laying a model's weights out in flat buffers on its device."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import deepspeed
@@ -16,11 +16,25 @@ def fusable_order(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
 
 
 def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    parameters = fusable_order(model.parameters())
-    sizes = [parameter.numel() for parameter in parameters]
-    flat = torch.zeros(sum(sizes), device=device, dtype=dtype)
-    for parameter, memory in zip(parameters, flat.split(sizes), strict=True):
-        _adopt(parameter, memory.view(parameter.shape))
+    """For a model on the meta device."""
+    for parameter, memory in _flat_memory(model, device, dtype):
+        _adopt(parameter, memory)
+
+
+def pack(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """For a model that has its weights already."""
+    for parameter, memory in _flat_memory(model, device, dtype):
+        parameter.data = memory.copy_(parameter.data)
+
+
+def _flat_memory(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[nn.Parameter, Tensor]]:
+    """The trained weights get a buffer of their own: ZeRO frees it, and no adapter comes between q, k and v."""
+    for is_trained in (False, True):
+        parameters = fusable_order(each for each in model.parameters() if each.requires_grad == is_trained)
+        sizes = [parameter.numel() for parameter in parameters]
+        flat = torch.zeros(sum(sizes), device=device, dtype=dtype)
+        for parameter, memory in zip(parameters, flat.split(sizes) if sizes else (), strict=True):
+            yield parameter, memory.view(parameter.shape)
 
 
 def allocate_partitioned(

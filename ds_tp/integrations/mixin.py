@@ -16,8 +16,8 @@ from ds_tp.checkpoint.manifest import MANIFEST
 from ds_tp.checkpoint.saving import save_checkpoint
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.config import ParallelismConfig
+from ds_tp.engine.allocate import pack
 from ds_tp.engine.mpu import ParallelContext, world_size
-from ds_tp.engine.packing import pack
 from ds_tp.engine.setup import initialize
 from ds_tp.engine.stepping import Stepper, deepspeed_schedule
 from ds_tp.engine.unpartition import is_partitioned, unpartition

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
-from ds_tp.engine.packing import pack
+from ds_tp.engine.allocate import pack
 from ds_tp.errors import UserError
 from ds_tp.integrations.forward import TrainerForward
 from ds_tp.models.empty import cast_buffers

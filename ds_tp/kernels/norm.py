@@ -9,6 +9,8 @@ from torch import Tensor
 from ds_tp.kernels.choice import compiles
 from ds_tp.kernels.forms import either, precise
 
+_Grads = tuple[Tensor, Tensor | None]  # of the rows, and of the weight if it trains
+
 
 def rms_norm(hidden_states: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
     """Scales by `offset + weight`, in fp32: in bf16, 1 + weight would lose the weight's bits."""
@@ -26,20 +28,21 @@ def _formula(rows: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[T
     return (wide * scale).mul_(offset + weight.to(wide.dtype)).to(rows.dtype), scale
 
 
-def _backward_formula(grad: Tensor, rows: Tensor, weight: Tensor, scale: Tensor, offset: float) -> tuple[Tensor, ...]:
+def _backward_formula(grad: Tensor, rows: Tensor, weight: Tensor, scale: Tensor, offset: float, trains: bool) -> _Grads:
     unit = rows * scale
     unit_grad = grad * (offset + weight.to(unit.dtype))
     along_unit = (unit_grad * unit).mean(-1, keepdim=True)
-    return ((unit_grad - unit * along_unit) * scale).to(rows.dtype), (grad * unit).sum(0).to(weight.dtype)
+    rows_grad = (unit_grad - unit * along_unit) * scale
+    return rows_grad.to(rows.dtype), (grad * unit).sum(0).to(weight.dtype) if trains else None
 
 
-def _plain_backward(grad: Tensor, rows: Tensor, weight: Tensor, scale: Tensor, offset: float) -> tuple[Tensor, ...]:
+def _plain_backward(grad: Tensor, rows: Tensor, weight: Tensor, scale: Tensor, offset: float, trains: bool) -> _Grads:
     """Half the passes over the rows that the formula makes when it is not fused."""
     unit, gain = rows * scale, offset + weight.to(scale.dtype)
     terms = grad * unit
     along_unit = (terms @ gain).unsqueeze(-1) / len(weight)
     rows_grad = (grad * gain).addcmul_(unit, along_unit, value=-1).mul_(scale)
-    return rows_grad.to(rows.dtype), terms.sum(0).to(weight.dtype)
+    return rows_grad.to(rows.dtype), terms.sum(0).to(weight.dtype) if trains else None
 
 
 _forward, _backward = either(_formula, _formula), either(_plain_backward, _backward_formula)
@@ -55,4 +58,4 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(grad, *ctx.saved_tensors, ctx.offset), None, None
+        return *_backward(grad, *ctx.saved_tensors, ctx.offset, ctx.needs_input_grad[1]), None, None

@@ -35,8 +35,8 @@ class Recomputed(NamedTuple):
         return _Recompute.apply(self.function, *self.inputs) if self.function else self.inputs[0]
 
     def labelled_value(self) -> Tensor:
-        """`value()`, for code that wants a tensor. `recipe_of` turns it back, for a layer that need not keep it."""
-        value = self.value()
+        """For a function that keeps only its inputs. `recipe_of` turns it back, for a layer that need not keep it."""
+        value = self.compute()
         if value.requires_grad:  # On the storage, since ZeRO-3's hooks hand on an alias.
             value.untyped_storage().__dict__[_RECIPE] = self, _identity(value)
         return value

@@ -187,10 +187,10 @@ def _entered(tp: TensorParallel, forward: Callable[..., Any], hidden_states: Ten
 def _row(layer: Any, tp: TensorParallel, features: Tensor | Recomputed) -> Tensor:
     dim = sequence_dim(features.inputs[0] if isinstance(features, Recomputed) else features)
     if adapter := enabled_adapter(layer):
-        features = as_recomputed(features).value()
+        features = as_recomputed(features).compute()
         if tp.pg.size() > 1:
             reseed(per_tp_rank=True)
-        add_adapter = lora.for_row(features, adapter, tp.axis, dim)
+        features, add_adapter = lora.for_row(features, adapter, tp.axis, dim)
     if tp.pg.size() > 1:
         reseed(per_tp_rank=tp.sequence_parallel)
     output = row_linear(features, _matrix(layer), layer.bias, tp.pg, tp.mode, tp.overlap, sequence_dim=dim)
@@ -205,10 +205,11 @@ def _fused_columns(columns: list[Any], tp: TensorParallel, hidden_states: Tensor
     """One gather, hidden behind one matmul. In reduce_scatter mode only this rank's shard is kept for backward."""
     biases = [layer.bias for layer in columns if layer.bias is not None]
     weights, bias, dim = list(map(_matrix, columns)), torch.cat(biases) if biases else None, sequence_dim(hidden_states)
-    add_adapters = (
-        lora.for_columns(hidden_states, columns, tp.axis, dim) if any(map(enabled_adapter, columns)) else None
-    )
-    source = hidden_states if add_adapters else recipe_of(hidden_states)  # an adapter keeps them anyway
+    source: Tensor | Recomputed
+    if any(map(enabled_adapter, columns)):  # they keep the hidden states anyway
+        source, add_adapters = lora.for_columns(hidden_states, columns, tp.axis, dim)
+    else:
+        source, add_adapters = recipe_of(hidden_states), None
     joined = column_linear(source, weights, bias, tp.pg, tp.mode, tp.overlap, tp.recompute_allgather, sequence_dim=dim)
     return add_adapters(joined) if add_adapters else joined
 

@@ -20,13 +20,11 @@ class Adapter(nn.Module):
         self.A, self.B = (nn.Parameter(each.detach().contiguous(), each.requires_grad) for each in (A, B))
         self.dropout = nn.Dropout(target.dropout)
 
-    def down(self, features: Tensor) -> Tensor:
-        """To the adapter's rank, scaled."""
-        return F.linear(self.dropout(features.to(self.A.dtype)), self.A) * self.target.scale
-
     def forward(self, features: Tensor | None = None) -> Tensor:
         """What it adds to a linear layer's output, or without `features` to the weight."""
-        return self.target.delta(self.A, self.B) if features is None else F.linear(self.down(features), self.B)
+        if features is None:
+            return self.target.delta(self.A, self.B)
+        return F.linear(F.linear(self.dropout(features.to(self.A.dtype)), self.A) * self.target.scale, self.B)
 
 
 def adapter_of(module: nn.Module, weight: str = "weight") -> Adapter | None:

@@ -7,21 +7,24 @@ between the ranks for them has the adapter's rank for its width.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ds_tp.comm.collectives import AsyncTensor
+from ds_tp.kernels.low_rank import add_up_projection, project_down
 from ds_tp.models.in_place.splits import Split
 from ds_tp.models.in_place.state import reseed, wrap_forward
 from ds_tp.models.lora.adapter import Adapter, adapter_of, enabled_adapter
 from ds_tp.models.lora.record import factor_name
+from ds_tp.tensor_parallel.functional import autocast_dtype
 from ds_tp.tensor_parallel.in_flight import launch
 from ds_tp.tensor_parallel.overlap import TensorAxis
 
 Addition = Callable[[Tensor], Tensor]
-"""Adds the adapters' output to the layers'. Until it is called, their collective overlaps with the layers' work."""
+"""Adds the adapters' output to the layers', in place. Until then, their collective overlaps with the layers' work."""
 
 
 def with_adapters(block: nn.Module, split: Split) -> Split:
@@ -50,30 +53,46 @@ def share_dropout(block: nn.Module, row: nn.Module, fused_columns: Sequence[nn.M
             wrap_forward(adapter, _alike_on_all_ranks)
 
 
-def for_columns(hidden_states: Tensor, columns: Sequence[Any], axis: TensorAxis, dim: int) -> Addition:
-    """For the layers' outputs side by side. One collective and one matmul serve all their adapters."""
+def for_columns(hidden_states: Tensor, columns: Sequence[Any], axis: TensorAxis, dim: int) -> tuple[Tensor, Addition]:
+    """The layers' input, and the addition to their outputs side by side. One collective serves all their adapters."""
     adapters = list(map(enabled_adapter, columns))
-    reduced = torch.cat([adapter.down(hidden_states) for adapter in adapters if adapter], -1)
+    reduced, hidden_states = _down(hidden_states, [adapter for adapter in adapters if adapter])
     up = [
         adapter.B if adapter else reduced.new_empty(getattr(layer, "nf", None) or layer.out_features, 0)
         for layer, adapter in zip(columns, adapters, strict=True)
     ]
-    whole = launch(reduced.movedim(dim, 0), axis.gather, partial(_reduce_copy, axis))
-    return lambda output: _add_product(output, whole().movedim(0, dim), torch.block_diag(*up))
+    gathered = launch(reduced.movedim(dim, 0), axis.gather, partial(_reduce_copy, axis))
+    return hidden_states, lambda output: _add_up(output, gathered().movedim(0, dim), up)
 
 
-def for_row(features: Tensor, adapter: Adapter, axis: TensorAxis, dim: int) -> Addition:
-    summed = launch(adapter.down(features).movedim(dim, 0), partial(_reduce_copy, axis), axis.gather)
-    return lambda output: _add_product(output, summed().movedim(0, dim), adapter.B)
+def for_row(features: Tensor, adapter: Adapter, axis: TensorAxis, dim: int) -> tuple[Tensor, Addition]:
+    """The layer's input, and the addition to its output."""
+    reduced, features = _down(features, [adapter])
+    summed = launch(reduced.movedim(dim, 0), partial(_reduce_copy, axis), axis.gather)
+    return features, lambda output: _add_up(output, summed().movedim(0, dim), [adapter.B])
+
+
+def _down(features: Tensor, adapters: Sequence[Adapter]) -> tuple[Tensor, Tensor]:
+    """As `project_down`. It takes one matmul, unless peft's patterns gave the adapters different ranks or scales."""
+
+    def settings(adapter: Adapter) -> tuple[int, float, float]:
+        return adapter.target.rank, adapter.target.scale, adapter.dropout.p if adapter.dropout.training else 0.0
+
+    rows, parts, dtype = features.flatten(0, -2), [], autocast_dtype(features) or adapters[0].A.dtype
+    for (_, scale, dropout), alike in groupby(adapters, settings):
+        part, rows = project_down(rows, [adapter.A.to(dtype) for adapter in alike], scale, dropout)
+        parts.append(part)
+    reduced = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+    return reduced.unflatten(0, features.shape[:-1]), rows.view(features.shape)
+
+
+def _add_up(output: Tensor, reduced: Tensor, factors: Sequence[Tensor]) -> Tensor:
+    reduced, *factors = (each.to(output.dtype) for each in (reduced.flatten(0, -2), *factors))
+    return add_up_projection(output.flatten(0, -2), reduced, factors).view(output.shape)
 
 
 def _reduce_copy(axis: TensorAxis, terms: Tensor) -> AsyncTensor:
     return axis.reduce(terms.clone(memory_format=torch.contiguous_format))
-
-
-def _add_product(output: Tensor, reduced: Tensor, up: Tensor) -> Tensor:
-    factors = (each.to(output.dtype) for each in (reduced.flatten(0, -2), up.T))
-    return torch.addmm(output.flatten(0, -2), *factors).view(output.shape)
 
 
 def _alike_on_all_ranks(forward: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
