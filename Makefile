@@ -6,11 +6,15 @@ DEV := .venv/.installed-dev
 # A file's tests share their ranks and their references, so each file stays with one worker.
 SUITE := -q -n 2 --dist loadfile
 SLOW := $(BIN)/pytest -m slow -q --timeout 7200
+# torch's CUDA wheel, in an environment of its own, for the stub driver
+STUB_ENV := .venv-stub
+STUB := $(STUB_ENV)/.installed
+ON_STUB := $(STUB_ENV)/bin/python -m tests.stub
 OLDEST ?= .venv-oldest
 OLD_READER ?= .venv-old-reader
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: demo test lint sweep census stress test-real test-slurm test-nodes test-install test-oldest test-old-reader test-gpu bench bench-costs bench-diagnosis bench-gpu
+.PHONY: demo test lint sweep census stress test-real test-slurm test-nodes test-install test-oldest test-old-reader test-stub test-gpu bench bench-counts bench-costs bench-diagnosis bench-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/ds-tp demo
@@ -24,15 +28,19 @@ lint: $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# the parity cases that `test` leaves out, 200 random ones, and all of test-gpu as a rehearsal
+# the parity cases that `test` leaves out, and 200 random ones
 sweep: $(DEV)
-	$(SLOW) $(addprefix tests/test_,exact.py any_model.py trainer.py checkpoint.py kernels.py gpu_commands.py property.py verify.py) tests/planner
+	$(SLOW) $(addprefix tests/test_,exact.py any_model.py trainer.py checkpoint.py kernels.py property.py verify.py) tests/planner
 	$(SLOW) $(addprefix tests/test_,weights.py round_trip.py experts.py dualpipev.py lora.py lora_runs.py fp16.py offload.py) tests/integrations
 	$(SLOW) tests/test_generate.py -k greedy_tokens
 
 # every causal model type of transformers on real ranks; writes the table that `ds-tp models` shows
 census: $(DEV)
 	$(BIN)/python -m tests.census $(ARGS)
+
+# the CUDA path with no GPU, on x86-64 Linux; needs g++
+test-stub: $(STUB)
+	$(ON_STUB) -m pytest $(SUITE) tests/stub $(ARGS)
 
 # parity, kernels, resume and generation on NCCL; one GPU is enough
 test-gpu:
@@ -77,6 +85,10 @@ test-install: $(DEV)
 bench: $(DEV)
 	$(BIN)/python -m benchmarks.contest
 
+# launches, waits, traffic and peaks over the stub driver, against stock transformers
+bench-counts: $(STUB)
+	$(ON_STUB) --no-values -m benchmarks.counts $(ARGS)
+
 # Llama-3-8B's and Qwen3-30B-A3B's layers on one GPU, against stock transformers
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
@@ -106,4 +118,9 @@ $(INSTALLED): setup.cfg constraints.txt
 
 $(DEV): $(INSTALLED)
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(STUB): setup.cfg
+	test -x $(STUB_ENV)/bin/pip || $(PYTHON) -m venv $(STUB_ENV)
+	$(STUB_ENV)/bin/pip install -q 'torch==2.14.1' -e '.[datasets,fla,lora,trl]' pytest pytest-timeout pytest-xdist
 	touch $@

@@ -4,8 +4,8 @@ import pytest
 
 os.environ.update(WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or the compiler first tries each instruction set in a new interpreter
-# These tests run on the CPU wherever they are; tests/gpu has the others.
-os.environ["DS_ACCELERATOR"] = "cpu"
+if "STUB_DRIVER" not in os.environ:  # but for tests/stub, these tests run on the CPU wherever they are
+    os.environ["DS_ACCELERATOR"] = "cpu"
 
 
 def pytest_sessionfinish():

@@ -49,7 +49,7 @@ def main(argv=None):
     args = parser_of(__doc__, "runs/bench-gpu").parse_args(argv)
     runner = Runner(args)
     tiny, real = (measurements.TINY, measurements.TINY_MIXTURE), (measurements.LLAMA_3_8B, measurements.QWEN3_30B_A3B)
-    results = measure(runner, *(tiny if args.rehearse else real))
+    results = measure(runner, *(tiny if args.tiny else real))
     (runner.folder / "results.json").write_text(json.dumps(results, indent=2))
     runner.say("\n| | measured | goal on an H100 |\n|---|--:|--:|")
     for row in table(results):

@@ -97,8 +97,7 @@ def whole_engine(folder, workload, contestant):
 
 def one_rank_of(folder, workload, tp):
     """Forward and backward of one tp rank. Its collectives go to torch's fake group, so they are local copies."""
-    is_rehearsal = workload == TINY
-    device = torch.device("cpu" if is_rehearsal else "cuda:0")
+    device = torch.device("cuda", 0)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=tp)
     topology = Topology(tp=tp, pp=1, dp=1, cp=1, device=device, timeout=timedelta(minutes=1))
     model = ds_tp.parallelize(workload.model(device), topology, tp_mode="reduce_scatter")

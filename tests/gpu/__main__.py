@@ -75,7 +75,7 @@ def main(argv=None):
     args = parser_of(__doc__, "runs/test-gpu").parse_args(argv)
     runner = Runner(args)
     for name, world_size, function, *arguments in all_cases():
-        runner.run(name, world_size, function, cases.TINY if args.rehearse else cases.FULL, *arguments)
+        runner.run(name, world_size, function, cases.TINY if args.tiny else cases.FULL, *arguments)
     return runner.finish()
 
 

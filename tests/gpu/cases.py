@@ -17,7 +17,6 @@ from ds_tp.engine.backend import Backend
 from ds_tp.generation.decoding import generate
 from ds_tp.generation.job import Sampling
 from ds_tp.kernels import choice
-from ds_tp.kernels.attention.cudnn import CudaCudnn
 from ds_tp.kernels.attention.flash import CudaFlash
 from ds_tp.kernels.attention.masked import CudaEfficient
 from ds_tp.launch.lifetime import signal_when_parent_dies
@@ -82,10 +81,10 @@ def attention(_folder, sizes, name):
     """Against fp64. `chosen` is what a run gets: FlashAttention-3 or cuDNN, where this machine has them."""
     context, length = shared_context({"cp": int(os.environ["WORLD_SIZE"])}), sizes.length
     dtype, tolerance = (torch.float32, 1e-4) if name == "efficient" else (torch.bfloat16, 2e-2)
-    if name == "chosen" and context.device.type == "cuda":
+    if name == "chosen":
         kernels = [choice.attention_kernel(context.device, dtype, 128, is_fixed) for is_fixed in (False, True)]
     else:
-        kernels = [CudaEfficient()] if name == "efficient" else [CudaFlash(), *[CudaCudnn()] * (name == "chosen")]
+        kernels = [CudaEfficient() if name == "efficient" else CudaFlash()]
     capped = choice.cap_or_dropout_kernel(context.device, dtype, 256, 2.0, 0.0)
     print("Kernels:", [kernel.name for kernel in kernels], "and under a soft cap", capped.name)
     for documents in ([length], [length // 2 - 5, 37, length // 2 - 32]):
@@ -202,7 +201,7 @@ def command(folder, sizes, name):
     config = _config(folder, sizes, "run", {"tp": 2, "tp_mode": "reduce_scatter"}, 1, 3)
     (folder / "config.json").write_text(json.dumps(config.to_dict()))
     options = ["--steps=1"] if name == "verify" else ["deepspeed.bf16.enabled=true"]
-    options += ["--share-gpus"] * (os.environ["DS_ACCELERATOR"] != "cpu" and torch.cuda.device_count() < 2)
+    options += ["--share-gpus"] * (torch.cuda.device_count() < 2)
     launch = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     environment = {key: value for key, value in os.environ.items() if key not in launch}
     arguments = [sys.executable, "-m", "ds_tp", name, folder / "config.json", *options]

@@ -8,12 +8,10 @@ import re
 import sys
 import time
 import traceback
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
-from tests.nccl import as_on_gpus
 from tests.ranks import Pool, Ranks
 
 TOTAL_SECONDS = 450
@@ -32,27 +30,24 @@ def parser_of(description, folder):
     parser.add_argument("--out", type=Path, help=f"for the logs; default: a new folder in {folder}")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
     parser.add_argument("--seconds", type=float, default=TOTAL_SECONDS, help="the limit for all cases together")
-    parser.add_argument("--rehearse", action="store_true", help="tiny sizes on the CPU, which prove nothing of a GPU")
+    parser.add_argument("--tiny", action="store_true", help="sizes that the stub driver can take")
     parser.set_defaults(folder=Path(folder))
     return parser
 
 
 class Runner:
     def __init__(self, args):
-        if not (args.rehearse or torch.cuda.is_available()):
+        if not torch.cuda.is_available():
             sys.exit(f"FAILED: torch {torch.__version__} sees no GPU, so nothing was run.")
         self.folder = (args.out or args.folder / time.strftime("%Y%m%d-%H%M%S")).resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.passed, self.failed = [], []
         self._args, self._deadline = args, time.monotonic() + args.seconds
-        self._pool = Pool(Ranks if args.rehearse else GpuRanks)
-        if args.rehearse:
-            os.environ["DS_ACCELERATOR"] = "cpu"
-        else:
-            os.environ.update(DS_ACCELERATOR="cuda", CUBLAS_WORKSPACE_CONFIG=":4096:8")
-            os.environ.setdefault("NCCL_DEBUG", "WARN")
-        os.environ.setdefault("OMP_NUM_THREADS", "1" if args.rehearse else "2")
-        self.say(_machine(args.rehearse))
+        self._pool = Pool(GpuRanks)
+        os.environ.update(DS_ACCELERATOR="cuda", CUBLAS_WORKSPACE_CONFIG=":4096:8")
+        os.environ.setdefault("NCCL_DEBUG", "WARN")
+        os.environ.setdefault("OMP_NUM_THREADS", "2")
+        self.say(_machine())
 
     def say(self, text):
         print(text, flush=True)
@@ -69,9 +64,8 @@ class Runner:
             assert start < self._deadline, "not run: the time is up"
             if fresh:
                 self._pool.close()
-            case = folder, self._args.rehearse, function, arguments
-            patience = self._deadline - start if self._args.rehearse else min(CASE_SECONDS, self._deadline - start)
-            result = self._pool.run(world_size, _run_case, *case, timeout=patience)[0]
+            patience = min(CASE_SECONDS, self._deadline - start)
+            result = self._pool.run(world_size, _run_case, folder, function, arguments, timeout=patience)[0]
         except Exception as error:  # also a rank that died, or that never finished
             (folder / "error.txt").write_text(traceback.format_exc(), encoding="utf-8")
             self.failed.append(name)
@@ -88,27 +82,23 @@ class Runner:
         return int(bool(self.failed or not self.passed))
 
 
-def _run_case(folder, is_rehearsal, function, arguments):
+def _run_case(folder, function, arguments):
     with (folder / f"rank-{os.environ['RANK']}.log").open("a") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
-    world_size = int(os.environ["WORLD_SIZE"])
-    if not is_rehearsal and world_size > torch.cuda.device_count():
+    if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
         os.environ["DS_TP_SHARE_GPUS"] = "1"
     torch._dynamo.config.recompile_limit = 64  # one process meets many layouts here
-    with ExitStack() as stack:
-        stack.callback(sys.stdout.flush)
-        if is_rehearsal and world_size > 1:
-            stack.enter_context(as_on_gpus(watch_reads=False))
+    try:
         return function(folder, *arguments)
+    finally:
+        sys.stdout.flush()
 
 
-def _machine(is_rehearsal):
+def _machine():
     versions = ", ".join(
         f"{name} {importlib.metadata.version(name)}" for name in ("torch", "deepspeed", "transformers")
     )
-    if is_rehearsal:
-        return f"A rehearsal on the CPU, which proves nothing of a GPU. {versions}\n"
     cards = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
     nccl = ".".join(map(str, torch.cuda.nccl.version()))
     return f"{cards}. {versions}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, NCCL {nccl}\n"

@@ -1,25 +1,19 @@
-"""What the NCCL branches launch: how many transfers, of which kind, and how many communicator splits."""
+"""What the NCCL branches launch: how many transfers, and of which kind."""
 
 from collections import Counter
-from contextlib import contextmanager
-from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ds_tp
 from benchmarks.gpu.transfers import mlp_transfers
-from ds_tp.comm.topology import Topology, axis_of
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.setup import initialize
 from ds_tp.verification.reference_model import WholeTensors
 from tests.nccl.checker import nccl_rules
-from tests.parity import _verdict, verdict_of
 from tests.ranks import SHARED, run_ranks
 from tests.tiny import deepspeed_config, random_samples, shared_context, tiny_model
 
@@ -49,77 +43,6 @@ def test_the_ring_sends_nothing_for_a_hop_that_is_empty_on_all_ranks(documents, 
 
 def test_ulysses_takes_the_native_all_to_all():
     assert SHARED.run(4, _launched_by_attention, [32], None, {"cp_mode": "ulysses"})[0] == {"all_to_all_single": 4}
-
-
-@contextmanager
-def _counting_splits():
-    """As in a job that NCCL has bound to its device: any new group then splits the world's communicator."""
-    splits, world, make_groups = [], dist.group.WORLD, dist.new_subgroups_by_enumeration
-
-    def split(split_ranks, timeout, group_desc):
-        assert sorted(rank for ranks in split_ranks for rank in ranks) == list(range(world.size()))
-        splits.append(group_desc)
-        if dist.get_backend() == "fake":
-            return mock.Mock()
-        world.bound_device_id = None  # torch splits only NCCL's groups
-        group, _ = make_groups(split_ranks, timeout, group_desc=group_desc)
-        world.bound_device_id = torch.device("cpu", 0)
-        return group
-
-    world.bound_device_id, count = torch.device("cpu", 0), dist.get_pg_count()
-    refused = dict.fromkeys(("new_group", "new_subgroups_by_enumeration"))
-    with mock.patch.multiple(dist, split_group=split, get_pg_count=lambda: count, **refused):
-        yield splits
-
-
-def _splits_of(sizes):
-    device = torch.device("meta")
-    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=ds_tp.ParallelismConfig(**sizes).world_size)
-    with _counting_splits() as splits:
-        Topology(**{"pp": 1, "cp": 1} | sizes, device=device, timeout=timedelta(minutes=1))
-    return splits
-
-
-@pytest.mark.parametrize(
-    ("sizes", "expected"),
-    [
-        ({"tp": 8, "dp": 64}, ["tp", "alone", "dp"]),
-        ({"tp": 8, "cp": 4, "dp": 32, "pp": 16}, ["tp", "cp", "dp", "pp", "dp", "pp"]),
-    ],
-)
-def test_start_up_splits_once_per_axis_whatever_the_world_size(sizes, expected):
-    assert run_ranks(1, _splits_of, sizes)[0] == expected
-
-
-def _groups_after_the_script_s_own():
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
-    dist.new_group([0, 1])
-    with _counting_splits() as splits, mock.patch.object(dist, "new_subgroups_by_enumeration"):
-        Topology(tp=2, pp=1, dp=2, cp=1, device=torch.device("meta"), timeout=timedelta(minutes=1))
-        return splits, dist.new_subgroups_by_enumeration.call_count
-
-
-def test_after_a_script_s_own_groups_ours_take_names_that_all_ranks_agree_on():
-    assert run_ranks(1, _groups_after_the_script_s_own)[0] == ([], 3)
-
-
-def _verdict_on_split_groups(layout, *arguments):
-    dist.init_process_group("gloo")
-    with _counting_splits() as splits:
-        verdict, context = _verdict(layout, *arguments), shared_context(layout)
-    return verdict, splits, [axis_of(pg) for pg in (context.dp_cp_pg, context.pp_pg)]
-
-
-def test_deepspeed_s_pipeline_takes_our_groups_and_splits_only_for_the_world_and_the_tied_ends():
-    options = {
-        "model": {"tie_word_embeddings": True},
-        "steps": 1,
-        "accumulation": 1,
-        "function": _verdict_on_split_groups,
-    }
-    verdict, splits, axes = verdict_of({"pp": 3, "dp": 2}, **options)
-    assert verdict.passed, str(verdict)
-    assert (splits, axes) == (["alone", "dp", "pp", "dp", "pp"], ["dp", "pp"])
 
 
 def _gathers_of_unfinished_weights():

@@ -1,0 +1,12 @@
+"""The budgets of `make bench-counts`. Counting them also builds every compiled kernel for an H100."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.stub.__main__ import environment
+
+
+def test_the_budgets_hold():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("budgets.py")]
+    subprocess.run(command, env=environment(), check=True, timeout=550)

@@ -1,0 +1,26 @@
+"""The mixin on the CUDA path, with the hub offline, against the stock trainers on one stub GPU."""
+
+import pytest
+
+from tests.integrations.runs import PARALLEL, STOCK, Script, assert_exact, save_model, zero
+
+TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
+ZERO_3 = zero(3) | {"use_cpu": False}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    yield save_model(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+    PARALLEL.close()
+    STOCK.close()
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "arguments", "lora"),
+    [("SFTTrainer", TP_CP, {}, {"r": 4}), ("DPOTrainer", {"tp": 2}, ZERO_3, None)],
+    ids=["SFT with LoRA", "DPO under ZeRO-3"],
+)
+def test_it_equals_the_stock_trainer(llama, tmp_path, kind, layout, arguments, lora):
+    script = Script(llama, kind, arguments | {"max_steps": 2}, lora=lora, by_name=True)
+    # Before the first step, DPO's margins are 0 but for rounding, and their signs mean nothing.
+    assert_exact(script, tmp_path, layout, ignoring=["rewards/accuracies"])
