@@ -5,11 +5,15 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from ds_tp.expert_parallel.balancing import router_sums
 from ds_tp.kernels import choice
 from ds_tp.kernels.cross_entropy import local_softmax
+from ds_tp.kernels.gate import Gate
+from ds_tp.kernels.grouped import add_biases
 from ds_tp.kernels.norm import rms_norm
+from ds_tp.kernels.permute import gather_rows, sort_copies
 from ds_tp.kernels.rotary import Rotation
-from ds_tp.kernels.swiglu import swiglu
+from ds_tp.tensor_parallel.mlp import gated_form, plain_form
 from tests.tiny import relative_error
 
 
@@ -19,10 +23,74 @@ def _differentiated(function, *inputs, upstream):
     return result.detach(), *torch.autograd.grad(result, inputs, upstream.to(result.dtype))
 
 
-def _swiglu(random, tokens, width):
-    both, upstream = random(2, tokens, 2 * width), random(2, tokens, width)
-    expected = _differentiated(lambda x: F.silu(x[..., :width]) * x[..., width:], both.double(), upstream=upstream)
-    return _differentiated(swiglu, both, upstream=upstream), expected
+def gate_case(activation, is_gated, random, tokens, width):
+    features, upstream = 3 * random(2, tokens, (1 + is_gated) * width), random(2, tokens, width)
+
+    def textbook(x):
+        return activation(x[..., :width]) * (x[..., width:] if is_gated else 1)
+
+    actual = _differentiated((gated_form if is_gated else plain_form)(activation), features, upstream=upstream)
+    return actual, _differentiated(textbook, features.double(), upstream=upstream)
+
+
+def _gpt_oss_gate(features):
+    gate, up = features[..., ::2].clamp(max=1.5), features[..., 1::2].clamp(-1.5, 1.5)
+    return (up + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+def _experts(tokens, device):
+    """Each row's expert, and the ends of the experts' rows. The second of the four has none."""
+    counts = torch.tensor([5, 0, tokens - 8, 3], device=device)
+    return torch.arange(4, device=device).repeat_interleave(counts), counts.cumsum(0).int()
+
+
+def _gate_with_biases(random, tokens, width):
+    features, bias, upstream = random(tokens, 2 * width), random(4, 2 * width), random(tokens, width)
+    owners, ends = _experts(tokens, bias.device)
+    # At the limit the gradient jumps, so rounding must not move an input across it.
+    features = torch.where(((features + bias[owners]).abs() - 1.5).abs() < 0.1, features + 0.3, features)
+    gate = Gate(_gpt_oss_gate, limit=1.5, alpha=1.702)
+    features_grad, again = (random(tokens + 1, size)[1:] for size in (2 * width, width))
+    gate.backward(upstream, features, bias, ends, features_grad=features_grad, result=again)
+    result, grad = _differentiated(_gpt_oss_gate, features.double() + bias.double()[owners], upstream=upstream)
+    return (gate.forward(features, bias, ends), features_grad, again), (result, grad, result)
+
+
+def _permute_and_combine(random, tokens, width):
+    hidden_states, weights, upstream = random(tokens, width), random(tokens, 3), random(tokens, width)
+    choices, gains = random(tokens, 7).topk(3).indices, random(8, width)
+    permutation = sort_copies(choices, 8)
+    assert torch.equal(permutation.counts, choices.flatten().bincount(minlength=8))
+    assert torch.equal(permutation.ends, permutation.counts.cumsum(0))
+
+    def ours(hidden_states, weights):
+        rows = permutation.permute(hidden_states) * gains.repeat_interleave(permutation.counts, 0)
+        return permutation.combine(rows, weights, rows.dtype)
+
+    def textbook(hidden_states, weights):
+        return torch.einsum("tf,tkf,tk->tf", hidden_states, gains.double()[choices], weights)
+
+    actual = _differentiated(ours, hidden_states, weights, upstream=upstream)
+    return actual, _differentiated(textbook, hidden_states.double(), weights.double(), upstream=upstream)
+
+
+def _down_biases(random, tokens, width):
+    rows, bias, index = random(tokens, width), random(4, width), random(tokens).argsort().int()
+    owners, ends = _experts(tokens, bias.device)
+    expected = rows.double() + bias.double()[owners]
+    return (add_biases(rows, bias, ends), gather_rows(rows, index, None, bias, ends)), (expected, expected[index])
+
+
+def _balancing(random, tokens, _width):
+    membership, upstream = (random(2, tokens) > 0).float(), random(2, 2, 24)
+    logits = (random(tokens, 24).argsort() / 8).to(upstream.dtype)  # with no ties
+
+    def textbook(logits):
+        is_chosen = logits >= logits.topk(3).values[:, -1:]
+        return membership.double() @ torch.stack([is_chosen.double(), logits.softmax(-1)])
+
+    actual = _differentiated(lambda logits: router_sums(logits, 3, membership), logits, upstream=upstream)
+    return actual, _differentiated(textbook, logits.double(), upstream=upstream)
 
 
 def _norm(offset, random, tokens, width):
@@ -61,13 +129,21 @@ def _loss(softcap, in_place, random, tokens, width):
 
 
 OPERATIONS = {
-    "swiglu": _swiglu,
+    "swiglu": partial(gate_case, F.silu, True),
+    "geglu": partial(gate_case, partial(F.gelu, approximate="tanh"), True),
+    "squared relu with no gate": partial(gate_case, lambda x: x.relu() ** 2, False),
+    "clamped gate with biases": _gate_with_biases,
+    "permute and combine": _permute_and_combine,
+    "down biases": _down_biases,
+    "balancing": _balancing,
     "norm": partial(_norm, 0.0),
     "norm with an offset": partial(_norm, 1.0),
     "rotary": _rotary,
     "loss": partial(_loss, None, False),
     "loss with a soft cap": partial(_loss, 4.0, True),
 }
+
+COMPILED_CALLS = {"permute and combine": 5}  # the others make two
 
 
 def form_errors(operation, device, dtype, width=32, lengths=(19, 70)):
@@ -85,7 +161,7 @@ def form_errors(operation, device, dtype, width=32, lengths=(19, 70)):
                     partial(torch.randn, device=device, dtype=dtype), tokens, width
                 )
             regions = sum(event.name.startswith("Torch-Compiled Region") for event in profile.events())
-            assert regions == 2 * compiles, f"{regions} compiled kernels ran"
+            assert regions == COMPILED_CALLS.get(operation, 2) * compiles, f"{regions} compiled kernels ran"
             assert tokens == lengths[0] or graphs["unique_graphs"] == before, "another length was compiled again"
             errors += map(relative_error, actual, expected)
             forms.append(actual)

@@ -323,7 +323,7 @@ def _calls_of_a_pass(experts, tp_mode):
 @pytest.mark.parametrize("tp_mode", ["all_reduce", "reduce_scatter"])
 def test_more_experts_take_no_more_calls_and_each_token_is_sent_once(tp_mode):
     few, many = (SHARED.run(2, _calls_of_a_pass, experts, tp_mode) for experts in (8, 64))
-    assert few[0][0] == many[0][0] and few[0][0]["_grouped_mm"] == 6
+    assert few[0][0] == many[0][0] and few[0][0]["_grouped_mm"] == 2 * 4 + 2  # each piece's, and the wgrads
     for ranks in (few, many):
         calls = {key: count for key, (count, _) in ranks[0][1].items()}
         assert calls == {("all_gather", "forward"): 1, ("all_to_all", "forward"): 2, ("all_to_all", "backward"): 2}
@@ -383,7 +383,7 @@ def _matmuls_beside_transfers():
 
 
 def test_the_shared_expert_runs_while_the_tokens_travel():
-    assert SHARED.run(2, _matmuls_beside_transfers)[0] == ({"all_to_all_single"}, 2, 4)
+    assert SHARED.run(2, _matmuls_beside_transfers)[0] == ({"all_to_all_single"}, 2 * 2, 4 * 2)  # beside both pieces
 
 
 def _jittered(layout):

@@ -28,6 +28,7 @@ from tests.tiny import random_samples, shared_context, tiny_model
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 KERNELS = {"flash": CudaFlash, "cudnn": cudnn.CudaCudnn, "efficient": masked.CudaEfficient}
+SWEPT = ("norm", "loss", "swiglu", "squared relu with no gate", "down biases")
 EVERYTHING = AttentionTile(slice(None), slice(None), slice(None), causal=True)
 
 
@@ -39,7 +40,7 @@ def default_choice():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, swept(torch.bfloat16)], ids=str)
-@pytest.mark.parametrize("operation", [swept(name) if name in ("norm", "loss") else name for name in OPERATIONS])
+@pytest.mark.parametrize("operation", [swept(name) if name in SWEPT else name for name in OPERATIONS])
 def test_both_forms_give_the_textbook_s_values_and_gradients(operation, dtype):
     errors = SHARED.run(1, form_errors, operation, "cpu", dtype, timeout=400)[0]
     assert all(error < (1e-6 if dtype == torch.float32 else 1e-2) for error in errors), errors
@@ -121,7 +122,7 @@ def test_the_attention_kernel_of_each_card(monkeypatch, tmp_path, capability, dt
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setattr(torch.ops, "flash_attn_3", SimpleNamespace(fwd=None, bwd=None), raising=False)
     try:
-        assert choice.describe(GPU, dtype, 128) == f"{named}; compiled SwiGLU, rotary, norms and loss"
+        assert choice.describe(GPU, dtype, 128) == f"{named}; compiled gates, rotary, norms and loss"
     finally:
         sys.modules.pop("flash_attn_interface", None)
         if torch.nn.attention.current_flash_attention_impl():
@@ -163,7 +164,7 @@ def test_torch_answers_which_backend_it_prefers():
 
 def test_a_cpu_compiles_nothing_by_default(monkeypatch):
     monkeypatch.setattr(torch, "compile", None)
-    assert choice.describe(CPU, torch.float32, 8) == "CPU flash attention; plain SwiGLU, rotary, norms and loss"
+    assert choice.describe(CPU, torch.float32, 8) == "CPU flash attention; plain gates, rotary, norms and loss"
 
 
 def test_without_a_compiler_the_default_is_plain_and_a_request_is_refused(monkeypatch):
@@ -173,7 +174,7 @@ def test_without_a_compiler_the_default_is_plain_and_a_request_is_refused(monkey
     choice.configure(compile=True)
     with pytest.raises(ds_tp.UserError, match=r"train\.compile is true.*Failed to find C compiler"):
         choice.compiles(CPU)
-    monkeypatch.setattr(torch, "compile", lambda function: function)
+    monkeypatch.setattr(torch, "compile", lambda function, options: function)
     with pytest.raises(ds_tp.UserError, match="switched off"):
         choice.compiles(CPU)
 

@@ -137,7 +137,7 @@ def _banner_as_on_gpus(config):
 def test_compiled_kernels_match_one_process_through_the_nccl_branches(workspace, tmp_path):
     config = run_config(workspace, tmp_path, {"tp": 2, **RS}, 1, **SGD, **{"train.compile": True})
     ((banner, graphs), _) = run_ranks(2, _banner_as_on_gpus, config, timeout=500)
-    assert "; compiled SwiGLU, rotary, norms and loss\n" in banner
+    assert "; compiled gates, rotary, norms and loss\n" in banner
     assert graphs >= 8  # each operation, forward and backward
     assert_run_matches(workspace, config, 1e-4)
 

@@ -101,17 +101,24 @@ def reduce_scatter(
 
 
 def all_to_all(
-    tensor: Tensor, sent: list[int], received: list[int], pg: ProcessGroup, *, overlap: bool = False
+    tensor: Tensor,
+    sent: list[int],
+    received: list[int],
+    pg: ProcessGroup,
+    *,
+    overlap: bool = False,
+    call: Call | None = None,
+    out: Tensor | None = None,
 ) -> AsyncTensor:
     """Send `sent[i]` rows to rank i, and receive `received[i]` from it."""
     tensor = tensor.contiguous()
-    result, parts = tensor.new_empty(sum(received), *tensor.shape[1:]), tensor.split(sent)
+    result, parts = tensor.new_empty(sum(received), *tensor.shape[1:]) if out is None else out, tensor.split(sent)
     if isinstance(pg, SimulatedGroup):
         buffers = (
             [P2PBuffer(part, peer) for peer, part in enumerate(each)] for each in (parts, result.split(received))
         )
         return async_result(pg.send_recv(*buffers), result)
-    call = Call(axis_of(pg), "all_to_all", tensor.nbytes - parts[pg.rank()].nbytes)
+    call = call or Call(axis_of(pg), "all_to_all", tensor.nbytes - parts[pg.rank()].nbytes)
     if is_gloo(pg):
         return async_result(gloo.all_to_all(call, result.split(received), parts, pg, overlap), result)
     launch = partial(dist.all_to_all_single, result, tensor, received, sent, pg, True)

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ds_tp.comm.host import to_device
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ContextParallelMode, ParallelismConfig, TensorParallelLinearMode
-from ds_tp.context_parallel.split import SequenceSplit, to_device
+from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
 from ds_tp.sharding.splits import padded_length

@@ -6,16 +6,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ds_tp.comm.host import to_device
 from ds_tp.context_parallel.tiles import plan_tiles, visible_keys
 from ds_tp.kernels.attention.block_mask import BlockMask, block_mask
 from ds_tp.kernels.attention.interface import AttentionTile, Documents
 from ds_tp.sharding.ring import attended_pairs, live_hops, zigzag_chunks
 from ds_tp.tensor_parallel.mappings import enter_parallel, gather_sequence
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the host without waiting for the device."""
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class SequenceSplit:

@@ -1,17 +1,33 @@
-"""Dropless dispatch: sort the tokens by expert, send them out, run the experts, and bring the results back."""
+"""Dropless dispatch: sort the tokens by expert, send them out, run the experts, and bring the results back.
+
+Each all-to-all travels in two pieces, a and b, beside the experts' matmuls:
+
+    forward    links    out a | out b     | back a    | back b
+               device         | experts a | experts b |
+    backward   links    out a | out b     | back a    | back b
+               device         | dgrad a   | dgrad b   | wgrads
+
+A shared expert runs beside forward's "out", and beside backward's "back".
+"""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
+from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from ds_tp.comm import collectives
 from ds_tp.comm.collectives import AsyncTensor
-from ds_tp.expert_parallel.experts import ExpertMLPs
-from ds_tp.tensor_parallel.in_flight import launch
+from ds_tp.comm.meter import Call
+from ds_tp.comm.topology import axis_of
+from ds_tp.expert_parallel.experts import ExpertMLPs, Factors
+from ds_tp.expert_parallel.route import PIECES, Piece, Route, plan_route, sending_keys, slots_per_rank, unpack_indices
+from ds_tp.kernels.grouped import add_biases
+from ds_tp.kernels.permute import gather_rows, sort_copies
+from ds_tp.tensor_parallel.functional import autocast_dtype
 
 
 def run_experts(
@@ -27,22 +43,22 @@ def run_experts(
     Rank i of `pg` holds the i-th run of the experts. `meanwhile` runs while the tokens travel, as does its backward.
     """
     meanwhile = meanwhile or (lambda: None)
-    counts = count_choices(choices, len(experts.up) * pg.size())
-    by_expert = _Order(choices.flatten())
-    rows = by_expert.sort(hidden_states, copies=choices.shape[1])
-    if pg.size() == 1:
+    dtype, ranks = autocast_dtype(hidden_states) or experts.up.matrix.dtype, pg.size()
+    experts = experts.to(dtype)
+    keys = choices if ranks == 1 else sending_keys(choices, experts.local_count, ranks)
+    permutation = sort_copies(keys, experts.local_count if ranks == 1 else ranks * slots_per_rank(experts.local_count))
+    rows = permutation.permute(hidden_states.to(dtype))
+    if ranks == 1:
         meanwhile()
-        results = experts(rows, counts)
+        results = _LocalExperts.apply(experts, permutation.ends, rows, *experts.weights)
     else:
-        results = _on_their_ranks(rows, counts, experts, pg, meanwhile)
-    terms = by_expert.unsort(results).unflatten(0, choices.shape) * weights.unsqueeze(-1)
-    return terms.sum(1).to(hidden_states.dtype)
-
-
-def count_choices(choices: Tensor, experts: int, is_counted: Tensor | None = None) -> Tensor:
-    """How many tokens chose each expert. Unlike `bincount`, it does not wait for the device."""
-    ones = torch.ones_like(choices) if is_counted is None else is_counted.to(choices.dtype)[:, None].expand_as(choices)
-    return choices.new_zeros(experts).scatter_add_(0, choices.flatten(), ones.flatten())
+        table = collectives.all_gather(permutation.counts, pg)().view(ranks, PIECES, ranks, -1)
+        route, indices = plan_route(read_counts(table), pg.rank(), experts.local_count, rows.device)
+        exchange = _Exchange(route, pg)
+        link = _Send.apply(exchange, rows)
+        meanwhile()
+        results = _RemoteExperts.apply(experts, exchange, indices, link, *experts.weights)
+    return permutation.combine(results, weights, hidden_states.dtype)
 
 
 def read_counts(table: Tensor) -> list:
@@ -50,52 +66,123 @@ def read_counts(table: Tensor) -> list:
     return table.tolist()
 
 
-def _on_their_ranks(
-    rows: Tensor, counts: Tensor, experts: ExpertMLPs, pg: ProcessGroup, meanwhile: Callable[[], None]
-) -> Tensor:
-    ranks, own = pg.size(), len(experts.up)
-    table = collectives.all_gather(counts, pg)().view(ranks, ranks, own)  # by sender, receiver and expert
-    arriving = table[:, pg.rank()]
-    sizes = read_counts(table.sum(2))
-    sent, received = sizes[pg.rank()], [row[pg.rank()] for row in sizes]
-
-    outward = _all_to_all(rows, sent, received, pg)
-    owners = torch.arange(own, device=rows.device).repeat(ranks)
-    by_expert = _Order(owners.repeat_interleave(arriving.flatten(), output_size=sum(received)))
-    meanwhile()
-    results = experts(by_expert.sort(outward()), arriving.sum(0))
-    return _all_to_all(by_expert.unsort(results), received, sent, pg)()
-
-
-class _Order:
-    """The stable order of some keys. Backward is a gather too, so no gradient is added up atomically."""
-
-    def __init__(self, keys: Tensor) -> None:
-        self._order = keys.argsort(stable=True)
-        places = torch.arange(len(keys), device=keys.device)
-        self._inverse = torch.empty_like(places).scatter_(0, self._order, places)
-
-    def sort(self, rows: Tensor, copies: int = 1) -> Tensor:
-        """Each row has so many neighbouring keys."""
-        return _Permute.apply(rows, self._order // copies, self._inverse, copies)
-
-    def unsort(self, rows: Tensor) -> Tensor:
-        return _Permute.apply(rows, self._inverse, self._order, 1)
-
-
-class _Permute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sources: Tensor, inverse: Tensor, copies: int) -> Tensor:
-        ctx.copies = copies
-        ctx.save_for_backward(inverse)
-        return rows.index_select(0, sources)
+class _LocalExperts(torch.autograd.Function):
+    """Where this rank holds all the experts."""
 
     @staticmethod
+    def forward(ctx: Any, experts: ExpertMLPs, ends: Tensor, rows: Tensor, *weights: Tensor | None) -> Tensor:
+        inner, results = experts.forward(rows, ends)
+        ctx.experts = experts.with_weights([None] * len(weights))  # or recomputation could not free them
+        ctx.save_for_backward(ends, rows, inner, *weights)
+        return results if experts.down.bias is None else add_biases(results, experts.down.bias, ends)
+
+    @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        terms = grad.index_select(0, *ctx.saved_tensors)
-        return terms.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else terms, None, None, None
+        ends, rows, inner, *weights = ctx.saved_tensors
+        experts = ctx.experts.with_weights(weights)
+        factors = Factors.around(rows, inner, grad, experts)
+        inner_grad = experts.backward_to_inner(factors, slice(None), inner, ends)
+        rows_grad = experts.up.dgrad(inner_grad, ends) if ctx.needs_input_grad[2] else None
+        return None, None, rows_grad, *experts.wgrads(factors, ends, None, ctx.needs_input_grad[3:])
 
 
-def _all_to_all(rows: Tensor, sent: list[int], received: list[int], pg: ProcessGroup) -> AsyncTensor:
-    there = partial(collectives.all_to_all, sent=sent, received=received, pg=pg, overlap=True)
-    return launch(rows, there, partial(there, sent=received, received=sent))
+class _Exchange:
+    """A layer's all-to-alls. Rows go out to their experts and come back, and in backward so do their gradients."""
+
+    def __init__(self, route: Route, pg: ProcessGroup) -> None:
+        self.route, self._pg = route, pg
+        self._outward: list[AsyncTensor] = []
+        self._returning: list[AsyncTensor] = []
+        self._return: tuple[Call, Tensor] | None = None
+
+    def send(self, rows: Tensor) -> None:
+        """Launch all pieces of the sorted rows."""
+        call = self._call(rows, [piece.sent for piece in self.route.pieces])
+        self._outward = [
+            collectives.all_to_all(rows[piece.sent_span], piece.sent, piece.received, self._pg, overlap=True, call=call)
+            for piece in self.route.pieces
+        ]
+
+    def receive(self) -> Tensor:
+        """Wait for the next piece."""
+        return self._outward.pop(0)()
+
+    def send_back(self, piece: Piece, rows: Tensor) -> None:
+        if self._return is None:
+            call = self._call(rows, [each.received for each in self.route.pieces])
+            self._return = call, rows.new_empty(self.route.pieces[-1].sent_span.stop, rows.shape[1])
+        call, out = self._return[0], self._return[1][piece.sent_span]
+        self._returning.append(
+            collectives.all_to_all(rows, piece.received, piece.sent, self._pg, overlap=True, call=call, out=out)
+        )
+
+    def receive_back(self) -> Tensor:
+        """Wait for all pieces. They lie in the order in which they were sent out."""
+        assert self._return is not None
+        _, rows = self._return
+        self.finish()
+        return rows
+
+    def finish(self) -> None:
+        self._return = None
+        while self._returning:
+            self._returning.pop(0)()
+
+    def _call(self, rows: Tensor, counts: list[list[int]]) -> Call:
+        """The meter counts the pieces as one call."""
+        leaving = sum(sum(each) - each[self._pg.rank()] for each in counts)
+        return Call(axis_of(self._pg), "all_to_all", leaving * rows.shape[1] * rows.itemsize)
+
+
+class _Send(torch.autograd.Function):
+    """Launches the rows, and in backward waits for their gradients. Its result only links it to `_RemoteExperts`."""
+
+    @staticmethod
+    def forward(ctx: Any, exchange: _Exchange, rows: Tensor) -> Tensor:
+        ctx.exchange = exchange
+        exchange.send(rows)
+        return rows.new_empty(0, rows.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.exchange.receive_back()
+
+
+class _RemoteExperts(torch.autograd.Function):
+    """From rows that are under way to their results, back on the ranks that sent them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, experts: ExpertMLPs, exchange: _Exchange, packed: Tensor, link: Tensor, *weights: Tensor | None
+    ) -> Tensor:
+        route = exchange.route
+        _, indices = unpack_indices(packed, route, experts.local_count)
+        rows, inners = link.new_empty(route.received, link.shape[1]), []
+        for piece, (by_expert, by_sender, ends) in zip(route.pieces, indices, strict=True):
+            inner, results = experts.forward(
+                gather_rows(exchange.receive(), by_expert, rows[piece.received_span]), ends
+            )
+            exchange.send_back(piece, gather_rows(results, by_sender, None, experts.down.bias, ends))
+            inners.append(inner)
+        ctx.experts, ctx.exchange = experts.with_weights([None] * len(weights)), exchange
+        ctx.save_for_backward(packed, rows, *inners, *weights)
+        return exchange.receive_back()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        packed, rows, *saved = ctx.saved_tensors
+        inners, experts, exchange = saved[:PIECES], ctx.experts.with_weights(saved[PIECES:]), ctx.exchange
+        exchange.send(grad)
+        Variable._execution_engine.queue_callback(exchange.finish)  # in case backward stops before `_Send`
+        route, returns_gradients = exchange.route, ctx.needs_input_grad[3]
+        all_ends, indices = unpack_indices(packed, route, experts.local_count)
+        factors = Factors.around(rows, inners[0], torch.empty_like(rows), experts)
+        for piece, (by_expert, by_sender, ends), inner in zip(route.pieces, indices, inners, strict=True):
+            gather_rows(exchange.receive(), by_expert, factors.result_grad[piece.received_span])
+            inner_grad = experts.backward_to_inner(factors, piece.received_span, inner, ends)
+            if returns_gradients:
+                exchange.send_back(piece, gather_rows(experts.up.dgrad(inner_grad, ends), by_sender))
+        wgrads = experts.wgrads(factors, all_ends, route.idle, ctx.needs_input_grad[4:])
+        return None, None, None, rows[:0].clone() if returns_gradients else None, *wgrads

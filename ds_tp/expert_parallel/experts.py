@@ -1,87 +1,116 @@
-"""A rank's own experts, as two grouped matmuls around an activation."""
+"""A rank's local experts, as two grouped matmuls around a gate.
 
-from collections.abc import Callable
+Backward comes in two steps, the rows' gradient (dgrad) and the weights' (wgrad), so that dispatch can put its
+transfers between them. Rows are sorted by expert, and `ends[i]` is where those of expert i end.
+"""
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ds_tp.comm.meter import count_work
-from ds_tp.kernels.grouped import grouped_matmul, grouped_outer
-from ds_tp.tensor_parallel.functional import autocast_dtype
-from ds_tp.tensor_parallel.recomputed import Recomputed
+from ds_tp.kernels.gate import Gate
+from ds_tp.kernels.grouped import grouped_matmul, grouped_outer, grouped_sum
+
+Weights = Sequence[Tensor | None]
 
 
-class LowRank(NamedTuple):
-    """Adds `scale * B @ A` to each expert's matrix, without ever forming the product."""
+class GroupedLinear(NamedTuple):
+    """A linear layer for each expert. LoRA adds `scale * B @ A` to its matrix, without ever forming the product."""
 
-    A: Tensor  # [experts, rank, in]
-    B: Tensor  # [experts, out, rank]
-    scale: float
+    matrix: Tensor  # [experts, out, in], or with `is_transposed` [experts, in, out]
+    bias: Tensor | None = None  # [experts, out]
+    A: Tensor | None = None  # [experts, rank, in]
+    B: Tensor | None = None  # [experts, out, rank]
+    scale: float = 1.0
+    is_transposed: bool = False
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        """Without the bias, which the next kernel adds."""
+        result = grouped_matmul(rows, self.matrix if self.is_transposed else self.matrix.mT, ends)
+        if self.A is not None and self.B is not None:
+            result += grouped_matmul(self._reduce(rows, self.A.mT, ends), self.B.mT, ends)
+        return result
+
+    def dgrad(self, grad: Tensor, ends: Tensor) -> Tensor:
+        result = grouped_matmul(grad, self.matrix.mT if self.is_transposed else self.matrix, ends)
+        if self.A is not None and self.B is not None:
+            result += grouped_matmul(self._reduce(grad, self.B, ends), self.A, ends)
+        return result
+
+    def wgrads(
+        self, grad: Tensor, rows: Tensor, ends: Tensor, idle: Sequence[int] | None, is_trained: Sequence[bool]
+    ) -> Weights:
+        """Those of the matrix, the bias, A and B, each if it is trained."""
+        gradients = (
+            lambda: grouped_outer(*((rows, grad) if self.is_transposed else (grad, rows)), ends, idle),
+            lambda: grouped_sum(grad, ends, idle),
+            lambda: grouped_outer(self._reduce(grad, self.B, ends), rows, ends, idle),
+            lambda: grouped_outer(grad, self._reduce(rows, self.A.mT, ends), ends, idle),  # type: ignore[union-attr]
+        )
+        return [gradient() if is_wanted else None for gradient, is_wanted in zip(gradients, is_trained, strict=True)]
+
+    def _reduce(self, rows: Tensor, factor: Any, ends: Tensor) -> Tensor:
+        return grouped_matmul(rows, factor, ends).mul_(self.scale)
+
+
+class Factors(NamedTuple):
+    """What the wgrads multiply, for each of the rank's rows. `inner` lies between the up layer and the gate."""
+
+    rows: Tensor
+    inner_grad: Tensor
+    gated: Tensor
+    result_grad: Tensor
+
+    @classmethod
+    def around(cls, rows: Tensor, inner: Tensor, result_grad: Tensor, experts: "ExpertMLPs") -> "Factors":
+        """With room for the two that dgrad fills in."""
+        width = experts.down.matrix.shape[1 if experts.down.is_transposed else 2]
+        return cls(rows, inner.new_empty(len(rows), inner.shape[1]), inner.new_empty(len(rows), width), result_grad)
 
 
 class ExpertMLPs(NamedTuple):
-    """The weights are `[experts, out, in]`, or with `is_transposed` `[experts, in, out]`."""
+    up: GroupedLinear  # with the gate's features, if it has any
+    gate: Gate
+    down: GroupedLinear
 
-    up: Tensor  # with the gate, if there is one
-    down: Tensor
-    activation: Callable[[Tensor], Tensor]  # computed again in backward
-    is_transposed: bool = False
-    up_bias: Tensor | None = None
-    down_bias: Tensor | None = None
-    up_adapter: LowRank | None = None
-    down_adapter: LowRank | None = None
+    @property
+    def local_count(self) -> int:
+        return len(self.up.matrix)
 
-    def __call__(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """`rows` are sorted by expert, and each expert has `counts` of them."""
-        if not len(rows):  # Its weights still need a gradient, or ZeRO would wait for this rank for ever.
-            return self(torch.cat([rows, rows.new_zeros(1, rows.shape[1])]), _first_only(counts))[:0]
-        count_work("experts", lambda: 2 * len(rows) * (self.up.shape[1:].numel() + self.down.shape[1:].numel()))
-        dtype, ends = autocast_dtype(rows) or self.up.dtype, counts.cumsum(0, dtype=torch.int32)
+    @property
+    def weights(self) -> Weights:
+        """In the order of `wgrads`, with None for those that these experts lack."""
+        return *self.up[:4], *self.down[:4]
 
-        def linear(
-            function: Any, features: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank | None
-        ) -> Tensor:
-            result = _GroupedLinear.apply(function, self.is_transposed, ends, features, weight.to(dtype))
-            if adapter:
-                reduced = _GroupedLinear.apply(function, False, ends, features, adapter.A.to(dtype)) * adapter.scale
-                result = result + _GroupedLinear.apply(None, False, ends, reduced, adapter.B.to(dtype))
-            return (
-                result if bias is None else result + bias.to(dtype).repeat_interleave(counts, 0, output_size=len(rows))
-            )
+    def with_weights(self, weights: Sequence[Any]) -> "ExpertMLPs":
+        up, down = GroupedLinear(*weights[:4], *self.up[4:]), GroupedLinear(*weights[4:], *self.down[4:])  # type: ignore[call-arg]
+        return ExpertMLPs(up, self.gate, down)
 
-        inner = linear(None, rows.to(dtype), self.up, self.up_bias, self.up_adapter)
-        return linear(self.activation, inner, self.down, self.down_bias, self.down_adapter)
+    def to(self, dtype: torch.dtype) -> "ExpertMLPs":
+        return self.with_weights([None if weight is None else weight.to(dtype) for weight in self.weights])
 
+    def forward(self, rows: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """The gate's input, which backward needs, and the result without the down layer's bias."""
+        count_work("experts", lambda: 2 * len(rows) * (self.up.matrix[0].numel() + self.down.matrix[0].numel()))
+        inner = self.up.forward(rows, ends)
+        if not len(rows):
+            return inner, torch.empty_like(rows)
+        return inner, self.down.forward(self.gate.forward(inner, self.up.bias, ends), ends)
 
-def _first_only(counts: Tensor) -> Tensor:
-    return (torch.arange(len(counts), device=counts.device) == 0).to(counts.dtype)
+    def backward_to_inner(self, factors: Factors, span: slice, inner: Tensor, ends: Tensor) -> Tensor:
+        """Fills in a span of the factors, to which `inner` and `ends` belong, and gives that of `inner_grad`."""
+        _, inner_grad, gated, result_grad = (factor[span] for factor in factors)
+        if len(inner):
+            gated_grad = self.down.dgrad(result_grad, ends)
+            self.gate.backward(gated_grad, inner, self.up.bias, ends, features_grad=inner_grad, result=gated)
+        return inner_grad
 
-
-class _GroupedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        function: Callable[..., Tensor] | None,
-        is_transposed: bool,
-        ends: Tensor,
-        rows: Tensor,
-        weight: Tensor,
-    ) -> Tensor:
-        ctx.function, ctx.is_transposed = function, is_transposed
-        ctx.save_for_backward(ends, rows, weight)
-        return grouped_matmul(Recomputed(function, (rows,)).compute(), weight if is_transposed else weight.mT, ends)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ends, rows, weight = ctx.saved_tensors
-        features, to_rows = Recomputed(ctx.function, (rows,)).recompute()
-        rows_grad = weight_grad = None
-        if ctx.needs_input_grad[3]:
-            (rows_grad,) = to_rows(grouped_matmul(grad, weight.mT if ctx.is_transposed else weight, ends))
-        if ctx.needs_input_grad[4]:
-            factors = (features, grad) if ctx.is_transposed else (grad, features)
-            weight_grad = grouped_outer(*factors, ends).contiguous()
-        return None, None, None, rows_grad, weight_grad
+    def wgrads(self, factors: Factors, ends: Tensor, idle: Sequence[int] | None, is_trained: Sequence[bool]) -> Weights:
+        """One matmul for each weight, over all rows. `idle` lists the experts with none, where the host knows them."""
+        return (
+            *self.up.wgrads(factors.inner_grad, factors.rows, ends, idle, is_trained[:4]),
+            *self.down.wgrads(factors.result_grad, factors.gated, ends, idle, is_trained[4:]),
+        )

@@ -4,6 +4,7 @@ import os
 import warnings
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,13 @@ from ds_tp.kernels.attention.plain import PlainAttention
 # For a growing kv cache. cuDNN is left out: it would build a plan for every new length.
 DECODING_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _A100_SHARED_MEMORY = 163 * 1024  # for one thread block
+
+COMPILE_OPTIONS: dict[str, Any] = {
+    # A kernel must not choose its order of summing by timing: ranks that hold copies of a weight would drift apart.
+    "deterministic": True,
+    # A few small kernels do not repay a pool of up to 32 processes on each rank.
+    "compile_threads": 1,
+}
 
 _compile: bool | None = None
 
@@ -44,7 +52,7 @@ def describe(
     attention = general.name if general.name == fixed.name else f"{fixed.name} on unpacked rows, else {general.name}"
     if softcap or dropout:
         attention = cap_or_dropout_kernel(device, dtype, head_dim, softcap, dropout).name
-    elementwise = f"{'compiled' if compiles(device) else 'plain'} SwiGLU, rotary, norms and loss"
+    elementwise = f"{'compiled' if compiles(device) else 'plain'} gates, rotary, norms and loss"
     return f"{attention}; {elementwise}" + "; deterministic" * torch.are_deterministic_algorithms_enabled()
 
 
@@ -73,7 +81,8 @@ def _compiler_problem(device: torch.device) -> str | None:
         return zeros + int(torch.compiler.is_compiling())
 
     try:
-        return None if torch.compile(add_if_compiled)(torch.zeros(2, device=device)).all() else "it is switched off"
+        kernel = torch.compile(add_if_compiled, options=COMPILE_OPTIONS)
+        return None if kernel(torch.zeros(2, device=device)).all() else "it is switched off"
     except Exception as error:  # the compilers' errors have no common base
         return str(error).strip().partition("\n")[0]
 

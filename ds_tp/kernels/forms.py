@@ -4,26 +4,36 @@ Only such functions are compiled, never a layer: so the compiler meets no collec
 and each backward pass is a function of its own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ds_tp.kernels.choice import compiles
+from ds_tp.kernels.choice import COMPILE_OPTIONS, compiles
 
 Result = TypeVar("Result")
 
 
 def compiled(formula: Callable[..., Result]) -> Callable[..., Result]:
-    """`formula` as one fused kernel, compiled on first use. The first dimension of its tensors is the tokens."""
-    # All other sizes are constants to the kernel, which lets it load whole vectors. It must not choose
-    # its order of summing by timing: ranks that hold copies of a weight would round differently, and drift apart.
-    kernel = cache(lambda: torch.compile(formula, dynamic=False, options={"deterministic": True}))
+    """`formula` as one fused kernel, compiled on first use for each set of widths, dtypes and constants.
+
+    The first dimension of its tensors is the tokens, and may have any length.
+    """
+
+    @cache
+    def kernel(_signature: Hashable) -> Callable[..., Result]:
+        # torch compiles one code object at most eight times, and then runs it uncompiled. So each gets a copy.
+        code = formula.__code__.replace()
+        twin = FunctionType(code, formula.__globals__, formula.__name__, formula.__defaults__, formula.__closure__)
+        # All other sizes are constants to the kernel, which lets it load whole vectors.
+        return torch.compile(twin, dynamic=False, options=COMPILE_OPTIONS)
 
     def run(*arguments: Any) -> Result:
-        return kernel()(*(_any_length(value) if isinstance(value, Tensor) else value for value in arguments))
+        signature = tuple((each.shape[1:], each.dtype) if isinstance(each, Tensor) else each for each in arguments)
+        return kernel(signature)(*(_any_length(each) if isinstance(each, Tensor) else each for each in arguments))
 
     return run
 

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ds_tp.comm import collectives
+from ds_tp.comm.host import to_device
 from ds_tp.comm.topology import Topology
 from ds_tp.config import TensorParallelLinearMode
 from ds_tp.context_parallel.collator import Batch
-from ds_tp.context_parallel.split import to_device
 from ds_tp.tensor_parallel.mappings import leave_parallel
 
 _SUM = TensorParallelLinearMode.ALL_REDUCE

@@ -35,7 +35,9 @@ def stage_memories(job: Job, layout: Layout) -> list[Memory]:
     softmax_rows = min(tokens, (1 + (layout.tp > 1)) * chunk)
     loss = trace.vocab * (min(tokens, chunk) * size + 4 * (softmax_rows + shape.hidden))
     # Backward holds the gradient of the largest saved tensor, or makes a norm again, which may save an fp32 input.
-    largest = max((layer.largest_saved(layout.cp) for layer in trace.layers), default=0)
+    # With ep, the experts' wgrads run while three more copies of the dispatched rows are alive.
+    in_transit = 3 * (layout.ep > 1)
+    largest = max((each.largest_saved(layout.cp) + in_transit * each.dispatched for each in trace.layers), default=0)
     replay = max(tokens * largest, hidden_states + 4 * hidden_states / size)
     backward = (1 + layout.recompute) * max(whole_layers, default=0) + replay + 2 * tokens * shape.hidden * size
 

@@ -56,6 +56,7 @@ class Part:
     all_tokens: Work = field(default_factory=Work)  # in blocks that every cp rank runs on every document
     cp_gathered: float = 0  # the inputs of those blocks
     dispatched: float = 0  # the copies of the hidden states that this rank sends to experts
+    dispatched_flops: float = 0  # of the experts on those copies, in forward
     counted_experts: int = 0  # for each of which the ep ranks tell each other a count
     fixed_saved: int = 0
     exchanges: list[Exchange] = field(default_factory=list)

@@ -26,7 +26,7 @@ from ds_tp.sharding.pieces import gloo_pieces, loss_chunk_tokens, native_pieces
 _NORM_PASSES = {"cuda": 13, "cpu": 40}  # with the residual; torch has no fused RMS norm for the CPU
 _SAVED_PASSES = {"plain": 11, "compiled": 5}  # over what a layer saves besides the inputs of its norms
 _ULYSSES_PASSES = 14
-_DISPATCH_PASSES = 8  # for each sorting and unsorting
+_DISPATCH_PASSES = {"plain": 8, "compiled": 6}  # for each sorting and unsorting
 _RING_PASSES = 8  # at each hop
 _LOGIT_PASSES = {"plain": 7, "compiled": 2}  # as if in fp32
 _WEIGHT_PASSES = 3  # by the matmuls; as many again to accumulate the gradient
@@ -103,10 +103,10 @@ class StepTimer:
             work, ops = work + 3 * attention, ops + _HOP_OPS * hops
             exposed += self._cp_attention(layout, call, attention, hops)
         weights = sum(layer.tensors) + sum(layer.experts) / layout.ep
-        passes += _DISPATCH_PASSES * (1 + (layout.ep > 1)) * layer.dispatched
+        passes += _DISPATCH_PASSES[self._form] * (1 + (layout.ep > 1)) * layer.dispatched
         work += self._moving(tokens * passes + _WEIGHT_PASSES * weights * job.element_bytes)
         if layer.dispatched:
-            exposed += 2 * (expert_forwards(job, layout) + 1) * self._dispatching(layout, layer)
+            exposed += self._dispatching(layout, layer)
 
         if layer.cp_gathered:
             exposed += (forwards + 1) * self._route(layout.cp, layout.tp).gather(layout.cp * tokens * layer.cp_gathered)
@@ -119,8 +119,13 @@ class StepTimer:
         return (forwards + 2) / 3 * self._dispatched(work, ops) + exposed
 
     def _dispatching(self, layout: Layout, layer: Part) -> float:
-        """One all-to-all over ep. Nothing is taken to hide it."""
-        return self._route(layout.ep, 1).send(ring_share(layout.ep) * self._job.tokens(layout) * layer.dispatched)
+        """What the experts' matmuls leave exposed of the all-to-alls over ep, each of which is two pieces."""
+        ep, tokens = self._route(layout.ep, 1), self._job.tokens(layout) / 2
+        piece = ep.send(ring_share(layout.ep) * tokens * layer.dispatched)
+        work = tokens * self._multiplying(layer.dispatched_flops)
+        forward = 2 * (piece + ep.exposed(piece, work))
+        backward = piece + ep.exposed(piece, work) + ep.exposed(2 * piece, 3 * work)  # the wgrads hide the way back
+        return expert_forwards(self._job, layout) * forward + backward
 
     def _exposed(self, layout: Layout, exchange: Exchange, cuts: float, hides: float) -> float:
         """The seconds that are left when its own matmuls hide a share of themselves, and those beside it all."""

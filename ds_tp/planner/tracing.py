@@ -86,6 +86,8 @@ class _Tracer:
         if not in_autograd():
             part = self._recorder.account.part
             part.dispatched += hidden_states.nbytes * choices.shape[1] / self._tokens
+            one_expert = sum(weight[0].numel() for weight in experts.parameters(recurse=False))
+            part.dispatched_flops += 2 * one_expert * choices.numel() / self._tokens
             part.counted_experts += len(experts.down_proj)
 
     def _book_layers(self) -> None:

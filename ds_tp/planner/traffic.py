@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from ds_tp.expert_parallel.route import slots_per_rank
 from ds_tp.planner import zero
 from ds_tp.planner.job import Job, Layout
 from ds_tp.planner.parts import Part, Trace
@@ -86,7 +87,8 @@ def _ep_part(job: Job, layout: Layout, part: Part) -> float:
     """With even loads. The tokens go out and back in each forward pass, and so do their gradients."""
     forwards = expert_forwards(job, layout)
     tokens = 2 * (forwards + 1) * ring_share(layout.ep) * part.dispatched * job.tokens(layout)
-    return tokens + forwards * (layout.ep - 1) * part.counted_experts * 8
+    local_experts = part.counted_experts // layout.ep
+    return tokens + forwards * (layout.ep - 1) * layout.ep * slots_per_rank(local_experts) * 8
 
 
 def _pp_step(job: Job, layout: Layout, trace: Trace, stage: StageSlice) -> float:

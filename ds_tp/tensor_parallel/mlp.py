@@ -11,18 +11,22 @@ from torch.distributed import ProcessGroup
 
 from ds_tp.config import TensorParallelLinearMode
 from ds_tp.errors import UserError
-from ds_tp.kernels.swiglu import swiglu
+from ds_tp.kernels.gate import Gate
 from ds_tp.tensor_parallel.linear import TensorParallelColumnLinear, TensorParallelRowLinear, fused_columns
 from ds_tp.tensor_parallel.recomputed import Recomputed
 
 
-def gated_form(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def gated_form(activation: Callable[[Tensor], Tensor]) -> Gate:
     """From gate and up, side by side, to `activation(gate) * up`."""
-    is_silu = activation is F.silu or type(activation).__name__ in ("SiLU", "SiLUActivation")
-    return swiglu if is_silu else partial(_gate, plain_form(activation))
+    return Gate(partial(_gate, _unhooked(activation)))
 
 
-def plain_form(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def plain_form(activation: Callable[[Tensor], Tensor]) -> Gate:
+    """The activation alone, for an MLP with no gate."""
+    return Gate(_unhooked(activation), is_gated=False)
+
+
+def _unhooked(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """ZeRO-3 would hook a submodule that backward runs again."""
     return activation.forward if isinstance(activation, nn.Module) else activation
 

@@ -26,6 +26,7 @@ from ds_tp.models.recurrence import describe_recurrence, torch_form
 from ds_tp.models.reference import per_document_loss
 from ds_tp.sharding import pieces
 from tests.attention_reference import attention_errors, random_tensors
+from tests.dispatch_reference import dispatch_errors
 from tests.elementwise_reference import OPERATIONS, form_errors
 from tests.nccl.attention_operators import attending_with
 from tests.tiny import (
@@ -150,6 +151,15 @@ def recurrence(folder, sizes, layout, fields):
     print("Recurrence:", describe_recurrence(tiny_model(**sizes.model | fields), shared_context(layout).device))
     parity(folder, sizes, layout, 1, fields)
     bf16(folder, sizes, layout, 1, True, "fp32", fields)
+
+
+def idle_experts(_folder, sizes):
+    """torch's fused grouped matmul is given empty groups, and an expert's bias thousands of rows to add up."""
+    context = shared_context({"dp": int(os.environ["WORLD_SIZE"])})
+    choice.configure()
+    torch.full((2**24,), torch.nan, device=context.device)  # what the allocator hands out next
+    errors = dispatch_errors(context.dp_pg, context.device, torch.bfloat16, 8 * sizes.length, 8, chosen=[1, 2, 7])
+    assert all(error < 2e-2 for error in errors), errors
 
 
 def _config(folder, sizes, name, layout, zero, steps, **changes):

@@ -76,6 +76,7 @@ CASES = {  # the layout, the ZeRO stage, and other changes
     "ep over tp": ({"tp": 2, "ep": 2, **SPLIT}, 0, MOE),
     "ep recomputed": ({"tp": 2, "dp": 2, "ep": 2, "moe_layer_recompute": True}, 1, MOE),
     "ep zero 3": ({"dp": 2, "cp": 2, "ep": 2}, 3, stage3(100, 15_000) | MOE),
+    "one local expert": ({"dp": 2, "cp": 2, "ep": 4}, 0, MOE),
     "ep 1": ({"tp": 2}, 2, MOE),
     # Beside the stage, the precision, the accumulator, the pipeline and offloading decide the optimizer wrapper.
     "pp dp bf16": ({"pp": 2, "dp": 2}, 0, BF16),

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from ds_tp.comm.host import to_device
 from ds_tp.context_parallel.attention import context_parallel_attention
-from ds_tp.context_parallel.split import to_device
 from ds_tp.errors import UserError
 from ds_tp.models.config_checks import ropes_of
 from ds_tp.models.in_place.state import current_state, wrap_forward

@@ -115,7 +115,13 @@ def _kernel_of(norm: Any) -> Callable[[Tensor, Tensor], Tensor]:
 def _fuse_head_norm(norm: Any) -> None:
     """It keeps a copy of its heads: their view would keep q, k and v all alive."""
     normalize = _kernel_of(norm)
-    norm.forward = lambda heads: normalize(heads.contiguous(), norm.weight)
+
+    def forward(heads: Tensor) -> Tensor:
+        if heads.ndim == 4 and heads.stride(1) < heads.stride(2):  # Heads first; rotary would copy them back.
+            return forward(heads.transpose(1, 2)).transpose(1, 2)
+        return normalize(heads.contiguous(), norm.weight)
+
+    norm.forward = forward
 
 
 def delayed_weights(block: Block, tier: Tier, tp: TensorParallel) -> list[Tensor]:

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.expert_parallel.dispatch import run_experts
-from ds_tp.expert_parallel.experts import ExpertMLPs, LowRank
+from ds_tp.expert_parallel.experts import ExpertMLPs, GroupedLinear
+from ds_tp.kernels.gate import Gate
 from ds_tp.models.in_place.blocks import Summed, TensorParallel, fuse_mlp, mapped, place
 from ds_tp.models.in_place.known import is_known_mlp
 from ds_tp.models.in_place.splits import split_mlp
@@ -50,7 +51,7 @@ def dispatch_block(
         own = even_split(len(experts.down_proj), ep_pg.size())[ep_pg.rank()]
         for weight in experts.parameters():
             place(weight, Placement(tuple(weight.shape), 0, (own,), ep=ep_pg.size()))
-    experts.forward = partial(_experts, experts, _activation(experts), ep_pg, observe)
+    experts.forward = partial(_experts, experts, _gate_of(experts), ep_pg, observe)
     if tier is Tier.FUSED and (name := shared_expert_name(module)):
         shared = getattr(module, name)
         if is_known_mlp(shared) and (split := split_mlp(shared, 1, 0)):
@@ -64,30 +65,34 @@ def dispatch_block(
     return tp.summed(module, set(experts.parameters()))
 
 
-def _activation(experts: Any) -> Callable[[Tensor], Tensor]:
+def _gate_of(experts: Any) -> Gate:
     if not experts.has_gate:
         return plain_form(experts.act_fn)
-    return gated_form(experts.act_fn) if experts._apply_gate.__name__ == "_default_apply_gate" else experts._apply_gate
+    if experts._apply_gate.__name__ == "_default_apply_gate":
+        return gated_form(experts.act_fn)
+    return Gate(experts._apply_gate, limit=_constant(experts, "limit"), alpha=_constant(experts, "alpha"))
 
 
-def _experts(
-    module: Any, activation: Callable[[Tensor], Tensor], pg: ProcessGroup, observe: Observer, *args: Any, **kwargs: Any
-) -> Tensor:
+def _constant(experts: nn.Module, name: str) -> float | None:
+    value = getattr(experts, name, getattr(experts, f"swiglu_{name}", None))
+    return value if isinstance(value, int | float) else None
+
+
+def _experts(module: Any, gate: Gate, pg: ProcessGroup, observe: Observer, *args: Any, **kwargs: Any) -> Tensor:
     """The call of transformers' experts interface."""
     hidden_states, choices, weights = *args, *kwargs.values()
-    up = "gate_up_proj" if module.has_gate else "up_proj"
-    biases = (getattr(module, f"{name}_bias") if module.has_bias else None for name in (up, "down_proj"))
-    mlps = ExpertMLPs(getattr(module, up), module.down_proj, activation, module.is_transposed, *biases)
-    mlps = mlps._replace(up_adapter=_low_rank(module, up), down_adapter=_low_rank(module, "down_proj"))
+    up, down = (_linear(module, name) for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"))
     observe(module, choices)
     shared = _shared_expert.get()
     meanwhile = partial(shared.compute, hidden_states) if shared else None
-    return run_experts(hidden_states, choices, weights, mlps, pg, meanwhile)
+    return run_experts(hidden_states, choices, weights, ExpertMLPs(up, gate, down), pg, meanwhile)
 
 
-def _low_rank(experts: nn.Module, weight: str) -> LowRank | None:
-    adapter = enabled_adapter(experts, weight)
-    return LowRank(adapter.A, adapter.B, adapter.target.scale) if adapter else None
+def _linear(experts: Any, name: str) -> GroupedLinear:
+    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+    linear = GroupedLinear(getattr(experts, name), bias, is_transposed=experts.is_transposed)
+    adapter = enabled_adapter(experts, name)
+    return linear._replace(A=adapter.A, B=adapter.B, scale=adapter.target.scale) if adapter else linear
 
 
 class _LateSharedExpert:

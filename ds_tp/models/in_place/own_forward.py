@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ds_tp.comm.host import to_device
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.context_parallel.collator import Batch
-from ds_tp.context_parallel.split import to_device
 from ds_tp.errors import UserError
 from ds_tp.models.in_place.state import hidden_of, wrap_forward
 from ds_tp.models.stage import Stage

@@ -7,13 +7,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ds_tp.comm.host import to_device
 from ds_tp.comm.meter import in_autograd, naming_failures
 from ds_tp.comm.topology import Topology
 from ds_tp.context_parallel.collator import Batch
-from ds_tp.context_parallel.split import to_device
 from ds_tp.errors import UserError
 from ds_tp.expert_parallel import balancing
-from ds_tp.expert_parallel.dispatch import count_choices
 from ds_tp.models.in_place.state import current_state
 from ds_tp.models.moe import balancing_of
 from ds_tp.models.spec import ModelSpec
@@ -28,7 +27,7 @@ class Routing:
         self._sizes = [len(block.experts.down_proj) for block in blocks]
         self._numbers = {block.experts: number for number, block in enumerate(blocks)}
         self._sums: list[Tensor] = []  # of the chunk that is running
-        self._loads: dict[int, Tensor] = {}
+        self._loads: dict[int, Tensor] = {}  # for each layer, `[top k, experts]`
         self._losses: list[Tensor] = []  # this rank's term for each sequence
         if self.balancing:
             routers = {module for module in spec.layers.modules() if isinstance(module, self.balancing.router)}
@@ -73,8 +72,11 @@ class Routing:
         if torch.is_grad_enabled() and not in_autograd():
             number, membership = self._numbers[experts], current_state().membership
             assert membership is not None
-            counts = count_choices(choices, self._sizes[number], membership.sum(0))
-            self._loads[number] = self._loads.get(number, 0) + counts
+            if number not in self._loads:
+                self._loads[number] = membership.new_zeros(choices.shape[1], self._sizes[number])
+            is_real = membership[0] if len(membership) == 1 else membership.sum(0)
+            # Unlike `bincount`, this does not wait for the device.
+            self._loads[number].scatter_add_(1, choices.T, is_real.expand(choices.T.shape))
 
     def reset(self) -> None:
         self._loads, self._losses = {}, []
@@ -86,7 +88,7 @@ class Routing:
         totals = torch.zeros(sum(self._sizes) + 2, dtype=torch.float64, device=self._topology.device)
         *loads, loss, sequences = totals.split([*self._sizes, 1, 1])
         for number, counts in self._loads.items():
-            loads[number].copy_(counts)
+            loads[number].copy_(counts.sum(0))
         for terms in self._losses:
             loss += terms.sum()
             sequences += len(terms) / self._topology.cp_pg.size()
