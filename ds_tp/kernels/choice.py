@@ -109,7 +109,7 @@ def cap_or_dropout_kernel(
     from ds_tp.kernels.attention.flex import FlexAttention  # it imports the compiler, which takes seconds
 
     # torch's tiles fit an A100 or an H100, for the head sizes that it has tuned.
-    shared_memory = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    shared_memory = torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
     return FlexAttention(softcap, small_tiles=shared_memory < _A100_SHARED_MEMORY or 128 < head_dim < 256)
 
 

@@ -12,7 +12,7 @@ BLOCK = 128
 class BlockMask(NamedTuple):
     """Query i sees the keys from `start[i]` up to `stop[i]`. All tensors are flat, and int32.
 
-    The rest are in the order of torch's `BlockMask`: for each block of queries, the number and the indices of the
+    The rest have the names of torch's `BlockMask`: for each block of queries, the number and the indices of the
     blocks of keys that it sees in part, and of those that it sees in full; then the same for each block of keys.
     """
 

@@ -58,7 +58,7 @@ class FlexAttention(AttentionKernel):
     ) -> Grads:
         assert tile.mask is not None
         blocks = (_by_block(tensor, tile.mask) for tensor in (q, k, v, out, grad))
-        # The kernel ignores its strides. It is laid out here, because the compiler drops a `contiguous()`.
+        # The kernel ignores the log-sum-exp's strides. It is laid out here, since the compiler drops a `contiguous()`.
         by_head = _by_block(lse, tile.mask).permute(2, 0, 1).flatten() / _LN_2
         dq, dk, dv = _backward(self.softcap, scale, self.small_tiles, by_head, *blocks, *tile.mask)
         return _by_row(dq, q), _by_row(dk, q), _by_row(dv, q)
@@ -96,6 +96,7 @@ def _attend_backward(softcap: float, scale: float, small_tiles: bool, lse: Tenso
     return dq, dk, dv
 
 
+# The lambdas give Dynamo a frame in which it meets those two as calls.
 _forward = compiled(lambda *arguments: _attend(*arguments))
 _backward = compiled(lambda *arguments: _attend_backward(*arguments))
 
@@ -106,10 +107,17 @@ def _heads_first(blocks: Tensor) -> Tensor:
 
 def _masking(scale: float, small_tiles: bool, tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
     """The last arguments of both operators: the mask, the scale, options, and the tensors of the cap and the mask."""
-    start, stop, *tables = mask = BlockMask(*tensors)
-    blocks = mask.kv_num_blocks.shape[0]
-    shaped = (table.view(1, 1, blocks, -1) if at % 2 else table.view(1, 1, blocks) for at, table in enumerate(tables))
-    sparse = flex_attention.BlockMask((BLOCK * blocks, BLOCK * blocks), *shaped, (BLOCK, BLOCK), _is_visible)
+    tables = BlockMask(*tensors)._asdict()
+    start, stop = tables.pop("start"), tables.pop("stop")
+    blocks = tables["kv_num_blocks"].shape[0]
+    for name, table in tables.items():
+        tables[name] = table.view(1, 1, blocks, -1) if name.endswith("indices") else table.view(1, 1, blocks)
+    sparse = flex_attention.BlockMask(
+        seq_lengths=(BLOCK * blocks, BLOCK * blocks),
+        BLOCK_SIZE=(BLOCK, BLOCK),
+        mask_mod=_is_visible,  # type: ignore[arg-type]
+        **tables,
+    )
     return sparse.as_tuple(), scale, _OPTIONS | (_SMALL_TILES if small_tiles else {}), (), (start, stop)
 
 
