@@ -10,6 +10,7 @@ from functools import cache, partial
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from tests.stub import cpu_kernels
 from tests.stub.library import driver
@@ -35,12 +36,20 @@ def install():
 
 
 class Values(TorchDispatchMode):
+    supports_higher_order_operators = True  # FlexAttention's two
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # or a process that does turn the compiler on would skip it
+
     @classmethod
     def _should_skip_dynamo(cls):
         return False  # nothing is compiled here, and the guard against that is slow
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if operator.namespace == "higher_order":  # their eager form is Python, so it has no CUDA host code to run
+            return _moved(operator(*tree_map_only(torch.Tensor, _alias, args)), args[0].device)
         if operator.namespace != "aten" or not (gpu := _gpu_among([*args, *kwargs.values()])):
             return operator(*args, **kwargs)
         if _is_composite(operator):  # only under inference mode; otherwise autograd has decomposed it
