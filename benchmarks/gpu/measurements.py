@@ -159,5 +159,7 @@ def _profile(step, folder):
     with torch.profiler.profile() as profile:
         step()
     profile.export_chrome_trace(str(folder / "trace.json.gz"))
-    order = "self_device_time_total" if torch.cuda.is_initialized() else "self_cpu_time_total"
-    (folder / "profile.txt").write_text(profile.key_averages().table(sort_by=order, row_limit=50))
+    averages = profile.key_averages()
+    # Where the profiler may not read the card, it has only the host's times.
+    order = "self_device_time_total" if any(each.self_device_time_total for each in averages) else "self_cpu_time_total"
+    (folder / "profile.txt").write_text(averages.table(sort_by=order, row_limit=50))

@@ -1,4 +1,4 @@
-"""The counts that must not grow. They are taken with no values, so test_budgets.py runs them in a process of their own."""
+"""The counts that must not grow. They need `--no-values`, so test_budgets.py runs them in a process of their own."""
 
 from functools import cache
 
