@@ -66,6 +66,7 @@ def all_cases():
         *((f"bf16 {name}", world_of(layout), cases.bf16, layout, *rest) for name, layout, *rest in BF16),
         *((f"recurrence, {name}", world_of(layout), cases.recurrence, layout, HYBRID) for name, layout in RECURRENCE),
         *((f"bf16 idle experts, ep {ep}", ep, cases.idle_experts) for ep in (1, 2)),
+        ("recurrence in bf16", 1, cases.recurrence_in_bf16, HYBRID),
         *((f"generation {name}", 2, cases.generation, name) for name in ("llama", "phi3", "mixtral")),
         ("resume", 2, cases.resume, SP, 3),
         *((f"command {name}", 1, cases.command, name) for name in ("verify", "train")),

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from typing import NamedTuple
 from unittest import mock
 
@@ -22,7 +23,7 @@ from ds_tp.kernels.attention.masked import CudaEfficient
 from ds_tp.launch.lifetime import signal_when_parent_dies
 from ds_tp.models.in_place.inference import InferenceModel
 from ds_tp.models.inference_probe import inference_form
-from ds_tp.models.recurrence import describe_recurrence, torch_form
+from ds_tp.models.recurrence import avoid_unusable_kernels, describe_recurrence, torch_form
 from ds_tp.models.reference import per_document_loss
 from ds_tp.sharding import pieces
 from tests.attention_reference import attention_errors, random_tensors
@@ -35,6 +36,7 @@ from tests.tiny import (
     make_workspace,
     random_samples,
     read_metrics,
+    relative_error,
     run_config,
     shared_context,
     stored,
@@ -133,8 +135,7 @@ def bf16(_folder, sizes, layout, zero, is_packed, accumulate_in="bf16", fields=N
     own = {name: rows.chunk(context.data_parallel_size)[context.dp_rank] for name, rows in samples.items()}
     with ds_tp.Meter(context.device) as meter:
         result = ds_tp.train_step(engine, own)
-    with torch_form(reference):
-        loss = per_document_loss(reference.to(context.device), samples)
+    loss = per_document_loss(reference.to(context.device), samples)
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in reference.parameters()])
     torch.testing.assert_close([*map(float, result)], [float(loss), float(norm)], rtol=2e-2, atol=0)
     for fragment in Backend(engine).fragments():
@@ -146,11 +147,43 @@ def bf16(_folder, sizes, layout, zero, is_packed, accumulate_in="bf16", fields=N
     assert timed >= {axis for axis, size in context.sizes.items() if size > 1}, dict(meter.costs)
 
 
-def recurrence(folder, sizes, layout, fields):
+def _with_slow_decay(sizes, fields):
+    """As initialised, most heads forget within a token, and no state would cross from one chunk to the next."""
+    model = tiny_model(**sizes.model | fields)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.detach().copy_(torch.linspace(-5, -2, len(parameter)))
+    return model
+
+
+def recurrence(_folder, sizes, layout, fields):
     """The form that a run gets, which is fla's where that is installed, against transformers' torch code."""
-    print("Recurrence:", describe_recurrence(tiny_model(**sizes.model | fields), shared_context(layout).device))
-    parity(folder, sizes, layout, 1, fields)
-    bf16(folder, sizes, layout, 1, True, "fp32", fields)
+    context = shared_context(layout)
+    model, reference = (_with_slow_decay(sizes, fields) for _ in range(2))
+    print("Recurrence:", describe_recurrence(model, context.device))
+    ds_tp.parallelize(model, context, ds_tp.ParallelismConfig(**layout))
+    batches = [sizes.samples(4, seed, is_packed=not seed) for seed in range(2)]
+    verdict = ds_tp.verify(model, reference.to(context.device), context, deepspeed_config(1), batches, tolerance=1e-4)
+    print(verdict)
+    assert verdict.passed, str(verdict).splitlines()[-1]
+
+
+def recurrence_in_bf16(_folder, sizes, fields):
+    """The decay's few gradients nearly cancel, so the yardstick is the torch code's own error in bf16."""
+    device, samples = shared_context({}).device, sizes.samples(2)
+
+    def gradients(dtype, form):
+        model = _with_slow_decay(sizes, fields).bfloat16().to(device, dtype)
+        avoid_unusable_kernels(model, device)
+        with form(model):
+            per_document_loss(model, samples)
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    exact, rounded = gradients(torch.float32, torch_form), gradients(torch.bfloat16, torch_form)
+    for name, gradient in gradients(torch.bfloat16, nullcontext).items():
+        error, yardstick = (relative_error(each, exact[name]) for each in (gradient, rounded[name]))
+        print(f"{name}: {error:.1e}, and the torch code {yardstick:.1e}")
+        assert error < max(5e-2, 3 * yardstick), name
 
 
 def idle_experts(_folder, sizes):
