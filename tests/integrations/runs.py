@@ -102,7 +102,8 @@ def build(script, output, layout=None):
     if layout is None:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             os.environ.pop(name, None)
-        os.environ["USE_HUB_KERNELS"] = "0"  # on a GPU, the stock trainer would download some
+        settings["use_cpu"] = True
+        os.environ["USE_HUB_KERNELS"] = "0"  # where there is a GPU, the stock trainer would download some
     else:
         reuse_groups()
         trainer = type("Parallel", (ds_tp.ParallelTrainerMixin, trainer), {})

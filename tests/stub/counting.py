@@ -41,7 +41,7 @@ class Figures(NamedTuple):
     launches: float  # kernels and cuBLAS calls
     waits: float  # of the host for the device
     transfers: float  # NCCL's launches
-    exposed_all_to_alls: float  # waited for with no matmul since their launch
+    exposed_all_to_alls: float  # of which no piece had a matmul between its launch and its wait
     unfused_bytes: float  # read and written by operators that are not matmuls, attention or compiled
     fp32_flops: float  # of matmuls with fp32 factors
     peak_bytes: float  # of the allocator, above the weights and their gradients
@@ -166,7 +166,7 @@ def _count(micro_batch):
         launches=after.kernels + after.matmuls - before.kernels - before.matmuls,
         waits=after.waits - before.waits,
         transfers=after.transfers - before.transfers,
-        exposed_all_to_alls=operators.exposed["all_to_all"],
+        exposed_all_to_alls=operators.exposed("all_to_all"),
         unfused_bytes=operators.unfused_bytes.total(),
         fp32_flops=operators.fp32_flops,
         peak_bytes=peak,
@@ -180,7 +180,8 @@ class Operators(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.unfused_bytes, self.exposed = Counter(), Counter()  # by operator, and by collective
+        self.unfused_bytes = Counter()  # by operator
+        self._is_overlapped = {}  # for each call of a collective
         self.matmuls = self.fp32_flops = 0
         self._patches = ExitStack()
 
@@ -188,15 +189,19 @@ class Operators(TorchDispatchMode):
     def ignore_compile_internals(cls):
         return True
 
+    def exposed(self, operation):
+        return sum(call.name.startswith(operation) and not found for call, found in self._is_overlapped.items())
+
     def __enter__(self):
         transfer = Call.transfer
 
         def watched_transfer(call, launch, *, overlap):
-            wait, at_launch = transfer(call, launch, overlap=overlap), [self.matmuls]
+            wait, at_launch = transfer(call, launch, overlap=overlap), [self.matmuls] * overlap
+            self._is_overlapped.setdefault(call, False)
 
             def watched_wait():
-                if at_launch and (at_launch.pop() == self.matmuls or not overlap):
-                    self.exposed[call.name.split()[0]] += 1
+                if at_launch:  # only the first wait counts
+                    self._is_overlapped[call] |= self.matmuls > at_launch.pop()
                 wait()
 
             return watched_wait

@@ -8,5 +8,5 @@ from tests.stub.__main__ import environment
 
 
 def test_the_budgets_hold():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("budgets.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "--show-capture=no", Path(__file__).with_name("budgets.py")]
     subprocess.run(command, env=environment(), check=True, timeout=550)

@@ -1,4 +1,4 @@
-"""The mixin on the CUDA path, with the hub offline, against the stock trainers on one stub GPU."""
+"""The mixin on the CUDA path, with the hub offline, against the stock trainers on the CPU."""
 
 import pytest
 
