@@ -13,6 +13,7 @@ from ds_tp.kernels.grouped import add_biases
 from ds_tp.kernels.norm import rms_norm
 from ds_tp.kernels.permute import gather_rows, sort_copies
 from ds_tp.kernels.rotary import Rotation
+from ds_tp.kernels.router import top_k_weights
 from ds_tp.tensor_parallel.mlp import gated_form, plain_form
 from tests.tiny import relative_error
 
@@ -93,6 +94,18 @@ def _balancing(random, tokens, _width):
     return actual, _differentiated(textbook, logits.double(), upstream=upstream)
 
 
+def _router(normalizes, random, tokens, _width):
+    upstream = random(tokens, 3)
+    logits = (random(tokens, 24).argsort() / 8).to(upstream.dtype)  # with no ties
+
+    def textbook(logits):
+        weights = logits.softmax(-1).topk(3).values
+        return weights / weights.sum(-1, keepdim=True) if normalizes else weights
+
+    actual = _differentiated(lambda x: top_k_weights(x, 3, normalizes, x.dtype)[0], logits, upstream=upstream)
+    return actual, _differentiated(textbook, logits.double(), upstream=upstream)
+
+
 def _norm(offset, random, tokens, width):
     rows, weight, upstream = random(2, tokens, width), random(width), random(2, tokens, width)
 
@@ -135,6 +148,8 @@ OPERATIONS = {
     "clamped gate with biases": _gate_with_biases,
     "permute and combine": _permute_and_combine,
     "down biases": _down_biases,
+    "router": partial(_router, True),
+    "router with no norm": partial(_router, False),
     "balancing": _balancing,
     "norm": partial(_norm, 0.0),
     "norm with an offset": partial(_norm, 1.0),

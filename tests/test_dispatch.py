@@ -1,5 +1,6 @@
 """One layer's dispatch: its values for any loads, what hides its transfers, and how it adds up gradients."""
 
+import copy
 import re
 from unittest import mock
 
@@ -11,11 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ds_tp
 from ds_tp.comm import collectives
 from ds_tp.kernels import choice, grouped
+from ds_tp.models.in_place.known import fuse_router
 from tests.dispatch_reference import dispatch_errors
 from tests.nccl import as_on_gpus
 from tests.parity import swept
 from tests.ranks import SHARED
-from tests.tiny import random_samples, shared_context, tiny_model
+from tests.tiny import describe, random_samples, shared_context, tiny_model
+from tests.zoo import model_of, zoo_config
 
 aten = torch.ops.aten
 
@@ -129,6 +132,24 @@ def test_no_gradient_of_an_expert_s_bias_is_added_up_in_16_bits(ep):
 def test_a_long_sum_in_bf16_is_rounded_once():
     rows, ends = torch.ones(3000, 8, dtype=torch.bfloat16), torch.tensor([2048, 3000], dtype=torch.int32)
     assert grouped.grouped_sum(rows, ends).tolist() == [[2048] * 8, [952] * 8]  # a running sum would stop at 256
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [("mixtral", {}), ("qwen3_moe", {"norm_topk_prob": True}), ("olmoe", {}), ("qwen3_5_moe_text", {})],
+    ids=describe,
+)
+def test_a_known_router_gives_its_own_outputs_and_dtypes(model_type, fields):
+    hf_config = copy.deepcopy(zoo_config(model_type))
+    hf_config.update(fields)
+    router = model_of(hf_config).model.layers[0].mlp.gate.bfloat16()
+    with torch.no_grad():
+        router.weight.normal_(std=0.2, generator=torch.Generator().manual_seed(0))
+    hidden_states = torch.randn(2, 9, router.hidden_dim, generator=torch.Generator().manual_seed(1)).bfloat16()
+    expected = router(hidden_states)
+    fuse_router(router)
+    assert "forward" in vars(router)
+    torch.testing.assert_close(router(hidden_states), expected)
 
 
 def _events(experts):

@@ -52,10 +52,7 @@ def test_each_activation_of_transformers_has_a_formula(form):
     ],
 )
 def test_the_clamped_gates_of_transformers_have_formulas(model_type, name, formula):
-    try:
-        kind = getattr(importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}"), name)
-    except ModuleNotFoundError:
-        pytest.skip(f"this transformers is older than {model_type}")
+    kind = getattr(importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}"), name)
     prefix = "swiglu_" * model_type.startswith("minimax")
     experts = SimpleNamespace(has_gate=True, act_fn=F.silu, **{f"{prefix}limit": 7.0, f"{prefix}alpha": 1.702})
     experts._apply_gate = kind._apply_gate.__get__(experts)

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from ds_tp.comm import collectives
-from ds_tp.kernels.forms import either
+from ds_tp.kernels.router import choice_and_probability_sums
 from ds_tp.tensor_parallel.functional import autocast_dtype
 from ds_tp.tensor_parallel.mappings import leave_parallel
 
@@ -24,41 +23,7 @@ from ds_tp.tensor_parallel.mappings import leave_parallel
 def router_sums(logits: Tensor, top_k: int, membership: Tensor) -> Tensor:
     """Of one layer. `membership` is `[sequences, tokens]`: 1 where a token is a real one of that sequence."""
     with torch.autocast(logits.device.type, enabled=False) if autocast_dtype(logits) else nullcontext():
-        return _RouterSums.apply(logits, top_k, membership)
-
-
-def _plain_scores(logits: Tensor, chosen: Tensor) -> Tensor:
-    """`[2, tokens, experts]`: 1 where an expert was chosen, and its probability."""
-    probabilities = logits.float().softmax(-1)
-    return torch.stack([torch.zeros_like(probabilities).scatter_(1, chosen, 1), probabilities])
-
-
-def _scores_formula(logits: Tensor, chosen: Tensor) -> Tensor:
-    """Without the scatter, which would be a kernel of its own."""
-    experts = torch.arange(logits.shape[1], device=logits.device)
-    is_chosen: Any = sum((choice == experts).float() for choice in chosen.split(1, 1))
-    return torch.stack([is_chosen, logits.float().softmax(-1)])
-
-
-def _softmax_backward(grad: Tensor, logits: Tensor) -> Tensor:
-    probabilities = logits.float().softmax(-1)
-    return (probabilities * (grad - (grad * probabilities).sum(-1, keepdim=True))).to(logits.dtype)
-
-
-_scores, _logits_grad = either(_plain_scores, _scores_formula), either(_softmax_backward, _softmax_backward)
-
-
-class _RouterSums(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, top_k: int, membership: Tensor) -> Tensor:
-        ctx.save_for_backward(logits, membership)
-        return torch.bmm(membership.expand(2, -1, -1), _scores(logits, logits.topk(top_k, sorted=False).indices))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, membership = ctx.saved_tensors
-        return _logits_grad(membership.T @ grad[1], logits), None, None
+        return choice_and_probability_sums(logits, top_k, membership)
 
 
 def balancing_terms(sums: Tensor, top_k: int, tp_pg: ProcessGroup, cp_pg: ProcessGroup) -> Tensor:

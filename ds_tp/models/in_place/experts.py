@@ -17,7 +17,7 @@ from ds_tp.expert_parallel.dispatch import run_experts
 from ds_tp.expert_parallel.experts import ExpertMLPs, GroupedLinear
 from ds_tp.kernels.gate import Gate
 from ds_tp.models.in_place.blocks import Summed, TensorParallel, fuse_mlp, mapped, place
-from ds_tp.models.in_place.known import is_known_mlp
+from ds_tp.models.in_place.known import fuse_router, is_known_mlp
 from ds_tp.models.in_place.splits import split_mlp
 from ds_tp.models.in_place.state import (
     current_state,
@@ -52,6 +52,9 @@ def dispatch_block(
         for weight in experts.parameters():
             place(weight, Placement(tuple(weight.shape), 0, (own,), ep=ep_pg.size()))
     experts.forward = partial(_experts, experts, _gate_of(experts), ep_pg, observe)
+    if tier is Tier.FUSED:
+        for child in module.children():
+            fuse_router(child)
     if tier is Tier.FUSED and (name := shared_expert_name(module)):
         shared = getattr(module, name)
         if is_known_mlp(shared) and (split := split_mlp(shared, 1, 0)):

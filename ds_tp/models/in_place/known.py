@@ -6,9 +6,12 @@ from functools import cache
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ds_tp.kernels.rotary import apply_rotary
+from ds_tp.kernels.router import top_k_weights
 
 _ROTARY = ("apply_rotary_pos_emb", "rotate_half")
 
@@ -42,6 +45,31 @@ def with_fused_rotary(attention: nn.Module) -> Callable[..., Any]:
     twin = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
     twin.__kwdefaults__ = own.__kwdefaults__
     return MethodType(twin, attention)
+
+
+def fuse_router(router: Any) -> None:
+    """If it takes the top k of a softmax, our kernel computes that."""
+    code, known = _code(type(router)), _known_routers()
+    if "forward" in vars(router) or code not in known.values():
+        return
+    normalizes = code != known["optional norm"] or bool(router.norm_topk_prob)
+
+    def forward(hidden_states: Tensor) -> tuple[Tensor, ...]:
+        logits = F.linear(hidden_states.reshape(-1, router.hidden_dim), router.weight)
+        dtype = torch.float32 if code == known["fp32 weights"] else logits.dtype
+        return logits, *top_k_weights(logits, router.top_k, normalizes, dtype)
+
+    router.forward = forward
+
+
+@cache
+def _known_routers() -> dict[str, object]:
+    from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
+    from transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe import Qwen3VLMoeTextTopKRouter
+
+    classes = {"optional norm": Qwen3MoeTopKRouter, "norm": Qwen3VLMoeTextTopKRouter, "fp32 weights": MixtralTopKRouter}
+    return {kind: _code(each) for kind, each in classes.items()}
 
 
 @cache
