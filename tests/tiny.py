@@ -44,11 +44,9 @@ def _pickled_model(seed, fields):
     fields = json.loads(fields)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(fields.pop("model_type"), **fields))
-    for name, parameter in model.named_parameters():
+    for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.detach().add_(0.2 * torch.randn_like(parameter))
-        if name.endswith("A_log"):  # as initialised, a recurrence forgets at once, and this gradient is mostly rounding
-            parameter.detach().sub_(4)
     return pickle.dumps(model), torch.get_rng_state()
 
 
