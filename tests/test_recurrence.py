@@ -115,7 +115,7 @@ def test_the_advice_names_the_package_that_is_missing():
     models = tiny_model(**HYBRID), zoo_model("mamba2"), tiny_model()
     with gpu_with("3.8.0", (9, 0)):
         hybrid, mamba, llama = (recurrence.describe_recurrence(model, CUDA) for model in models)
-    assert hybrid.endswith("pip install 'ds_tp[fla]'") and mamba.endswith("pip install mamba-ssm") and not llama
+    assert hybrid.endswith("pip install fla-core") and mamba.endswith("pip install mamba-ssm") and not llama
 
 
 def _printed_by_training(config):

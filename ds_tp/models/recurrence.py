@@ -19,7 +19,7 @@ from torch.torch_version import TorchVersion
 from ds_tp.models.in_place.state import wrap_forward
 from ds_tp.models.spec import find_layers
 
-_INSTALL_COMMANDS = {"fla": "pip install 'ds_tp[fla]'", "mamba_ssm": "pip install mamba-ssm"}
+_INSTALL_COMMANDS = {"fla": "pip install fla-core", "mamba_ssm": "pip install mamba-ssm"}
 
 
 class _Dispatcher(NamedTuple):
