@@ -64,8 +64,8 @@ test-old-reader: $(DEV)
 stress: $(DEV)
 	$(SLOW) tests/test_kills.py
 
-# downloads SmolLM2-135M and its Instruct variant
-test-real: $(DEV)
+# downloads SmolLM2-135M and its Instruct variant; one case runs over the stub driver
+test-real: $(DEV) $(STUB)
 	$(SLOW) -s tests/test_real_model.py tests/test_generate.py
 
 # needs root, on Debian

@@ -48,7 +48,7 @@ class Event(NamedTuple):
 EVENTS = {
     "wide": Event("wide", 11),
     "long": Event("long", 9, others=(*_TP, "ds_tp ring")),
-    "slow-link": Event("wide", 5, "ds_tp reduce_scatter, one gather", slow_link=True),
+    "slow-link": Event("wide", 11, slow_link=True),
     "phi3": Event("phi3", 11, peers=("DTensor TP", "DeepSpeed Ulysses")),
     "gemma2": Event("gemma2", 11, peers=("DTensor TP", "DeepSpeed AutoTP")),
     "experts": Event(

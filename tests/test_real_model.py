@@ -140,3 +140,28 @@ def test_gpt2_fine_tunes_as_it_downloads(tmp_path):
 @pytest.mark.parametrize("layout", ["--tp 2 --cp 2 --tp-mode reduce_scatter", "--pp 2"])
 def test_gpt2_without_dropout_equals_one_process(tmp_path, layout):
     command("ds-tp", "verify", gpt2_config(tmp_path), *layout.split(), "--steps", 1, "--tolerance", 1e-4)
+
+
+def on_the_stub(*arguments):
+    """`ds-tp` on the CUDA path, with the hub offline. Returns what it printed."""
+    root = Path(__file__).parents[1]
+    words = [root / ".venv-stub/bin/python", "-m", "tests.stub", "-m", "ds_tp", *map(str, arguments)]
+    output = subprocess.run(words, cwd=root, check=True, timeout=3000, stdout=subprocess.PIPE, text=True).stdout
+    print("\n$ ds-tp", *arguments, f"\n{output}")
+    return output
+
+
+def test_it_fine_tunes_on_the_cuda_path_as_on_a_cpu(tmp_path):
+    shared = [CONFIG, "--tp", 1, "--cp", 1, f"data.path={paragraphs_file(tmp_path)}", "data.seq_len=128"]
+    recipe = [*shared, "deepspeed.bf16.enabled=true", "wandb.mode=disabled", "train.resume=auto"]
+    command("ds-tp", "train", *recipe, f"train.output_dir={tmp_path / 'cpu'}", "train.steps=4")
+    on_the_stub("train", *recipe, f"train.output_dir={tmp_path / 'cuda'}", "train.steps=2")
+    resumed = on_the_stub("train", *recipe, f"train.output_dir={tmp_path / 'cuda'}", "train.steps=4")
+    assert "Resuming after step 2" in resumed and "FlashAttention-2" in resumed
+    cpu, cuda = ([row["loss"] for row in read_metrics(tmp_path / name)] for name in ("cpu", "cuda"))
+    print("Losses on the CPU:", cpu, "and on the CUDA path:", cuda)
+    assert cuda == pytest.approx(cpu, rel=torch.finfo(torch.bfloat16).eps)
+
+    assert "PASSED" in on_the_stub("verify", *shared, "--steps", 1)
+    prompt = [tmp_path / "cuda", "--prompt=The for statement", "--max-new-tokens=12", "--dtype=float32", "--json"]
+    assert on_the_stub("generate", *prompt) == run_ranks(1, printed, job_for(*prompt), timeout=600)[0]
