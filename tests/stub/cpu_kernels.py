@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch._decomp import decomposition_table
 
+from ds_tp.kernels.forms import precise
 from tests.nccl import attention_operators
 
 aten = torch.ops.aten
@@ -23,6 +24,11 @@ def _softmax_backward(operator, grad, output, dim, _input_dtype):
 def _matmul_with_out_dtype(operator, *arguments, **options):
     *factors, dtype = arguments
     return operator(*(factor.to(dtype) for factor in factors), **options)
+
+
+def _matmul(operator, *factors, **options):
+    """Many CPUs multiply in 16 bits a hundred times slower. The result is rounded as it is filled in."""
+    return operator(*map(precise, factors), **options)
 
 
 def _flash_sdpa(q, k, v, dropout=0.0, causal=False, _debug=False, *, scale=None):
@@ -60,6 +66,7 @@ REPLACED = {
     aten.addmm.dtype: partial(_matmul_with_out_dtype, torch.addmm),
     aten.addmm.dtype_out: partial(_matmul_with_out_dtype, torch.addmm),
 }
+REPLACED |= {each: partial(_matmul, each) for each in (aten.mm.default, aten.bmm.default, aten.addmm.default)}
 REPLACED |= {each: partial(_softmax, each) for each in (aten._softmax.default, aten._log_softmax.default)}
 REPLACED |= {
     each: partial(_softmax_backward, each)
