@@ -84,6 +84,15 @@ def test_recognition_works_wherever_a_model_is_built_and_draws_no_random_numbers
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_gate_keeps_its_dtype_where_autocast_would_widen_its_result(monkeypatch):
+    """CUDA's autocast takes a square in fp32, which the next grouped matmul would refuse."""
+    gate, square = plain_form(ACT2FN["relu2"]), torch.Tensor.square
+    monkeypatch.setattr(torch.Tensor, "square", lambda x: square(x.float()))
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    monkeypatch.setattr("ds_tp.kernels.gate.compiles", lambda device: True)
+    assert gate.forward(torch.ones(3, 7, dtype=torch.bfloat16)).dtype == torch.bfloat16
+
+
 def _compiled_errors(name):
     choice.configure(compile=True)
     try:

@@ -3,8 +3,10 @@
 import copy
 import itertools
 import json
+import weakref
 
 import pytest
+import torch
 from torch.testing import assert_close
 
 import ds_tp
@@ -14,9 +16,18 @@ from ds_tp.sharding.shape import ModelShape, stage_layers
 from ds_tp.sharding.source import SafetensorsSource
 from ds_tp.sharding.splits import split_heads
 from tests.parity import _verdict, verdict_of
-from tests.ranks import run_ranks
+from tests.ranks import SHARED, run_ranks
 from tests.test_exact import FAMILIES
-from tests.tiny import SHAPE, context_for, deepspeed_config, describe, random_samples, tiny_model
+from tests.tiny import (
+    SHAPE,
+    context_for,
+    deepspeed_config,
+    describe,
+    random_samples,
+    relative_error,
+    shared_context,
+    tiny_model,
+)
 
 RS = {"tp_mode": "reduce_scatter"}
 SMOLLM2 = ModelShape(576, 30, 9, 3, 64, 1536, 49152, tied=True)
@@ -151,3 +162,38 @@ def _as_in_transformers():
 
 def test_a_parallelized_model_is_called_as_in_transformers():
     run_ranks(4, _as_in_transformers)
+
+
+def _norm_inputs_alive(recompute):
+    """Of the norm before the MLP: whether its input has memory after forward, and after backward."""
+    model = ds_tp.parallelize(tiny_model(num_hidden_layers=1), shared_context({}), recompute_layer=recompute)
+    storages = []
+    model.model.layers[0].post_attention_layernorm.register_forward_pre_hook(
+        lambda _, inputs: storages.append(weakref.ref(inputs[0].untyped_storage()))
+    )
+    loss = model(**random_samples(2, 12)).loss
+    after_forward = storages[0]() is not None
+    loss.backward()
+    return after_forward, any(storage() is not None for storage in storages)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_norm_s_input_is_freed_by_backward_and_by_recomputation(recompute):
+    assert SHARED.run(1, _norm_inputs_alive, recompute)[0] == (not recompute, False)
+
+
+def _error_under_autocast():
+    """gpt-oss's own rotary code gives q and k in fp32. Tokens take every expert, so rounding changes no choice."""
+    fields = {"model_type": "gpt_oss", "num_local_experts": 2, "num_experts_per_tok": 2}
+    reference, samples = tiny_model(**fields), random_samples(2, 12)
+    reference.set_attn_implementation("eager")
+    model = ds_tp.parallelize(tiny_model(**fields), shared_context({}))
+    reference(**samples).loss.backward()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(**samples).loss
+    loss.backward()
+    return relative_error(*(torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (model, reference)))
+
+
+def test_a_model_trains_under_autocast_to_bf16_s_rounding():
+    assert SHARED.run(1, _error_under_autocast)[0] < 4 * torch.finfo(torch.bfloat16).eps

@@ -11,6 +11,7 @@ from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.context_parallel.ulysses import own_heads, ulysses_attention
 from ds_tp.kernels.choice import attention_kernel, cap_or_dropout_kernel
 from ds_tp.sharding.random import draw_seed
+from ds_tp.tensor_parallel.functional import autocast_dtype
 
 
 def context_parallel_attention(
@@ -46,6 +47,8 @@ def context_parallel_attention(
         raise ValueError(f"softcap is {softcap}; it must be positive and finite.")
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout is {dropout}; it must be at least 0 and below 1.")
+    if dtype := autocast_dtype(q):  # as torch's attention does; rotary positions may have left q and k in fp32
+        q, k, v = (tensor.to(dtype) for tensor in (q, k, v))
     scale = q.shape[3] ** -0.5 if scale is None else scale
     value_dim, head_dim = v.shape[3], max(q.shape[3], v.shape[3])
 

@@ -53,7 +53,7 @@ class Gate:
         features_grad: Tensor,
         result: Tensor | None = None,
     ) -> None:
-        """Writes the gradient into `features_grad`, and if asked, forward's result again into `result`."""
+        """Writes the gradient into `features_grad`. If `result` is given, forward's is computed again into it."""
         if self._compiles_for(features):
             _backward(grad, features, self.formula, bias, ends, features_grad, result)
         elif self.formula == _SWIGLU:
@@ -72,7 +72,7 @@ class Gate:
 
 @compiled
 def _forward(features: Tensor, formula: Formula, bias: Tensor | None, ends: Tensor | None) -> Tensor:
-    return formula.forward(biased(features, bias, ends))
+    return formula.forward(biased(features, bias, ends)).to(features.dtype)  # autocast squares in fp32
 
 
 @compiled

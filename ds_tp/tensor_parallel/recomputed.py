@@ -35,7 +35,10 @@ class Recomputed(NamedTuple):
         return _Recompute.apply(self.function, *self.inputs) if self.function else self.inputs[0]
 
     def labelled_value(self) -> Tensor:
-        """For a function that keeps only its inputs. `recipe_of` turns it back, for a layer that need not keep it."""
+        """The result, with a label from which `recipe_of` recovers this recipe.
+
+        Autograd records the function as it is, so it should be one that saves only its inputs.
+        """
         value = self.compute()
         if value.requires_grad:  # On the storage, since ZeRO-3's hooks hand on an alias.
             value.untyped_storage().__dict__[_RECIPE] = self, _identity(value)
@@ -52,10 +55,11 @@ def recipe_of(activation: Tensor) -> Tensor | Recomputed:
     recipe, identity = activation.untyped_storage().__dict__.get(_RECIPE, (None, None))
     if not activation.requires_grad or identity != _identity(activation):
         return activation
-    done = [activation.detach()]
+    # The layer keeps `function` as long as its graph, so that must not close over the recipe's inputs.
+    done, compute = [activation.detach()], recipe.function
 
     def function(*inputs: Tensor) -> Tensor:
-        return done.pop().reshape(inputs[0].shape) if done else recipe.function(*inputs)
+        return done.pop().reshape(inputs[0].shape) if done else compute(*inputs)
 
     return Recomputed(function, recipe.inputs)
 
