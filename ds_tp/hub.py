@@ -179,7 +179,7 @@ def _download_batch(name: str, revision: str | None, files: set[str], retries: i
 
 
 def _status(error: BaseException | None) -> int | None:
-    """Of the HTTP response that caused an error, if one did."""
+    """The status code of the HTTP response that caused an error, if one did."""
     if error is None:
         return None
     return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)

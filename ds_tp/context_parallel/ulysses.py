@@ -43,7 +43,10 @@ def own_heads(heads: int, kv_heads: int, split: SequenceSplit) -> HeadSlice:
 
 @cache
 def _sending_order(heads: int, kv_heads: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The kv heads of each rank in turn, and the order by rank of q's heads and those of k and v, side by side."""
+    """Two indices. The first repeats each kv head for each rank that needs it.
+
+    The second sorts the heads of q and of the repeated k and v, laid side by side, by the rank that gets them.
+    """
     shares = split_heads(heads, kv_heads, size)
     kv_copies = [kv for share in shares for kv in share.kv]
     keys, values = count(heads), count(heads + len(kv_copies))

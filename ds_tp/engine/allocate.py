@@ -16,13 +16,13 @@ def fusable_order(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
 
 
 def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """For a model on the meta device."""
+    """Give zeroed memory to a model on the meta device."""
     for parameter, memory in _flat_memory(model, device, dtype):
         _adopt(parameter, memory)
 
 
 def pack(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """For a model that has its weights already."""
+    """Move the weights that a model has already into the same layout."""
     for parameter, memory in _flat_memory(model, device, dtype):
         parameter.data = memory.copy_(parameter.data)
 

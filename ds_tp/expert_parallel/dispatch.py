@@ -67,7 +67,7 @@ def read_counts(table: Tensor) -> list:
 
 
 class _LocalExperts(torch.autograd.Function):
-    """Where this rank holds all the experts."""
+    """From sorted rows to their results, on a rank that holds all the experts."""
 
     @staticmethod
     def forward(ctx: Any, experts: ExpertMLPs, ends: Tensor, rows: Tensor, *weights: Tensor | None) -> Tensor:

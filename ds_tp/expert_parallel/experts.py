@@ -28,7 +28,7 @@ class GroupedLinear(NamedTuple):
     is_transposed: bool = False
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        """Without the bias, which the next kernel adds."""
+        """The rows' products without the bias, which the next kernel adds."""
         result = grouped_matmul(rows, self.matrix if self.is_transposed else self.matrix.mT, ends)
         if self.A is not None and self.B is not None:
             result += grouped_matmul(self._reduce(rows, self.A.mT, ends), self.B.mT, ends)
@@ -43,7 +43,7 @@ class GroupedLinear(NamedTuple):
     def wgrads(
         self, grad: Tensor, rows: Tensor, ends: Tensor, idle: Sequence[int] | None, is_trained: Sequence[bool]
     ) -> Weights:
-        """Those of the matrix, the bias, A and B, each if it is trained."""
+        """The gradients of the matrix, the bias, A and B, with None for each that is not trained."""
         gradients = (
             lambda: grouped_outer(*((rows, grad) if self.is_transposed else (grad, rows)), ends, idle),
             lambda: grouped_sum(grad, ends, idle),
@@ -57,7 +57,7 @@ class GroupedLinear(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """What the wgrads multiply, for each of the rank's rows. `inner` lies between the up layer and the gate."""
+    """The operands of the wgrads, for each of the rank's rows: the up layer's input and gradient, then down's."""
 
     rows: Tensor
     inner_grad: Tensor
@@ -66,7 +66,7 @@ class Factors(NamedTuple):
 
     @classmethod
     def around(cls, rows: Tensor, inner: Tensor, result_grad: Tensor, experts: "ExpertMLPs") -> "Factors":
-        """With room for the two that dgrad fills in."""
+        """Allocates `inner_grad` and `gated`, which `ExpertMLPs.backward_to_inner` fills in."""
         width = experts.down.matrix.shape[1 if experts.down.is_transposed else 2]
         return cls(rows, inner.new_empty(len(rows), inner.shape[1]), inner.new_empty(len(rows), width), result_grad)
 
@@ -82,7 +82,7 @@ class ExpertMLPs(NamedTuple):
 
     @property
     def weights(self) -> Weights:
-        """In the order of `wgrads`, with None for those that these experts lack."""
+        """Both layers' weights in the order of `wgrads`, with None for any that these experts lack."""
         return *self.up[:4], *self.down[:4]
 
     def with_weights(self, weights: Sequence[Any]) -> "ExpertMLPs":
@@ -93,7 +93,7 @@ class ExpertMLPs(NamedTuple):
         return self.with_weights([None if weight is None else weight.to(dtype) for weight in self.weights])
 
     def forward(self, rows: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-        """The gate's input, which backward needs, and the result without the down layer's bias."""
+        """The gate's input (`inner`), which backward needs, and the result without the down layer's bias."""
         count_work("experts", lambda: 2 * len(rows) * (self.up.matrix[0].numel() + self.down.matrix[0].numel()))
         inner = self.up.forward(rows, ends)
         if not len(rows):
@@ -101,7 +101,10 @@ class ExpertMLPs(NamedTuple):
         return inner, self.down.forward(self.gate.forward(inner, self.up.bias, ends), ends)
 
     def backward_to_inner(self, factors: Factors, span: slice, inner: Tensor, ends: Tensor) -> Tensor:
-        """Fills in a span of the factors, to which `inner` and `ends` belong, and gives that of `inner_grad`."""
+        """Backward through the down layer and the gate, for the rows in `span`. It returns the gradient of `inner`.
+
+        `inner` and `ends` are for those rows alone. The gradient and the gate's result are written into `factors`.
+        """
         _, inner_grad, gated, result_grad = (factor[span] for factor in factors)
         if len(inner):
             gated_grad = self.down.dgrad(result_grad, ends)

@@ -45,11 +45,11 @@ class Piece(NamedTuple):
 
 
 class Indices(NamedTuple):
-    """For the rows that this rank receives in one piece."""
+    """How to reorder the rows that this rank receives in one piece."""
 
     by_expert: Tensor  # gathers them from the order of arrival into the experts'
     by_sender: Tensor  # and back
-    ends: Tensor  # of each local expert's
+    ends: Tensor  # where each local expert's rows end
 
 
 class Route(NamedTuple):
@@ -64,7 +64,7 @@ class Route(NamedTuple):
 
 
 def plan_route(counts: list, rank: int, local_experts: int, device: torch.device) -> tuple[Route, Tensor]:
-    """From the counts of rows by sender, piece, receiver and slot. The tensor is for `unpack_indices`.
+    """The route, and its indices packed for `unpack_indices`. `counts` is by sender, piece, receiver and slot.
 
     The host has the counts anyway, so it computes all indices, and one copy takes the place of a dozen kernels.
     """

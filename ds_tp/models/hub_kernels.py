@@ -34,7 +34,7 @@ def without_hub_kernels() -> Iterator[None]:
 
 
 def remove_hub_kernels(model: Any) -> None:
-    """For a model that someone else has loaded. Otherwise each `train()` and `eval()` would fetch them anew."""
+    """Turn them off in a model that someone else has loaded, or each `train()` and `eval()` would fetch them."""
     from transformers import PreTrainedModel
 
     for module in model.modules():

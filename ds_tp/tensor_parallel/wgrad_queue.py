@@ -58,12 +58,12 @@ class WgradSlot(NamedTuple):
             self.wgrad_queue.flush()
 
     def offer_prefetch(self, prefetch: Prefetch) -> None:
-        """In a column layer's forward. The next row layer, whose backward comes before this one's, takes it."""
+        """Call it in a column layer's forward. The next row layer, whose backward comes first, will run it."""
         if self.wgrad_queue:
             self.wgrad_queue.offered.append(prefetch)
 
     def take_prefetches(self) -> list[Prefetch]:
-        """In a row layer's forward."""
+        """Call it in a row layer's forward, and run the prefetches in its backward."""
         if not self.wgrad_queue:
             return []
         offered, self.wgrad_queue.offered = self.wgrad_queue.offered, []
