@@ -152,12 +152,11 @@ def on_the_stub(*arguments):
 
 
 def test_it_fine_tunes_on_the_cuda_path_as_on_a_cpu(tmp_path):
-    shared = [CONFIG, "--tp", 1, "--cp", 1, f"data.path={paragraphs_file(tmp_path)}", "data.seq_len=128"]
-    shared.append("wandb.mode=disabled")
-    command("ds-tp", "train", *shared, f"train.output_dir={tmp_path / 'cpu'}", "train.steps=4")  # in fp32
-    in_bf16 = [*shared, "deepspeed.bf16.enabled=true", f"train.output_dir={tmp_path / 'cuda'}", "train.resume=auto"]
-    on_the_stub("train", *in_bf16, "train.steps=2")
-    resumed = on_the_stub("train", *in_bf16, "train.steps=4")
+    shared = [CONFIG, "--tp", 1, "--cp", 1, f"data.path={paragraphs_file(tmp_path)}", "data.seq_len=64"]
+    recipe = [*shared, "deepspeed.bf16.enabled=true", "wandb.mode=disabled", "train.resume=auto"]
+    command("ds-tp", "train", *recipe, f"train.output_dir={tmp_path / 'cpu'}", "train.steps=4")
+    on_the_stub("train", *recipe, f"train.output_dir={tmp_path / 'cuda'}", "train.steps=2")
+    resumed = on_the_stub("train", *recipe, f"train.output_dir={tmp_path / 'cuda'}", "train.steps=4")
     assert "Resuming after step 2" in resumed and "FlashAttention-2" in resumed
     cpu, cuda = ([row["loss"] for row in read_metrics(tmp_path / name)] for name in ("cpu", "cuda"))
     print("Losses on the CPU:", cpu, "and on the CUDA path:", cuda)

@@ -112,6 +112,7 @@ def _split_world(members: list[list[int]], timeout: timedelta, description: str)
     options: dict[str, Any] = {"timeout": timeout, "group_desc": description}
     if description in _OVERLAPPED_AXES and dist.get_backend() == "nccl":
         options["pg_options"] = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options["pg_options"]._timeout = timeout  # or torch warns that the two differ
     # Before 2.14, torch names a split by how many groups this rank is in. Ranks may differ in that once a script has
     # made groups of its own, and only those raise the count.
     if is_bound and (torch.__version__ >= "2.14" or dist.get_pg_count() == 1):

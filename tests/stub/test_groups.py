@@ -1,5 +1,7 @@
 """The communicators that start-up makes. Every rank of the job must join each split."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 
@@ -26,7 +28,8 @@ def test_deepspeed_s_pipeline_takes_our_groups():
 def _sums_after_a_group_of_the_script_s_own():
     context_for({"dp": 4})  # joins the job
     dist.new_group([0, 1])
-    context = context_for({"tp": 2, "dp": 2})
+    with warnings.catch_warnings(action="error"):
+        context = context_for({"tp": 2, "dp": 2})
     sums = [torch.tensor(context.rank, device=context.device) for _ in range(2)]
     for total, pg in zip(sums, (context.tp_pg, context.dp_pg), strict=True):
         dist.all_reduce(total, group=pg)
