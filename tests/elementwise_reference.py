@@ -10,7 +10,7 @@ from ds_tp.kernels import choice
 from ds_tp.kernels.cross_entropy import local_softmax
 from ds_tp.kernels.gate import Gate
 from ds_tp.kernels.grouped import add_biases
-from ds_tp.kernels.norm import rms_norm
+from ds_tp.kernels.norm import head_rms_norm, rms_norm
 from ds_tp.kernels.permute import gather_rows, sort_copies
 from ds_tp.kernels.rotary import Rotation
 from ds_tp.kernels.router import top_k_weights
@@ -90,7 +90,7 @@ def _balancing(random, tokens, _width):
         is_chosen = logits >= logits.topk(3).values[:, -1:]
         return membership.double() @ torch.stack([is_chosen.double(), logits.softmax(-1)])
 
-    actual = _differentiated(lambda logits: router_sums(logits, 3, membership), logits, upstream=upstream)
+    actual = _differentiated(lambda x: router_sums(x, x.topk(3).indices, membership), logits, upstream=upstream)
     return actual, _differentiated(textbook, logits.double(), upstream=upstream)
 
 
@@ -114,6 +114,23 @@ def _norm(offset, random, tokens, width):
 
     actual = _differentiated(lambda *inputs: rms_norm(*inputs, 0.01, offset), rows, weight, upstream=upstream)
     return actual, _differentiated(textbook, rows.double(), weight.double(), upstream=upstream)
+
+
+def _head_norm(random, tokens, width):
+    qkv, weight, upstream = random(2, tokens, 5, width), random(width), random(2, tokens, 3, width)
+
+    def ours(qkv, weight):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.untyped_storage()) or x, lambda x: x):
+            result = head_rms_norm(qkv[:, :, 1:4], weight, 0.01, 1.0)
+        assert saved and all(storage.nbytes() <= result.nbytes for storage in saved), "it keeps the other heads alive"
+        return result
+
+    def textbook(qkv, weight):
+        return F.rms_norm(qkv[:, :, 1:4], (width,), 1 + weight, 0.01)
+
+    actual = _differentiated(ours, qkv, weight, upstream=upstream)
+    return actual, _differentiated(textbook, qkv.double(), weight.double(), upstream=upstream)
 
 
 def _rotary(random, tokens, width):
@@ -153,6 +170,7 @@ OPERATIONS = {
     "balancing": _balancing,
     "norm": partial(_norm, 0.0),
     "norm with an offset": partial(_norm, 1.0),
+    "head norm": _head_norm,
     "rotary": _rotary,
     "loss": partial(_loss, None, False),
     "loss with a soft cap": partial(_loss, 4.0, True),

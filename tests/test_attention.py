@@ -12,6 +12,7 @@ import torch
 import ds_tp
 from ds_tp.comm.simulated import SimulatedGroup, simulate
 from ds_tp.context_parallel import attention
+from ds_tp.context_parallel.ring import _merge, _Sum
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.kernels.attention import block_mask, masked, plain
 from ds_tp.kernels.attention.flex import FlexAttention
@@ -180,6 +181,29 @@ def test_a_bf16_ring_errs_at_most_half_again_as_much_as_one_device():
     alone, *rings = (SHARED.run(cp, _bf16_errors, cp)[0] for cp in (1, 2, 4, 8))
     for ring in rings:
         assert all(0 < error <= 1.5 * base for error, base in zip(ring, alone, strict=True)), (ring, alone)
+
+
+@pytest.mark.parametrize("values", [[], [256], [256, 2], [256, 1, 1], [257.0, 1]], ids=str)
+@pytest.mark.parametrize("first", [(), (slice(1),)], ids=["whole", "partial"])
+def test_the_ring_rounds_a_sum_of_gradients_once(values, first):
+    """bf16 has no 257. A float stands for the fp32 term of a kernel that works in fp32."""
+    total = _Sum(torch.empty(2, dtype=torch.bfloat16), len(values))
+    for number, value in enumerate(values):
+        term = torch.full((2,), value, dtype=torch.float32 if isinstance(value, float) else torch.bfloat16)
+        index = () if number else first
+        total.add(term[index], index)
+    expected = torch.tensor([sum(values), sum(values[len(first) :])], dtype=torch.bfloat16)
+    torch.testing.assert_close(total.result(), expected, rtol=0, atol=0)
+
+
+def test_a_merge_into_bf16_rounds_once():
+    torch.manual_seed(0)
+    (out, tile_out), (lse, tile_lse) = torch.randn(2, 1, 64, 2, 8).bfloat16(), torch.randn(2, 1, 64, 2)
+    tile_lse[0, 0], tile_lse[0, 1] = -torch.inf, 200
+    weight = torch.sigmoid(tile_lse.double() - lse).unsqueeze(-1)
+    expected = out.double().lerp(tile_out.double(), weight)
+    _merge(out, lse, tile_out, tile_lse)
+    assert ((out - expected).abs() <= (expected.bfloat16() - expected).abs() + 1e-6).all()
 
 
 def _gradient_of_a_shared_value():

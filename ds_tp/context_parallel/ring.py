@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from ds_tp.comm import collectives
 from ds_tp.comm.collectives import AsyncTensor, P2PBuffer
 from ds_tp.context_parallel.split import SequenceSplit
-from ds_tp.kernels.attention.interface import AttentionKernel, AttentionTile
+from ds_tp.kernels.attention.interface import AttentionKernel, AttentionTile, Grads
 from ds_tp.sharding.random import derive_seed
 
 
@@ -36,34 +36,38 @@ class Ring:
         hop = self.dropout_seed, self.split.pg.rank(), hops
         return [tile._replace(dropout_seed=derive_seed(*hop, index)) for index, tile in enumerate(tiles)]
 
+    def tiles_by_hop(self, device: torch.device) -> dict[int, list[AttentionTile]]:
+        return {hops: self.tiles(hops, device) for hops in self.split.hops(self.window)}
+
     def only_tile(self, device: torch.device) -> AttentionTile | None:
         """The tile, if one kernel call does it all."""
         tiles = self.tiles(0, device)
         return tiles[0] if self.split.hops(self.window) == [0] and len(tiles) == 1 else None
 
-    def shift(self, tensor: Tensor, hops: int) -> AsyncTensor:
-        """Start sending to the rank `hops` ahead on the ring, and receiving from the one as far behind."""
-        split, received = self.split, torch.empty_like(tensor)
-        outgoing, incoming = P2PBuffer(tensor, split.ring_peer(hops)), P2PBuffer(received, split.ring_peer(-hops))
-        return collectives.async_result(collectives.send_recv([outgoing], [incoming], split.pg, overlap=True), received)
+    def shift(self, k: Tensor, v: Tensor, hops: int) -> AsyncTensor:
+        """Start sending both to the rank `hops` ahead on the ring. Those of the one as far behind arrive stacked."""
+        split, received = self.split, k.new_empty(2, *k.shape)
+        outgoing = [P2PBuffer(tensor.contiguous(), split.ring_peer(hops)) for tensor in (k, v)]
+        incoming = [P2PBuffer(tensor, split.ring_peer(-hops)) for tensor in received]
+        return collectives.async_result(collectives.send_recv(outgoing, incoming, split.pg, overlap=True), received)
 
     def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """The keys and values of each hop that is not empty, ours first. The next are in flight meanwhile."""
         live = self.split.hops(self.window)
-        both = torch.stack([k, v]) if len(live) > 1 else k
         for hops, next_hops in pairwise(live):
-            arriving = self.shift(both, next_hops - hops)
+            arriving = self.shift(k, v, next_hops - hops)
             yield hops, k, v
-            both = arriving()
-            k, v = both
+            k, v = arriving()
         yield live[-1], k, v
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        tile = ring.only_tile(q.device)
-        out, lse = ring.kernel.forward(q, k, v, tile, ring.scale) if tile else _merged_forward(ring, q, k, v)
+        if tile := ring.only_tile(q.device):
+            out, lse = ring.kernel.forward(q, k, v, tile, ring.scale)
+        else:
+            out, lse = _merged_forward(ring, q, k, v, has_sinks=sinks is not None)
         if sinks is not None:  # one more tile to merge, whose value is zero
             out, lse = out * torch.sigmoid(lse - sinks).unsqueeze(3), torch.logaddexp(lse, sinks).to(lse.dtype)
         out = out.to(q.dtype).contiguous()
@@ -83,39 +87,85 @@ class _RingAttention(torch.autograd.Function):
         return None, *grads, -((sinks - lse).exp() * (grad.to(lse.dtype) * out).sum(3)).sum((0, 1))
 
 
-def _merged_forward(ring: Ring, q: Tensor, own_k: Tensor, own_v: Tensor) -> tuple[Tensor, Tensor]:
-    precise = torch.promote_types(q.dtype, torch.float32)
+def _merged_forward(ring: Ring, q: Tensor, own_k: Tensor, own_v: Tensor, has_sinks: bool) -> tuple[Tensor, Tensor]:
+    tiles, precise = ring.tiles_by_hop(q.device), torch.promote_types(q.dtype, torch.float32)
+    least_dtype = _least_dtype(q, terms=sum(map(len, tiles.values())) + has_sinks)
     out, lse = q.new_empty(q.shape, dtype=precise), q.new_empty(q.shape[:3], dtype=precise)
     for hops, k, v in ring.circulate(own_k, own_v):
-        for tile in ring.tiles(hops, q.device):
+        for tile in tiles[hops]:
             queries, keys = (tile.rows, tile.queries), (tile.rows, tile.keys)
             tile_out, tile_lse = ring.kernel.forward(q[queries], k[keys], v[keys], tile, ring.scale)
-            if tile.causal:
-                out[queries], lse[queries] = tile_out, tile_lse
+            if not tile.causal:
+                _merge(out[queries], lse[queries], tile_out, tile_lse)
+            elif tile_out.shape == q.shape:
+                del out  # before its successor is allocated
+                out, lse = tile_out.to(torch.promote_types(tile_out.dtype, least_dtype)), tile_lse
             else:
-                out[queries].lerp_(tile_out.to(precise), torch.sigmoid(tile_lse - lse[queries]).unsqueeze(-1))
-                lse[queries] = torch.logaddexp(lse[queries], tile_lse)
+                out[queries], lse[queries] = tile_out, tile_lse
     return out, lse
+
+
+def _least_dtype(like: Tensor, terms: int) -> torch.dtype:
+    """In which a sum is rounded to 16 bits only once. An operator works in fp32, so two terms need no wider total."""
+    return torch.promote_types(like.dtype, torch.float32) if terms > 2 else like.dtype
+
+
+def _merge(out: Tensor, lse: Tensor, tile_out: Tensor, tile_lse: Tensor) -> None:
+    """Into `out` and `lse`."""
+    if out.dtype == lse.dtype:
+        out.lerp_(tile_out.to(out.dtype), torch.sigmoid(tile_lse - lse).unsqueeze(-1))
+    else:  # lerp would want its weight in 16 bits too
+        weight, tile_weight = torch.stack([lse, tile_lse]).softmax(0).unsqueeze(-1)
+        torch.addcmul(tile_out * tile_weight, out, weight, out=out)
+    torch.logaddexp(lse, tile_lse, out=lse)
 
 
 def _summed_backward(
     ring: Ring, grad: Tensor, q: Tensor, own_k: Tensor, own_v: Tensor, out: Tensor, lse: Tensor
-) -> tuple[Tensor, ...]:
+) -> Grads:
     """Each hop's kv gradient goes straight to its owner, which sums in fp32, so rounding errors do not accumulate."""
-    dq = torch.zeros_like(q, dtype=lse.dtype)
-    own_dkv = own_k.new_zeros(2, *own_k.shape, dtype=lse.dtype)
-    returning = None
+    tiles = ring.tiles_by_hop(q.device)
+    dq = _Sum(q, terms=sum(map(len, tiles.values())))
+    own_dkv = [_Sum(each, terms=len(tiles[0]) + len(tiles) - 1) for each in (own_k, own_v)]
+    returning: AsyncTensor | None = None
+
+    def add_returned() -> None:
+        if returning:
+            for total, term in zip(own_dkv, returning(), strict=True):
+                total.add(term)
+
     for hops, k, v in ring.circulate(own_k, own_v):
-        dkv = torch.zeros_like(own_dkv) if hops else own_dkv
-        for tile in ring.tiles(hops, q.device):
+        dk, dv = (_Sum(each, terms=len(tiles[hops])) for each in (k, v)) if hops else own_dkv
+        for tile in tiles[hops]:
             queries, keys = (tile.rows, tile.queries), (tile.rows, tile.keys)
             tensors = grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]
             terms = ring.kernel.backward(*tensors, tile, ring.scale)
-            for total, term in zip((dq[queries], dkv[0][keys], dkv[1][keys]), terms, strict=True):
-                total += term
-        if returning:
-            own_dkv += returning()
-        returning = ring.shift(dkv.to(k.dtype), -hops) if hops else None
-    if returning:
-        own_dkv += returning()
-    return dq, *own_dkv
+            for total, term, index in zip((dq, dk, dv), terms, (queries, keys, keys), strict=True):
+                total.add(term, index)
+        add_returned()
+        returning = ring.shift(dk.result(), dv.result(), -hops) if hops else None
+    add_returned()
+    return dq.result(), own_dkv[0].result(), own_dkv[1].result()
+
+
+class _Sum:
+    """The gradient of `like`, from so many `terms` that each cover a part of it. It may overwrite its first term."""
+
+    def __init__(self, like: Tensor, terms: int) -> None:
+        self._shape, self._dtype, self._device = like.shape, like.dtype, like.device
+        self._least_dtype = _least_dtype(like, terms)
+        self._total: Tensor | None = None
+
+    def add(self, term: Tensor, index: tuple[slice, ...] = ()) -> None:
+        if self._total is None:
+            dtype = torch.promote_types(term.dtype, self._least_dtype)
+            if term.shape == self._shape:
+                self._total = term.to(dtype)
+                return
+            self._total = term.new_zeros(self._shape, dtype=dtype)
+        self._total[index].add_(term)
+
+    def result(self) -> Tensor:
+        if self._total is None:
+            return torch.zeros(self._shape, dtype=self._dtype, device=self._device)
+        return self._total.to(self._dtype)

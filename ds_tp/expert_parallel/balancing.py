@@ -20,10 +20,10 @@ from ds_tp.tensor_parallel.functional import autocast_dtype
 from ds_tp.tensor_parallel.mappings import leave_parallel
 
 
-def router_sums(logits: Tensor, top_k: int, membership: Tensor) -> Tensor:
+def router_sums(logits: Tensor, choices: Tensor, membership: Tensor) -> Tensor:
     """Of one layer. `membership` is `[sequences, tokens]`: 1 where a token is a real one of that sequence."""
     with torch.autocast(logits.device.type, enabled=False) if autocast_dtype(logits) else nullcontext():
-        return choice_and_probability_sums(logits, top_k, membership)
+        return choice_and_probability_sums(logits, choices, membership)
 
 
 def balancing_terms(sums: Tensor, top_k: int, tp_pg: ProcessGroup, cp_pg: ProcessGroup) -> Tensor:

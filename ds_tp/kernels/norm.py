@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ds_tp.kernels.choice import compiles
-from ds_tp.kernels.forms import either, precise
+from ds_tp.kernels.forms import compiled, either, precise
 
 _Grads = tuple[Tensor, Tensor | None]  # of the rows, and of the weight if it trains
 
@@ -21,11 +21,24 @@ def rms_norm(hidden_states: Tensor, weight: Tensor, eps: float, offset: float = 
     return _RMSNorm.apply(hidden_states.reshape(-1, len(weight)), weight, eps, offset).view(hidden_states.shape)
 
 
+def head_rms_norm(heads: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    """For a view of a wider tensor, which backward must not keep alive. It keeps a copy instead."""
+    is_run_of_heads = heads.shape[3:] == weight.shape and heads.stride()[2:] == (len(weight), 1)
+    if is_run_of_heads and not heads.is_contiguous() and compiles(heads.device):
+        return _HeadNorm.apply(heads.flatten(0, 1), weight, eps, offset).view(heads.shape)
+    return rms_norm(heads.contiguous(), weight, eps, offset)
+
+
 def _formula(rows: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
     """The result, and the factor that makes each row's mean square 1."""
     wide = precise(rows)
     scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / len(weight) + eps).rsqrt()
     return (wide * scale).mul_(offset + weight.to(wide.dtype)).to(rows.dtype), scale
+
+
+def _copying_formula(heads: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor, Tensor]:
+    rows = heads.clone(memory_format=torch.contiguous_format).flatten(0, 1)
+    return rows, *_formula(rows, weight, eps, offset)
 
 
 def _backward_formula(grad: Tensor, rows: Tensor, weight: Tensor, scale: Tensor, offset: float, trains: bool) -> _Grads:
@@ -46,6 +59,7 @@ def _plain_backward(grad: Tensor, rows: Tensor, weight: Tensor, scale: Tensor, o
 
 
 _forward, _backward = either(_formula, _formula), either(_plain_backward, _backward_formula)
+_copying_forward = compiled(_copying_formula)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -59,3 +73,19 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_backward(grad, *ctx.saved_tensors, ctx.offset, ctx.needs_input_grad[1]), None, None
+
+
+class _HeadNorm(torch.autograd.Function):
+    """One kernel reads `[tokens, heads, head_dim]`, and writes both the result and the copy as rows."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+        rows, result, scale = _copying_forward(heads, weight, eps, offset)
+        ctx.offset, ctx.shape = offset, heads.shape
+        ctx.save_for_backward(rows, weight, scale)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows_grad, weight_grad = _backward(grad, *ctx.saved_tensors, ctx.offset, ctx.needs_input_grad[1])
+        return rows_grad.view(ctx.shape), weight_grad, None, None

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.config import TensorParallelLinearMode
 from ds_tp.context_parallel.split import SequenceSplit
-from ds_tp.kernels.norm import rms_norm
+from ds_tp.kernels.norm import head_rms_norm, rms_norm
 from ds_tp.models.in_place.known import activation_of, norm_eps, norm_offset
 from ds_tp.models.in_place.splits import Split, is_transposed
 from ds_tp.models.in_place.state import (
@@ -104,22 +104,22 @@ def sequence_dim(hidden_states: Tensor) -> int:
 
 def fuse_norm(norm: Any) -> None:
     """Only the norm's input is kept for backward, also by a fused block that takes its output."""
-    normalize = _kernel_of(norm)
+    normalize = _for_norm(rms_norm, norm)
     norm.forward = lambda hidden_states: Recomputed(normalize, (hidden_states, norm.weight)).labelled_value()
 
 
-def _kernel_of(norm: Any) -> Callable[[Tensor, Tensor], Tensor]:
-    return partial(rms_norm, eps=norm_eps(norm), offset=norm_offset(norm) or 0.0)
+def _for_norm(kernel: Callable[..., Tensor], norm: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    return partial(kernel, eps=norm_eps(norm), offset=norm_offset(norm) or 0.0)
 
 
 def _fuse_head_norm(norm: Any) -> None:
     """It keeps a copy of its heads: their view would keep q, k and v all alive."""
-    normalize = _kernel_of(norm)
+    normalize = _for_norm(head_rms_norm, norm)
 
     def forward(heads: Tensor) -> Tensor:
         if heads.ndim == 4 and heads.stride(1) < heads.stride(2):  # Heads first; rotary would copy them back.
             return forward(heads.transpose(1, 2)).transpose(1, 2)
-        return normalize(heads.contiguous(), norm.weight)
+        return normalize(heads, norm.weight)
 
     norm.forward = forward
 
@@ -237,11 +237,17 @@ def _with_fused_columns(
     """The block's own code runs with q, k and v already computed, and with an input that has only its shape."""
     joined = _fused_columns(columns, tp, hidden_states)
     outputs = joined.split([len(_matrix(layer)) for layer in columns], -1)
-    # NaN, so that the probe notices any other use of it.
-    shape_only = joined.new_full((), torch.nan).expand(*joined.shape[:-1], hidden_states.shape[-1])
+    shape_only = _nan(joined.dtype, joined.device).expand(*joined.shape[:-1], hidden_states.shape[-1])
     reseed(per_tp_rank=True)
     with standing_in({(layer, "forward"): lambda _, own=own: own for layer, own in zip(columns, outputs, strict=True)}):
         return forward(shape_only, *args, **kwargs)
+
+
+@cache
+def _nan(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For a tensor whose values must not be used: the probe notices if they are."""
+    with torch.inference_mode(False):  # training may follow
+        return torch.full((), torch.nan, dtype=dtype, device=device)
 
 
 def _norm_over_heads(norm: Any, copies: int, pg: ProcessGroup, features: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_tp.kernels.rotary import apply_rotary
-from ds_tp.kernels.router import top_k_weights
+from ds_tp.kernels.router import Routed, top_k_weights
 
 _ROTARY = ("apply_rotary_pos_emb", "rotate_half")
 
@@ -54,10 +54,10 @@ def fuse_router(router: Any) -> None:
         return
     normalizes = code != known["optional norm"] or bool(router.norm_topk_prob)
 
-    def forward(hidden_states: Tensor) -> tuple[Tensor, ...]:
+    def forward(hidden_states: Tensor) -> Routed:
         logits = F.linear(hidden_states.reshape(-1, router.hidden_dim), router.weight)
         dtype = torch.float32 if code == known["fp32 weights"] else logits.dtype
-        return logits, *top_k_weights(logits, router.top_k, normalizes, dtype)
+        return Routed(logits, *top_k_weights(logits, router.top_k, normalizes, dtype))
 
     router.forward = forward
 

@@ -13,6 +13,7 @@ from ds_tp.comm.topology import Topology
 from ds_tp.context_parallel.collator import Batch
 from ds_tp.errors import UserError
 from ds_tp.expert_parallel import balancing
+from ds_tp.kernels.router import Routed
 from ds_tp.models.in_place.state import current_state
 from ds_tp.models.moe import balancing_of
 from ds_tp.models.spec import ModelSpec
@@ -102,7 +103,12 @@ class Routing:
         membership = current_state().membership
         assert self.balancing and membership is not None
         logits = output if isinstance(output, Tensor) else output[self.balancing.logits_index]
-        sums = balancing.router_sums(logits.flatten(0, -2), self.balancing.top_k, membership)
+        logits, top_k = logits.flatten(0, -2), self.balancing.top_k
+        if isinstance(output, Routed) and output.choices.shape[1] == top_k:
+            choices = output.choices
+        else:  # The loss counts the top k of the logits, however the router chose.
+            choices = logits.detach().topk(top_k, sorted=False).indices
+        sums = balancing.router_sums(logits, choices, membership)
         if not in_autograd():
             self._sums.append(sums)
 
