@@ -16,6 +16,7 @@ from ds_tp.engine.backend import Backend
 from ds_tp.models.lora.adapter import Adapter
 from ds_tp.models.reference import per_document_loss
 from ds_tp.sharding.placement import placement_of
+from ds_tp.training.measuring.activations import ActivationMeter
 from tests.nccl import as_on_gpus
 from tests.parity import swept
 from tests.ranks import SHARED
@@ -118,6 +119,18 @@ def _without_the_adapter():
 
 def test_the_adapter_can_be_switched_off():
     SHARED.run(2, _without_the_adapter)
+
+
+def _saved_bytes(activation):
+    adapted = peft.get_peft_model(tiny_model(hidden_act=activation), peft.LoraConfig(target_modules="all-linear"))
+    model = ds_tp.parallelize(adapted, shared_context({}))
+    with ActivationMeter() as meter:
+        model(**random_samples(2, 8)).loss.backward()
+    return meter.peak_bytes
+
+
+def test_an_adapted_mlp_keeps_no_more_for_another_activation():
+    assert SHARED.run(1, _saved_bytes, "gelu") == SHARED.run(1, _saved_bytes, "silu")
 
 
 def _with_dropout(layout, model):

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.config import TensorParallelLinearMode
 from ds_tp.context_parallel.split import SequenceSplit
+from ds_tp.kernels.gate import Gate
 from ds_tp.kernels.norm import head_rms_norm, rms_norm
 from ds_tp.models.in_place.known import activation_of, norm_eps, norm_offset
 from ds_tp.models.in_place.splits import Split, is_transposed
@@ -33,7 +34,7 @@ from ds_tp.tensor_parallel.functional import column_linear, row_linear
 from ds_tp.tensor_parallel.mappings import enter_parallel, gather_sequence, leave_parallel, split_sequence
 from ds_tp.tensor_parallel.mlp import gated_form
 from ds_tp.tensor_parallel.overlap import TensorAxis
-from ds_tp.tensor_parallel.recomputed import Recomputed, as_recomputed, recipe_of
+from ds_tp.tensor_parallel.recomputed import Recomputed, recipe_of
 
 _ALL_REDUCE = TensorParallelLinearMode.ALL_REDUCE
 
@@ -193,7 +194,7 @@ def _entered(tp: TensorParallel, forward: Callable[..., Any], hidden_states: Ten
 def _row(layer: Any, tp: TensorParallel, features: Tensor | Recomputed) -> Tensor:
     dim = sequence_dim(features.inputs[0] if isinstance(features, Recomputed) else features)
     if adapter := enabled_adapter(layer):
-        features = as_recomputed(features).compute()
+        assert isinstance(features, Tensor)
         if tp.pg.size() > 1:
             reseed(per_tp_rank=True)
         features, add_adapter = lora.for_row(features, adapter, tp.axis, dim)
@@ -220,10 +221,10 @@ def _fused_columns(columns: list[Any], tp: TensorParallel, hidden_states: Tensor
     return add_adapters(joined) if add_adapters else joined
 
 
-def _fused_mlp(
-    columns: list[Any], gate: Callable[..., Tensor], row: Any, tp: TensorParallel, hidden_states: Tensor
-) -> Tensor:
-    return row(Recomputed(gate, (_fused_columns(columns, tp, hidden_states),)))
+def _fused_mlp(columns: list[Any], gate: Gate, row: Any, tp: TensorParallel, hidden_states: Tensor) -> Tensor:
+    inner = _fused_columns(columns, tp, hidden_states)
+    # An adapter keeps the gate's result, so there is no need to compute it again.
+    return row(gate.checkpointed(inner) if enabled_adapter(row) else Recomputed(gate, (inner,)))
 
 
 def _with_fused_columns(
