@@ -34,7 +34,7 @@ def main():
             print(f"\n{name}: {describe(job)}\n\n| | | {' | '.join(COLUMNS)} |\n|---|---|{'--:|' * len(COLUMNS)}")
             for contestant, count in contestants.items():
                 for part, figures in figures_of(count, job).items():
-                    cells = (f"{round(value / unit, 1):,g}" for value, unit in zip(figures, UNITS, strict=True))
+                    cells = (f"{round(value / unit, 1) or 0:,g}" for value, unit in zip(figures, UNITS, strict=True))
                     print(f"| {contestant} | {part} | {' | '.join(cells)} |", flush=True)
 
 
