@@ -28,11 +28,12 @@ lint: $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# the parity cases that `test` leaves out, and 200 random ones
-sweep: $(DEV)
+# the cases that `test` and `test-stub` leave out, and 200 random ones
+sweep: $(DEV) $(STUB)
 	$(SLOW) $(addprefix tests/test_,exact.py any_model.py trainer.py checkpoint.py kernels.py property.py verify.py) tests/planner
 	$(SLOW) $(addprefix tests/test_,weights.py round_trip.py experts.py dualpipev.py lora.py lora_runs.py fp16.py offload.py) tests/integrations
 	$(SLOW) tests/test_generate.py -k greedy_tokens
+	$(ON_STUB) -m pytest -m slow -q tests/stub
 
 # every causal model type of transformers on real ranks; writes the table that `ds-tp models` shows
 census: $(DEV)
@@ -40,7 +41,7 @@ census: $(DEV)
 
 # the CUDA path with no GPU, on x86-64 Linux; needs g++
 test-stub: $(STUB)
-	$(ON_STUB) -m pytest $(SUITE) tests/stub $(ARGS)
+	$(ON_STUB) -m pytest $(SUITE) --no-loadscope-reorder tests/stub $(ARGS)
 
 # parity, kernels, resume and generation on NCCL; one GPU is enough
 test-gpu:

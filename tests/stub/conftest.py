@@ -2,8 +2,10 @@ import os
 
 import pytest
 
-from tests.ranks import FORKS
+from tests.ranks import FORKS, Ranks
 
 if "STUB_DRIVER" not in os.environ:
     pytest.exit("These tests run over the stub driver: make test-stub", returncode=4)
 FORKS.set_forkserver_preload(["tests.stub.preload"])
+# Ranks that were stopped between cases would wake to find NCCL's watchdog past its timeout.
+Ranks.rest = lambda self: True

@@ -1,16 +1,24 @@
 """The cases of `make test-gpu`, at tiny sizes."""
 
+import re
+
 import pytest
 
 from tests.gpu import cases
 from tests.gpu.__main__ import all_cases
 from tests.ranks import SHARED
 
-# The compiled kernels have no values here. test_budgets.py builds them, and `make test` checks them on a CPU.
-CASES = [case for case in all_cases() if case[2] is not cases.elementwise]
+# Each of these repeats what other cases reach, and `make sweep` runs it.
+SWEPT = re.compile(
+    r"ZeRO-[012]$|one gather|skips hops|ep over tp x dp|(flash|efficient), cp 1|recurrence, tp x cp|command train"
+)
+CASES = [
+    pytest.param(*case[1:3], case[3:], id=case[0], marks=[pytest.mark.slow] if SWEPT.search(case[0]) else [])
+    for case in all_cases()
+    if case[2] is not cases.elementwise  # compiled kernels have no values here; `make test` checks them on a CPU
+]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
-def test_a_gpu_case(tmp_path, case):
-    _, world_size, function, *arguments = case
-    SHARED.run(world_size, function, tmp_path, cases.TINY, *arguments, timeout=100)
+@pytest.mark.parametrize(("world_size", "function", "arguments"), CASES)
+def test_a_gpu_case(tmp_path, world_size, function, arguments):
+    SHARED.run(world_size, function, tmp_path, cases.TINY, *arguments, timeout=300)

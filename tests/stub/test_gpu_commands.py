@@ -19,6 +19,7 @@ def _quick_ranks(monkeypatch):
     monkeypatch.setattr(GpuRanks, "start_method", FORKS)
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_gives_every_figure(tmp_path):
     assert bench_gpu(["--tiny", "--only=ours|stock|tp 8|transfers", f"--out={tmp_path}"]) == 0
     summary, results = (tmp_path / "summary.txt").read_text(), json.loads((tmp_path / "results.json").read_text())
