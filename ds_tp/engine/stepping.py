@@ -17,7 +17,9 @@ class Stepper:
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
         """The gradient of a step is the sum over its micro-batches, and the mean over dp x cp."""
         self.engine.set_gradient_accumulation_boundary(is_last)
-        self.engine.backward(loss, scale_wrt_gas=False)
+        # DeepSpeed hooks the model's outputs to divide by the accumulation steps, unless its hook on the loss has fired
+        # first. If the loss is one of those outputs it has not, so the loss gets a node of its own.
+        self.engine.backward(loss.clone(), scale_wrt_gas=False)
 
     def step(self) -> None:
         """Clip the gradients and update the weights."""

@@ -117,6 +117,10 @@ def test_other_models(tmp_path, fields):
     assert_exact(Script(save_model(tmp_path / "model", **fields), "SFTTrainer"), tmp_path, TP_CP)
 
 
+def test_without_zero_a_loss_that_the_trainer_does_not_rescale_keeps_its_whole_gradient(llama, tmp_path):
+    assert_exact(Script(llama, arguments={"average_tokens_across_devices": False}), tmp_path, {"tp": 4})
+
+
 def test_left_padding_trains_as_right_padding_does(llama, tmp_path):
     assert_exact(Script(llama, padding_side="left"), tmp_path, TP_DP, stock=Script(llama))
 
