@@ -18,6 +18,7 @@ TOKENIZER_FILES = (
     *("chat_template*", "*templates/*"),
 )
 _ALL_TOKENIZER_FILES = (*TOKENIZER_FILES, "tokenizer.model.*")  # Mistral's own library reads these
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 # In transformers' order of preference: each format as one file, and as the index of its shards.
 _WEIGHTS = [(file, f"{file}.index.json") for file in ("model.safetensors", "pytorch_model.bin")]
@@ -65,6 +66,16 @@ def tokenizer_files(name: str) -> dict[str, Path]:
     return {str(path.relative_to(folder)): path for path in sorted(found)}
 
 
+def processor_files(name: str, *, download: bool = False) -> list[Path]:
+    """Those that are on this node. `download` first asks the hub, once, if its cache has the model without them."""
+    if (folder := local_folder(name)) is None:
+        return []
+    if download and not processor_files(name):
+        with suppress(UserError):
+            _fetch(name, _PROCESSOR_FILES, retries=0)
+    return [folder / file for file in _PROCESSOR_FILES if (folder / file).is_file()]
+
+
 def generation_config(name: str) -> Path | None:
     folder = config_folder(name)
     if not has_weights(folder):  # else it came with them, if the model has one
@@ -77,7 +88,7 @@ def weight_files(name: str) -> list[Path]:
     folder = config_folder(name)
     for single, index in _WEIGHTS:
         if not has_weights(folder):
-            _fetch(name, [single, index], companions=[_GENERATION_CONFIG])
+            _fetch(name, [single, index], companions=[_GENERATION_CONFIG, *_PROCESSOR_FILES])
         if (folder / single).is_file():
             return [folder / single]
         if (folder / index).is_file():

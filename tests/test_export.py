@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 import ds_tp
 from ds_tp.checkpoint import export
@@ -44,6 +44,7 @@ from tests.exports import (
 from tests.ranks import SHARED
 from tests.test_generate import greedy, job_for, printed
 from tests.tiny import deepspeed_config, run_config, shared_context, stored, tiny_model, train_on_ranks
+from tests.zoo import zoo_model
 
 GENERATION = {"eos_token_id": EOS, "bos_token_id": EOS, "repetition_penalty": 1.01}
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -216,6 +217,45 @@ def test_overrides_take_effect_in_old_and_new_spellings(tmp_path, case):
     fields = config_fields(trained, source)
     assert fields == fields | source | overrides | legacy
     assert AutoConfig.for_model(**fields).to_diff_dict() == trained.to_diff_dict()
+
+
+@pytest.mark.parametrize("model_type", ["gemma4", "gemma4_text", "gemma3", "laguna", "mimo_v2_flash", "olmo3"])
+def test_rotary_settings_by_layer_type_read_as_the_source_s_did(model_type):
+    source = json.loads(AutoConfig.for_model(model_type).to_json_string())
+    trained = AutoConfig.for_model(**deepcopy(source))
+    assert AutoConfig.for_model(**deepcopy(config_fields(trained, source))).to_dict() == trained.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"rms_norm_eps": 0.5}, "would read rms_norm_eps otherwise"), ({"hidden_size": "x"}, "cannot read the config")],
+)
+def test_an_export_whose_config_does_not_read_back_fails(finished, tmp_path, monkeypatch, capsys, change, message):
+    monkeypatch.setattr(export, "config_fields", lambda *arguments: config_fields(*arguments) | change)
+    assert main(["export", str(finished), str(tmp_path / "out")]) == 1
+    assert message in capsys.readouterr().err and not names_in(tmp_path)
+
+
+def test_a_multimodal_export_has_the_tokenizer_and_the_processor_and_names_no_code(tmp_path):
+    zoo_model("gemma3").save_pretrained(source := tmp_path / "source")
+    marks = {"image_token": "<pad>", "boi_token": "<bos>", "eoi_token": "<unk>"}
+    write_tokenizer(source, extra_special_tokens=marks, auto_map={"AutoTokenizer": ["code.Tokenizer", None]})
+    (source / "chat_template.jinja").write_text(TEMPLATE)
+    (source / "tokenizer.model").write_text("only copied")
+    images = {"image_processor_type": "Gemma3ImageProcessor", "image_mean": [0.25] * 3, "auto_map": {}}
+    (source / "preprocessor_config.json").write_text(json.dumps(images))
+    (source / "processor_config.json").write_text('{"processor_class": "Gemma3Processor", "image_seq_length": 3}')
+    fields = read_json(source / "config.json") | {"auto_map": {"AutoModelForCausalLM": "code.Model"}}
+    (source / "config.json").write_text(json.dumps(fields))
+    run = tune(tmp_path, {"name_or_path": source})
+    out = exported(run, tmp_path / "out")
+    assert names_in(out) == names_in(source) and same_files(out, source, ["tokenizer.model", "chat_template.jinja"])
+    assert not any("auto_map" in path.read_text() for path in out.glob("*.json"))
+    processor = AutoProcessor.from_pretrained(out)
+    assert (processor.image_seq_length, list(processor.image_processor.image_mean)) == (3, [0.25] * 3)
+    assert processor.tokenizer.chat_template == TEMPLATE
+    shutil.rmtree(source)
+    assert same_files(exported(run, tmp_path / "gone"), out, set(names_in(out)) - {"model.safetensors"})
 
 
 def test_a_source_that_has_changed_lends_no_value():

@@ -20,7 +20,7 @@ from ds_tp.cli import main
 from ds_tp.data import load_tokenizer
 from ds_tp.data.tokenizer import tokenizer_stamp
 from ds_tp.generation.source import open_source
-from ds_tp.hub import config_folder
+from ds_tp.hub import config_folder, processor_files
 from ds_tp.sharding.placement import Box
 from ds_tp.training.preflight import preflight
 from ds_tp.verification.rank import _verify
@@ -133,6 +133,16 @@ def test_verify_downloads_before_its_ranks_start(hub, config, tmp_path, monkeypa
     assert main(["verify", str(tmp_path / "config.json")]) == 0
     assert "PASSED" in (tmp_path / "report.txt").read_text()
     assert hub.requests == []
+
+
+def test_a_processor_comes_with_the_weights_or_when_an_export_asks(hub, files, config):
+    hub.publish(NAME, files | {"processor_config.json": b"{}"})
+    preflight(config.updated({"model.init": "random"}))
+    assert processor_files(NAME) == []
+    (file,) = processor_files(NAME, download=True)
+    file.unlink()
+    preflight(config)
+    assert processor_files(NAME) == [file]
 
 
 def test_random_weights_need_no_download(hub, files, config):

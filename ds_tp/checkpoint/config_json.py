@@ -3,42 +3,90 @@
 transformers 5 would write it in new spellings only, which older readers ignore, silently taking their defaults.
 """
 
+import json
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
+
+from ds_tp.errors import RunError
 
 _ROPE = "rope_parameters"
 _ABSENT = object()
+_BESIDE_ROPE = ("rope_theta", "partial_rotary_factor")
+# An export sets these itself, or they do not change what the model computes.
+_NOT_COMPARED = {"_name_or_path", "architectures", "auto_map", "dtype", "torch_dtype", "transformers_version"}
+_NOT_COMPARED |= {"bos_token_id", "eos_token_id", "pad_token_id", "use_cache"}
 
 
 def config_fields(hf_config: Any, source: dict[str, Any]) -> dict[str, Any]:
     """Fields that read as `hf_config`. `source` lends its spellings, and cannot change what they mean."""
     trained = hf_config.to_diff_dict()
     fields = trained
-    if (before := _reading(source, hf_config)) is not None:
+    if (read := _read(source, hf_config)) is not None:
+        before = read.to_diff_dict()
         changed = {name for name in before | trained if before.get(name, _ABSENT) != trained.get(name, _ABSENT)}
         fields = {name: value for name, value in source.items() if name not in changed}
         if changed:  # A field that the source leaves out may be derived from a changed one, so all are spelt out.
             fields = {name: value for name, value in trained.items() if name != _ROPE or name in changed} | fields
-    text = fields.get("text_config")
-    if isinstance(text, dict) and text.get(_ROPE):
-        fields = fields | {"text_config": text | _legacy_rope(text[_ROPE])}
-    return (fields | _legacy_rope(trained[_ROPE])) if fields.get(_ROPE) and _ROPE in trained else fields
+    # Types that transformers 4 never had may misread its spellings.
+    for spelling in (_with_legacy_rope(fields, hf_config), fields):
+        if (read := _read(spelling, hf_config)) is not None and not differing_fields(read, hf_config):
+            return spelling
+    return trained
 
 
-def _reading(source: dict[str, Any], hf_config: Any) -> dict[str, Any] | None:
-    if source.get("model_type") == hf_config.model_type:
+def differing_fields(read: Any, trained: Any) -> list[str]:
+    """The dotted names of the settings in which two transformers configs differ."""
+    return sorted(_differences(*(json.loads(json.dumps(config.to_dict())) for config in (read, trained))))
+
+
+def check_reads_back(folder: Path, hf_config: Any) -> None:
+    """Fail unless transformers reads the config.json in `folder` as `hf_config`."""
+    from transformers import AutoConfig
+
+    try:
+        read = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers' validators raise many kinds
+        raise RunError(f"Nothing was exported: transformers cannot read the config back: {error!r}") from error
+    if names := differing_fields(read, hf_config):
+        raise RunError(f"Nothing was exported: transformers would read {', '.join(names)} otherwise than was trained.")
+
+
+def _differences(read: dict[str, Any], trained: dict[str, Any]) -> Iterator[str]:
+    # Some classes keep a copy of the old spellings that they have folded into rope_parameters.
+    for name in (read.keys() - _BESIDE_ROPE | trained.keys()) - _NOT_COMPARED:
+        first, second = read.get(name), trained.get(name)
+        if isinstance(first, dict) and isinstance(second, dict) and name != _ROPE:
+            yield from (f"{name}.{inner}" for inner in _differences(first, second))
+        elif first != second:
+            yield name
+
+
+def _read(fields: dict[str, Any], hf_config: Any) -> Any | None:
+    if fields.get("model_type") == hf_config.model_type:
         with suppress(Exception):  # it may be valid only with the run's overrides; validators raise many kinds
-            return type(hf_config).from_dict(deepcopy(source)).to_diff_dict()
+            return type(hf_config).from_dict(deepcopy(fields))
     return None
 
 
-def _legacy_rope(rope: dict[str, Any]) -> dict[str, Any]:
+def _with_legacy_rope(fields: dict[str, Any], hf_config: Any) -> dict[str, Any]:
+    text = fields.get("text_config")
+    if isinstance(text, dict) and text.get(_ROPE):
+        fields = fields | {"text_config": text | _legacy_rope(text[_ROPE], hf_config.model_type)}
+    if fields.get(_ROPE) and (rope := getattr(hf_config, _ROPE, None)):
+        fields = fields | _legacy_rope(rope, hf_config.model_type)
+    return fields
+
+
+def _legacy_rope(rope: dict[str, Any], model_type: str) -> dict[str, Any]:
     """`rope_parameters` as transformers 4 spells them."""
-    if "rope_theta" not in rope:  # by layer type; of such models, only Gemma's spelling is known here
+    if "rope_theta" not in rope:  # by layer type
         if not (rope.get("full_attention") and rope.get("sliding_attention")):
             return {}
-        return _legacy_rope(rope["full_attention"]) | {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
-    apart = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        local = {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
+        return _legacy_rope(rope["full_attention"], model_type) | (local if model_type.startswith("gemma3") else {})
+    apart = {name: rope[name] for name in _BESIDE_ROPE if name in rope}
     scaling = {name: value for name, value in rope.items() if name not in apart}
     return apart | {"rope_scaling": None if rope.get("rope_type", "default") == "default" else scaling}

@@ -1,6 +1,7 @@
 """A checkpoint as a folder that transformers loads, written one tensor at a time by one process."""
 
 import json
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_tp.checkpoint.config_json import config_fields
-from ds_tp.checkpoint.lora_export import merged_model, write_adapter
+from ds_tp.checkpoint.config_json import check_reads_back, config_fields
+from ds_tp.checkpoint.lora_export import BASE_CONFIG, base_advice, merged_model, write_adapter
 from ds_tp.checkpoint.origin import Origin, fitting_model, read_origin
+from ds_tp.checkpoint.processor_files import write_processor
 from ds_tp.checkpoint.reading import find_weights, stored_tensors
 from ds_tp.checkpoint.series import Found
 from ds_tp.checkpoint.source_weights import prediction_layers, source_weights, tower_names, unrounded
@@ -61,6 +63,10 @@ def export(
                 _write_companions(
                     found, origin, meta_model(origin.hf_config), folder, dtype, say, tokenizer is not None
                 )
+                if advice := base_advice(origin, target):
+                    (folder / BASE_CONFIG).mkdir()
+                    shutil.copy(folder / "config.json", folder / BASE_CONFIG)
+                    say(advice)
                 (folder / "config.json").unlink()  # with it, readers would look for a whole model
             else:
                 origin, empty, weights = _whole_model(found, origin)
@@ -99,14 +105,25 @@ def _write_companions(
     fields = config_fields(origin.hf_config, origin.source_config)
     ids = {key: value for key, value in tokens.config.items() if value != token_id(origin.hf_config, key)}
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
-    for name in origin.hf_config.sub_configs:  # a nested config has a dtype of its own
-        if fields.get(name):
-            fields[name] = fields[name] | dtypes | (ids if name == "text_config" else {})
+    for block in origin.hf_config.sub_configs:  # a nested config has a dtype of its own
+        if fields.get(block):
+            fields[block] = fields[block] | dtypes | (ids if block == "text_config" else {})
     fields |= ids | dtypes
     _write_json(folder / "config.json", fields | {"architectures": [type(model).__name__]})
     _write_json(folder / "generation_config.json", _generation_fields(origin, tokens))
     if name and tokenizer is not None:
         write_tokenizer(name, tokenizer, folder, say)
+    write_processor(origin, name if tokenizer is not None else None, folder, say)
+    for path in folder.glob("*config.json"):
+        _drop_auto_map(path)
+    check_reads_back(folder, origin.hf_config)
+
+
+def _drop_auto_map(path: Path) -> None:
+    """`auto_map` points to code beside the source. Training never ran that code, and the export does not have it."""
+    if b'"auto_map"' in (text := path.read_bytes()):
+        fields = json.loads(text, object_pairs_hook=lambda pairs: {key: at for key, at in pairs if key != "auto_map"})
+        _write_json(path, fields)
 
 
 def _generation_fields(origin: Origin, tokens: SpecialTokens) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A LoRA checkpoint as an adapter that peft loads, or as the weights of a whole model."""
 
 import json
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from ds_tp import hub
+from ds_tp.checkpoint.config_json import differing_fields
 from ds_tp.checkpoint.fingerprint import check_same_base, fingerprint
 from ds_tp.checkpoint.manifest import Manifest
 from ds_tp.checkpoint.origin import Origin
@@ -19,9 +21,12 @@ from ds_tp.models.hf_config import meta_model
 from ds_tp.models.lora.peft_config import CONFIG_FILE
 from ds_tp.models.lora.record import Lora, to_peft
 from ds_tp.models.lora.sources import WEIGHTS_FILE, MergedWeights, TrainedWeights
+from ds_tp.models.lora.text_names import renamed_key, renamed_options, text_names
 from ds_tp.models.weights import base_weights
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.source import TensorSource, read_whole
+
+BASE_CONFIG = "base_config"  # the folder, in an adapter's, with the config that its base model needs
 
 
 def write_adapter(
@@ -32,11 +37,38 @@ def write_adapter(
         lora.peft_key(name): to_peft(name, read_whole(stored, name, shape)).to(dtype).contiguous()
         for name, shape in lora.shapes.items()
     }
+    options = lora.peft_config
+    if names := text_names(meta_model(origin.hf_config)):  # Each of the two classes finds its own names.
+        twins = {renamed_key(key, names.to_text): tensor for key, tensor in tensors.items()}
+        tensors |= {key: tensor.clone() for key, tensor in twins.items() if key and key not in tensors}
+        options = renamed_options(lora, [str, names.to_text])
     save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
     base = origin.source and hub.absolute_name(origin.source)
-    fields = lora.peft_config | {"inference_mode": True, "base_model_name_or_path": base}
+    fields = options | {"inference_mode": True, "base_model_name_or_path": base}
     (folder / CONFIG_FILE).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
     (folder / WEIGHTS_FILE).chmod((folder / CONFIG_FILE).stat().st_mode)  # safetensors ignores the umask
+
+
+def base_advice(origin: Origin, target: Path) -> str | None:
+    """How to load the adapter in `target`, if its base model is not what `from_pretrained` makes of the source."""
+    if origin.is_from_scratch or origin.source is None:
+        return "The adapter's base model is not in any folder that the run names. --merge exports the whole model."
+    if not (changed := _changed_settings(origin, origin.source)):
+        return None
+    grown = ", ignore_mismatched_sizes=True" * any(name.endswith("vocab_size") for name in changed)
+    return (
+        f"The run changed {', '.join(changed)} of {origin.source}, which an adapter cannot do. Load the base model "
+        f"with config=AutoConfig.from_pretrained({str(target / BASE_CONFIG)!r}){grown}, or export with --merge."
+    )
+
+
+def _changed_settings(origin: Origin, source: str) -> list[str]:
+    from transformers import AutoConfig
+
+    if folder := hub.local_folder(source):
+        with suppress(Exception):  # it may be valid only with the run's overrides; validators raise many kinds
+            return differing_fields(AutoConfig.from_pretrained(folder, trust_remote_code=False), origin.hf_config)
+    return sorted(origin.overrides or ())
 
 
 def merged_model(

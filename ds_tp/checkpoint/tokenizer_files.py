@@ -30,6 +30,8 @@ def keep_tokenizer(run_dir: Path, provenance: dict[str, Any]) -> None:
     _copy(name, staging)
     if (folder := hub.local_folder(name)) and (folder / "config.json").is_file():  # it may decide the tokenizer's class
         shutil.copyfile(folder / "config.json", staging / "config.json")
+    for path in hub.processor_files(name):
+        shutil.copyfile(path, staging / path.name)
     for path in staging.rglob("*"):
         disk.sync(path)
     disk.commit(kept)
@@ -68,7 +70,8 @@ def _copy(name: str, folder: Path) -> None:
 
 def _loads_as(tokenizer: Any, folder: Path) -> bool:
     def behaviour(tokenizer: Any) -> tuple:
-        return tokenizer.encode(_PROBE), len(tokenizer), tokenizer.bos_token_id, tokenizer.eos_token_id
+        ends = tokenizer.bos_token_id, tokenizer.eos_token_id
+        return tokenizer.encode(_PROBE), tokenizer.get_vocab(), tokenizer.chat_template, ends
 
     try:
         return behaviour(load_tokenizer(str(folder))) == behaviour(tokenizer)

@@ -7,8 +7,8 @@ from torch import nn
 
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
-from ds_tp.models.lora.peft_config import with_peft
 from ds_tp.models.lora.peft_model import describe
+from ds_tp.models.lora.wrapping import with_peft
 
 
 def select_trained(model: Any, settings: ModelConfig, *, dropout: bool = True) -> Any:

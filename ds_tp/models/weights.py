@@ -19,6 +19,7 @@ from ds_tp.models.growth import GrownWeights, grown_tensors
 from ds_tp.models.hf_config import meta_model, read_hf_config
 from ds_tp.models.lora.peft_model import describe
 from ds_tp.models.lora.sources import FreshAdapters, PeftAdapters, adapter_files
+from ds_tp.models.lora.text_names import text_names
 from ds_tp.models.random_weights import RandomWeights
 from ds_tp.models.spec import pattern_of
 from ds_tp.models.trainable import select_trained
@@ -41,7 +42,8 @@ def initial_weights(model: ModelConfig, hf_config: HfConfig, seed: int, *, check
     """`check` refuses files that lack a tensor now, and not when it is read."""
     base = base_weights(model, hf_config, seed, check=check)
     if model.adapter is not None:
-        return PeftAdapters(base, Path(model.adapter), describe(select_trained(meta_model(hf_config), model)))
+        names = text_names(empty := meta_model(hf_config))
+        return PeftAdapters(base, Path(model.adapter), select_trained(empty, model), names)
     return FreshAdapters(base, seed) if model.has_lora else base
 
 

@@ -40,6 +40,11 @@ def describe(peft_model: Any) -> Lora:
             raise UserError(f"{name} trains, but would not be in the adapter. List its module in modules_to_save.")
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     unties = bool(model.all_tied_weights_keys) and any(hasattr(end, "original_module") for end in ends)
+    if unties and options.get("ensure_weight_tying"):
+        raise UserError(
+            "The adapter has ensure_weight_tying=True and trains a tied embedding, which ds_tp does not honour. "
+            "Set it to false, to train the embedding and the head apart."
+        )
     return Lora(options, targets, saved, unties)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 SUFFIX = "_lora"
 _FACTOR = re.compile(rf"(.+){SUFFIX}\.([AB])")
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class Lora:
     def peft_key(self, name: str) -> str:
         """Of one of those parameters, in peft's files."""
         if not (parts := parse_factor(name)):
-            return _PEFT_PREFIX + name
-        return f"{_PEFT_PREFIX}{self.targets[parts[0]].peft_module}.lora_{parts[1]}.weight"
+            return PEFT_PREFIX + name
+        return f"{PEFT_PREFIX}{self.targets[parts[0]].peft_module}.lora_{parts[1]}.weight"
 
 
 def factor_name(weight: str, factor: str) -> str:

@@ -1,17 +1,22 @@
 """Sources of weights for a model with adapters."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ds_tp.errors import UserError
+from ds_tp.models.lora.peft_model import describe
 from ds_tp.models.lora.record import Lora, factor_name, from_peft, parse_factor, to_peft
+from ds_tp.models.lora.text_names import TextNames, renamed_key
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.random import derive_seed, normal_box
-from ds_tp.sharding.source import FileSource, SafetensorsSource, StateDictSource, TensorSource, read_whole
+from ds_tp.sharding.source import FileSource, SafetensorsSource, StateDictSource, TensorSource, check_stored, read_whole
 
 WEIGHTS_FILE = "adapter_model.safetensors"
+_COPIES = re.compile(r"\.(original_module|modules_to_save)\.")  # stored with the embeddings, beside the trained one
 
 
 class FreshAdapters:
@@ -30,21 +35,26 @@ class FreshAdapters:
 class PeftAdapters:
     """The tensors of an adapter that peft saved, and the base model's for the rest."""
 
-    def __init__(self, base: TensorSource, folder: Path, lora: Lora) -> None:
-        self._base, self._files, self._lora, self._shapes = base, adapter_files(folder), lora, lora.shapes
-        keys = {lora.peft_key(name): _peft_shape(name, shape) for name, shape in self._shapes.items()}
-        if unused := self._files.shapes.keys() - keys.keys():
+    def __init__(self, base: TensorSource, folder: Path, peft_model: Any, names: TextNames | None) -> None:
+        """`peft_model` has the adapter's config, and `names` are of its base model."""
+        self._base, self._lora = base, describe(peft_model)
+        self._shapes = self._lora.shapes
+        shapes = {self._lora.peft_key(name): _peft_shape(name, shape) for name, shape in self._shapes.items()}
+        self._tensors = _stored_tensors(adapter_files(folder), names)
+        if self._tensors.keys() != shapes.keys():
+            self._tensors = _converted(self._tensors, peft_model, folder)
+        if unused := self._tensors.keys() - shapes.keys():
             raise UserError(
-                f"model.adapter: {folder} holds {min(unused)}, which its config does not train in this model. If "
-                "an older peft saved it, load it and save it again."
+                f"model.adapter: {folder} holds {min(unused)}, which its config does not train in this model. "
+                "Check that it was made for model.name_or_path."
             )
-        for key, shape in keys.items():
-            self._files.check(key, shape)
+        for key, shape in shapes.items():
+            check_stored(key, shape, tuple(self._tensors[key].shape) if key in self._tensors else None, str(folder))
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
         if name not in self._shapes:
             return self._base.read(name, shape, box)
-        stored = from_peft(name, self._files.mapped(self._lora.peft_key(name)), shape)
+        stored = from_peft(name, self._tensors[self._lora.peft_key(name)].contiguous(), shape)
         return box.of(stored.contiguous()).clone()
 
 
@@ -81,3 +91,27 @@ def adapter_files(folder: Path) -> FileSource:
 
 def _peft_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(to_peft(name, torch.empty(shape, device="meta")).shape)
+
+
+def _stored_tensors(files: FileSource, names: TextNames | None) -> dict[str, Tensor]:
+    """By their keys for the multimodal model, if there is one, and without the copies that peft does not load."""
+    keys = {key: key for key in files.shapes if not _COPIES.search(key)}
+    if names and names.are_used_by(keys):
+        keys = {renamed_key(key, names.to_full) or key: key for key in keys}
+    elif names:  # an export has both sets of names
+        twins = {twin for key in keys if (twin := renamed_key(key, names.to_text)) != key}
+        keys = {key: key for key in keys if key not in twins}
+    # The factors are small, and may be more than a process can keep mapped.
+    return {new: files.mapped(key).clone() if ".lora_" in key else files.mapped(key) for new, key in keys.items()}
+
+
+def _converted(tensors: dict[str, Tensor], peft_model: Any, folder: Path) -> dict[str, Tensor]:
+    """As peft loads an adapter for transformers 4, which had other names, and a linear layer for each expert."""
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
+
+    try:
+        return convert(peft_model, peft_model.active_peft_config, tensors)
+    except Exception as error:  # each operation fails in its own way
+        raise UserError(
+            f"model.adapter: peft cannot convert the tensors of {folder} for this model: {error}"
+        ) from error
