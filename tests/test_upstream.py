@@ -3,6 +3,8 @@
 Each is tested by what it does. The attention operators and the compiler are in test_kernels.py.
 """
 
+import cProfile
+import pstats
 from unittest import mock
 
 import deepspeed
@@ -183,3 +185,21 @@ def _with_deepspeed_s_own_clip(*arguments):
 def test_deepspeed_s_fp32_clip_is_still_wrong_in_a_tied_pipeline():
     verdict = verdict_of({"pp": 2}, model={"tie_word_embeddings": True}, steps=1, function=_with_deepspeed_s_own_clip)
     assert verdict.steps[0].grad_norm > 0.01
+
+
+def _listings_of_the_parameters():
+    context = shared_context({})
+
+    def listings(optimizer):
+        model = ds_tp.parallelize(tiny_model(), context)
+        with cProfile.Profile() as profile:
+            ds_tp.initialize(model, context, deepspeed_config(), optimizer=optimizer)
+        return sum(calls for (_, _, name), (calls, *_) in pstats.Stats(profile).stats.items() if name == "ids_list")
+
+    with pytest.raises(AssertionError, match="occurs multiple times"), pytest.warns(UserWarning, match="duplicate"):
+        listings(lambda parameters: torch.optim.SGD(2 * list(parameters), lr=0.1))
+    return listings(lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+
+
+def test_deepspeed_compares_the_parameters_in_pairs_only_if_one_is_there_twice():
+    assert SHARED.run(1, _listings_of_the_parameters) == [0]

@@ -1,9 +1,14 @@
 """The first weights of any causal language model, from files or at random, and the form in which they are exported."""
 
+import cProfile
+import json
+import pstats
 import random
+from unittest import mock
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -15,7 +20,7 @@ from ds_tp.models.random_weights import RandomWeights
 from ds_tp.models.weights import PretrainedWeights, open_files
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.random import derive_seed, normal_box
-from ds_tp.sharding.source import read_whole
+from ds_tp.sharding.source import SAFETENSORS_DTYPES, SafetensorsSource, read_whole
 from tests.test_exact import FAMILIES
 from tests.tiny import tiny_model
 from tests.zoo import TYPES, zoo_config
@@ -182,3 +187,32 @@ def test_buffers_in_bf16_are_those_of_from_pretrained(model_type, tmp_path):
     cast_buffers(model, torch.bfloat16)
     expected = model_class_of(hf_config).from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("field", "count"), [("num_experts", 16), ("num_hidden_layers", 2)])
+def test_reading_ten_times_the_tensors_takes_ten_times_the_calls_and_opens_the_file_once(tmp_path, field, count):
+    def calls(count):
+        sizes = {"num_hidden_layers": 1, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 4}
+        model = tiny_model(model_type="qwen3_moe", **sizes | {field: count})
+        model.save_pretrained(tmp_path / str(count))
+        with mock.patch("ds_tp.sharding.source.safe_open", wraps=safe_open) as opened, cProfile.Profile() as profile:
+            _assert_holds(_source(model.config, tmp_path / str(count)), model)
+        assert opened.call_count == 1
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # imports what is needed
+    assert calls(10 * count) < 10 * calls(count)
+
+
+@pytest.mark.parametrize("misalignment", [0, 3])
+def test_every_stored_type_is_read_as_the_library_reads_it(tmp_path, misalignment):
+    tensors = {name: torch.arange(6.0).view(2, 3).to(dtype) for name, dtype in SAFETENSORS_DTYPES.items()}
+    save_file(tensors | {"scalar": torch.tensor(2.5), "empty": torch.ones(0, 2)}, file := tmp_path / "file", {"a": "b"})
+    stored = file.read_bytes()
+    end = 8 + int.from_bytes(stored[:8], "little")
+    header = stored[8:end] + b" " * misalignment
+    file.write_bytes(len(header).to_bytes(8, "little") + header + stored[end:])
+    source = SafetensorsSource([file], "file")
+    assert source.shapes.keys() == json.loads(header).keys() - {"__metadata__"}
+    for name, expected in load_file(file).items():
+        assert (source.mapped(name).dtype, source.mapped(name).tolist()) == (expected.dtype, expected.tolist())

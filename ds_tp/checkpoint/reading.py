@@ -1,5 +1,6 @@
 """A checkpoint's tensors, for one process or for many."""
 
+from functools import cache
 from pathlib import Path
 
 from torch import Tensor
@@ -18,10 +19,11 @@ class _StoredTensors(SafetensorsSource):
         super().__init__([directory / name for name in manifest.files_holding(kind)], f"{directory} ({kind})", shapes)
         writers = manifest.buffers or {}
         self._buffer_files = {name: directory / file_name(BUFFERS, ranks[0][0]) for name, ranks in writers.items()}
+        self._open = cache(lambda file: SafetensorsSource([file], str(file)))
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
         if file := self._buffer_files.get(name):
-            return SafetensorsSource([file], str(file)).read(name, shape, box)
+            return self._open(file).read(name, shape, box)
         return super().read(name, shape, box)
 
 

@@ -30,7 +30,7 @@ from ds_tp.engine.mpu import ParallelContext
 from ds_tp.engine.pipeline import add_placeholder, keep_backward_going, staged_module
 from ds_tp.engine.schedule import FactorLR, Schedule
 from ds_tp.engine.traffic import mark_phases, meter_deepspeed
-from ds_tp.engine.workarounds import apply_workarounds
+from ds_tp.engine.workarounds import apply_workarounds, checking_duplicates_quickly
 from ds_tp.errors import UserError
 from ds_tp.models.empty import cast_buffers, load_buffers
 from ds_tp.models.in_place.stage import InPlaceStage
@@ -106,7 +106,8 @@ def initialize(
     separate_spared(basic_optimizer, spared)
     if trains_experts := any(its_ep for its_ep, _ in kinds):
         separate_experts(basic_optimizer, ep)
-    with announcing_experts(model) if trains_experts and not is_zero_3 else nullcontext(), allowing_fp16():
+    announcing = announcing_experts(model) if trains_experts and not is_zero_3 else nullcontext()
+    with announcing, allowing_fp16(), checking_duplicates_quickly():
         engine, *_ = deepspeed.initialize(
             model=model,
             optimizer=basic_optimizer,

@@ -39,6 +39,22 @@ def apply_workarounds(engine: DeepSpeedEngine, topology: Topology, ep: int) -> N
         _keep_schedule_in_step(engine)
 
 
+@contextmanager
+def checking_duplicates_quickly() -> Iterator[None]:
+    """DeepSpeed lists all of the optimizer's parameters again for each one, which takes seconds for a deep model."""
+
+    def check(engine: DeepSpeedEngine, optimizer: Any) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if len(set(parameters)) < len(parameters):
+            original(engine, optimizer)  # for its error, which names the parameter
+
+    original, DeepSpeedEngine._check_for_duplicates = DeepSpeedEngine._check_for_duplicates, check
+    try:
+        yield
+    finally:
+        DeepSpeedEngine._check_for_duplicates = original
+
+
 def _keep_own_groups(engine: DeepSpeedEngine) -> None:
     """Without ZeRO, it looks its data group up in a global, which a later engine of another layout overwrites."""
     reduce = engine.buffered_allreduce_fallback

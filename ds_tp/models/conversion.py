@@ -39,7 +39,7 @@ class _Group:
 
     name: str
     converter: Any
-    keys: Keys = ()
+    keys: Keys
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of the results
 
 
@@ -53,7 +53,7 @@ class _Conversion:
         renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        groups: dict[str, _Group] = {}
+        matches = defaultdict(list)
         for key in sorted(stored, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
             if name not in names and key in names:
@@ -61,7 +61,8 @@ class _Conversion:
             if name in names and pattern is None:
                 self.renamed.setdefault(name, key)
             elif name in names and pattern is not None:
-                groups.setdefault(name, _Group(name, by_pattern[pattern])).keys += ((pattern, key),)
+                matches[name].append((pattern, key))
+        groups = {name: _Group(name, by_pattern[keys[0][0]], tuple(keys)) for name, keys in matches.items()}
         for group in groups.values():
             try:
                 results = self.convert(group, group.keys, lambda key: torch.empty(stored[key], device="meta"))

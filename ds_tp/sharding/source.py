@@ -1,5 +1,6 @@
 """Whole tensors, by name, from which each rank reads only its own boxes."""
 
+import json
 import pickle
 import zipfile
 from abc import ABC, abstractmethod
@@ -15,6 +16,12 @@ from torch import Tensor
 from ds_tp.errors import UserError
 from ds_tp.sharding.placement import Box, local_box, sections_of
 
+SAFETENSORS_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "C64": torch.complex64, "BOOL": torch.bool},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
+    **{"U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8},
+}
 _MAPPED_BYTES = 2**28
 
 
@@ -100,18 +107,49 @@ class FileSource(ABC):
         return result
 
 
+class _Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+
 class SafetensorsSource(FileSource):
+    """Each header is parsed once. The library parses it at every opening, and an open file keeps its pages mapped."""
+
+    def __init__(self, files: Iterable[Path], origin: str, shapes: dict[str, tuple[int, ...]] | None = None) -> None:
+        self._headers: dict[Path, dict[str, _Entry]] = {}
+        super().__init__(files, origin, shapes)
+
     def _list(self, file: Path) -> dict[str, tuple[int, ...]]:
-        try:
-            with safe_open(file, "pt") as stored:
-                return {key: tuple(stored.get_slice(key).get_shape()) for key in stored.offset_keys()}
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"{file} cannot be read: {error}") from error
+        self._headers[file] = _read_header(file)
+        return {key: entry.shape for key, entry in self._headers[file].items()}
 
     def _map(self, file: Path, key: str) -> Tensor:
-        # Opened for each read, so that the pages of a large file do not stay mapped.
-        with safe_open(file, "pt") as stored:
-            return stored.get_tensor(key)
+        entry = self._headers[file][key]
+        if (dtype := SAFETENSORS_DTYPES.get(entry.dtype)) is None:
+            raise UserError(f"{key} is {entry.dtype} in {self.origin}. Start from unquantised weights.")
+        try:  # The mapping ends with the tensor.
+            data = torch.from_file(str(file), shared=False, size=entry.stop, dtype=torch.uint8)[entry.start :]
+        except RuntimeError as error:
+            raise UserError(f"{file} cannot be read: {error}") from error
+        is_aligned = entry.start % dtype.itemsize == 0  # early writers did not pad the header
+        return (data if is_aligned else data.clone()).view(dtype).view(entry.shape)
+
+
+def _read_header(file: Path) -> dict[str, _Entry]:
+    try:
+        with safe_open(file, "pt") as checked, file.open("rb") as stream:  # the library refuses a damaged file
+            keys, header = checked.offset_keys(), json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            data = stream.tell()
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{file} cannot be read: {error}") from error
+    return {
+        key: _Entry(
+            header[key]["dtype"], tuple(header[key]["shape"]), *(data + at for at in header[key]["data_offsets"])
+        )
+        for key in keys
+    }
 
 
 class StateDictSource(FileSource):
