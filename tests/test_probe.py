@@ -1,6 +1,8 @@
 """The parity probe, and what the user is told of it."""
 
+import importlib
 import json
+import sys
 
 import pytest
 import torch
@@ -134,6 +136,41 @@ def test_findings_are_cached_by_config_and_layout(monkeypatch):
     for model, layout in ((new_model("normed"), LAYOUT), (new_model(""), ParallelismConfig(tp=4))):
         with pytest.raises(UserError, match="NameError"):
             admission.findings_for(model, layout)
+
+
+PLUGIN = {
+    "edited/__init__.py": "",
+    "edited/model.py": "import transformers\nfrom .layers import Mlp\nclass Model(transformers.LlamaForCausalLM): ...",
+    "edited/layers.py": "import torch, edited_base\nclass Mlp(edited_base.Base): ...\ndef later(): from . import lazy",
+    "edited/lazy.py": "",
+    "edited_base.py": "import torch\nfrom edited_constants import SHIFT\nclass Base(torch.nn.Module): ...",
+    "edited_constants.py": "SHIFT = 0",
+    "edited_apart.py": "",
+}
+
+
+def test_a_model_is_probed_again_when_any_of_its_files_changes(tmp_path, monkeypatch):
+    (tmp_path / "edited").mkdir()
+    for name, text in PLUGIN.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    probed = []
+
+    def is_probed(**attributes):
+        plugin, before = importlib.import_module("edited.model"), len(probed)
+        with torch.device("meta"):
+            model = plugin.Model(LlamaConfig(**SIZES))
+        model.model.layers[0].mlp = (type("Typed", (plugin.Mlp,), attributes) if attributes else plugin.Mlp)()
+        admission.cached(lambda *_: probed.append(model) or 1, int, model, LAYOUT)
+        for name in [name for name in sys.modules if name.startswith("edited")]:
+            del sys.modules[name]
+        return len(probed) > before
+
+    assert is_probed() and not is_probed()
+    for name, text in PLUGIN.items():
+        (tmp_path / name).write_text(text + "\n# edited")
+        assert is_probed() == (name != "edited_apart.py"), name
+    assert is_probed(__module__="a_notebook") and is_probed(__module__="a_notebook")
 
 
 def test_models_says_what_a_replicated_block_costs(tmp_path, capsys):

@@ -1,13 +1,11 @@
 """Admitting a model to a layout: the probe's findings, cached, and what they mean for the user."""
 
 import hashlib
-import inspect
 import json
 import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,10 +21,10 @@ from ds_tp.models.families import TESTED_FAMILIES, HfConfig
 from ds_tp.models.hf_config import covering_family, meta_model
 from ds_tp.models.in_place.own_forward import refusal_of_zero_3
 from ds_tp.models.probe import probe
+from ds_tp.models.source_code import code_hash
 from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier
 from ds_tp.tensor_parallel.mappings import splits_sequence
 
-_PROBED = ("models", "sharding", "tensor_parallel", "context_parallel", "expert_parallel", "kernels")
 _NO_BEARING = ("_name_or_path", "architectures", "dtype", "use_cache")
 
 Result = TypeVar("Result")
@@ -57,7 +55,9 @@ def family_findings(model: Any, tp: int) -> Findings | None:
 
 def cached(run: Callable[..., Result], kind: type[Result], model: Any, layout: ParallelismConfig) -> Result:
     """What the probe `run(model, layout)` found earlier, or else finds now."""
-    path, stored = _cache_file(model, layout).with_suffix(f".{kind.__name__}.json"), TypeAdapter(kind)
+    if (code := code_hash(model)) is None:  # nothing would show an edit
+        return run(model, layout)
+    path, stored = _cache_file(model, layout, code).with_suffix(f".{kind.__name__}.json"), TypeAdapter(kind)
     with suppress(OSError, ValueError):
         return stored.validate_json(path.read_bytes())
     findings = run(model, layout)
@@ -133,28 +133,10 @@ def _size(module: Any) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _cache_file(model: Any, layout: ParallelismConfig) -> Path:
+def _cache_file(model: Any, layout: ParallelismConfig, code: str) -> Path:
     fields = {name: value for name, value in model.config.to_dict().items() if name not in _NO_BEARING}
     axes = layout.tp, layout.cp > 1, layout.pp > 1, splits_sequence(layout.tp_mode)
     classes = sorted({type(module) for module in model.modules()}, key=repr)
-    key = (
-        fields,
-        axes,
-        list(map(repr, classes)),
-        torch.__version__,
-        transformers.__version__,
-        _code_hash(model.__class__),
-    )
+    key = fields, axes, list(map(repr, classes)), torch.__version__, transformers.__version__, code
     digest = hashlib.sha256(json.dumps(key, default=repr).encode()).hexdigest()
     return Path(default_cache_dir(), "probes", f"{digest[:32]}.json")
-
-
-@cache
-def _code_hash(model_class: type) -> str:
-    """Of the model's code and ours, either of which may be edited without a new version."""
-    digest = hashlib.sha256()
-    for path in sorted(path for name in _PROBED for path in Path(__file__).parents[1].glob(f"{name}/**/*.py")):
-        digest.update(path.read_bytes())
-    with suppress(OSError, TypeError):  # a class that was typed in has no file
-        digest.update(Path(inspect.getfile(model_class)).read_bytes())
-    return digest.hexdigest()
