@@ -1,6 +1,7 @@
 """The first weights of any causal language model, from files or at random, and the form in which they are exported."""
 
 import cProfile
+import hashlib
 import json
 import pstats
 import random
@@ -13,11 +14,12 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import ds_tp
+from ds_tp.models import file_hashes
 from ds_tp.models.conversion import StoredForm
 from ds_tp.models.empty import cast_buffers, empty_model, load_buffers
 from ds_tp.models.hf_config import build_model, meta_model, model_class_of
 from ds_tp.models.random_weights import RandomWeights
-from ds_tp.models.weights import PretrainedWeights, open_files
+from ds_tp.models.weights import PretrainedWeights, open_files, weights_fingerprint
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.random import derive_seed, normal_box
 from ds_tp.sharding.source import SAFETENSORS_DTYPES, SafetensorsSource, read_whole
@@ -216,3 +218,35 @@ def test_every_stored_type_is_read_as_the_library_reads_it(tmp_path, misalignmen
     assert source.shapes.keys() == json.loads(header).keys() - {"__metadata__"}
     for name, expected in load_file(file).items():
         assert (source.mapped(name).dtype, source.mapped(name).tolist()) == (expected.dtype, expected.tolist())
+
+
+def test_a_tied_head_that_differs_in_its_last_row_is_refused(tmp_path):
+    model = tiny_model(tie_word_embeddings=True, vocab_size=5000)
+    model.save_pretrained(tmp_path)
+    head = model.lm_head.weight.detach().clone()
+    _rewrite(tmp_path, lambda tensors: tensors | {"lm_head.weight": head})
+    _assert_holds(_source(model.config, tmp_path), model)
+    head[-1, -1] += 1
+    _rewrite(tmp_path, lambda tensors: tensors | {"lm_head.weight": head})
+    with pytest.raises(ds_tp.UserError, match="ties its embeddings but stores a different"):
+        _source(model.config, tmp_path)
+
+
+def test_the_fingerprint_shows_the_last_element_and_reads_a_file_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(file_hashes, "default_cache_dir", lambda: tmp_path / "cache")
+    monkeypatch.setattr(file_hashes, "_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(file_hashes, "_read_hash", reads := mock.Mock(wraps=file_hashes._read_hash))
+    model, settings = tiny_model(), ds_tp.ModelConfig(name_or_path=tmp_path)
+    model.save_pretrained(tmp_path)
+    first = weights_fingerprint(settings)
+    assert weights_fingerprint(settings) == first and reads.call_count == 1
+
+    (tmp_path / "blobs").mkdir()  # as in the hub's cache
+    file = tmp_path / "model.safetensors"
+    file.symlink_to(file.rename(tmp_path / "blobs" / hashlib.sha256(file.read_bytes()).hexdigest()))
+    assert weights_fingerprint(settings) == first and reads.call_count == 1
+
+    file.unlink()
+    model.lm_head.weight.detach()[-1, -1] += 1
+    model.save_pretrained(tmp_path)
+    assert weights_fingerprint(settings) != first

@@ -15,6 +15,7 @@ from ds_tp.errors import UserError
 from ds_tp.models.conversion import ConvertedSource
 from ds_tp.models.empty import empty_model
 from ds_tp.models.families import HfConfig
+from ds_tp.models.file_hashes import file_hashes
 from ds_tp.models.growth import GrownWeights, grown_tensors
 from ds_tp.models.hf_config import meta_model, read_hf_config
 from ds_tp.models.lora.peft_model import describe
@@ -25,6 +26,8 @@ from ds_tp.models.spec import pattern_of
 from ds_tp.models.trainable import select_trained
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.source import FileSource, SafetensorsSource, StateDictSource, TensorSource
+
+_COMPARED_ROWS = 4096  # at a time
 
 
 def open_model(model: ModelConfig | str, seed: int = 0) -> tuple[nn.Module, TensorSource]:
@@ -61,17 +64,12 @@ def base_weights(model: ModelConfig, hf_config: HfConfig, seed: int, *, check: b
 
 
 def weights_fingerprint(model: ModelConfig) -> str:
-    """A hash of the first row of every pretrained tensor: quick at any size, and blind to where the files lie."""
+    """A hash of every byte of the pretrained weights and of a stored adapter, wherever their files lie."""
     adapter = adapter_files(Path(model.adapter)) if model.adapter else None
     if not (sources := list(filter(None, [_weight_files(model), adapter]))):
         return "random"
-    digest = hashlib.sha256()
-    for files in sources:
-        for name, shape in sorted(files.shapes.items()):
-            whole = Box.whole(shape)
-            if whole.size:
-                digest.update(files.read(name, shape, Box(whole.rows[:1], whole.columns)).float().numpy().tobytes())
-    return digest.hexdigest()
+    hashes = file_hashes([path for files in sources for path in files.paths])
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
 def open_files(files: list[Path], origin: str) -> FileSource:
@@ -111,9 +109,10 @@ class PretrainedWeights(ConvertedSource):
         if not (stored := [name for name in names if name in self.shapes]):
             return
         first, shape = stored[0], self.shapes[stored[0]]
-        top = Box(Box.whole(shape).rows[:256], Box.whole(shape).columns)
+        rows, columns = Box.whole(shape)
+        boxes = [Box(rows[top : top + _COMPARED_ROWS], columns) for top in rows[::_COMPARED_ROWS]]
         for name in stored[1:]:
-            if not torch.equal(self.read(first, shape, top), self.read(name, shape, top)):
+            if not all(torch.equal(self.read(first, shape, box), self.read(name, shape, box)) for box in boxes):
                 raise UserError(
                     f"{self.files.origin} ties its embeddings but stores a different {name}. "
                     "Set model.overrides.tie_word_embeddings=false."

@@ -65,9 +65,9 @@ class FileSource(ABC):
     """Tensors in files, whole or in pieces. `shapes` must give those that are in pieces."""
 
     def __init__(self, files: Iterable[Path], origin: str, shapes: dict[str, tuple[int, ...]] | None = None) -> None:
-        self.origin, self.shapes = origin, dict(shapes or {})
+        self.paths, self.origin, self.shapes = list(files), origin, dict(shapes or {})
         self._pieces: defaultdict[str, list[_StoredBox]] = defaultdict(list)
-        for file in files:
+        for file in self.paths:
             for key, shape in self._list(file).items():
                 name, in_pieces, corner = key.partition("@")
                 if in_pieces:
