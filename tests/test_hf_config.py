@@ -8,6 +8,7 @@ import ds_tp
 from ds_tp.models.hf_config import build_model, computed_fields, covering_family, read_hf_config, shape_of
 from ds_tp.sharding.fit import check_fit
 from ds_tp.training.inputs import load_inputs
+from ds_tp.verification.shrink import shrink
 from tests.tiny import SHAPE
 
 GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 12, "vocab_size": 300}
@@ -52,9 +53,82 @@ def test_a_nested_block_is_merged(tmp_path):
     assert (text.num_hidden_layers, text.hidden_size) == (5, SHAPE["hidden_size"])
 
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+THETA = {"rope_type": "default", "rope_theta": 1e6}
+MROPE = THETA | {"partial_rotary_factor": 0.5, "mrope_section": [1, 1, 0], "mrope_interleaved": True}
+LOCAL = {"rope_type": "default", "rope_theta": 30.0}
+TWO_TABLES = {"full_attention": THETA, "sliding_attention": LOCAL}
+GEMMA = SHAPE | {"model_type": "gemma3_text", "layer_types": None}
+ROPE_SOURCES = {  # a config, and its rotary settings with YaRN
+    "transformers 5": (SHAPE | {"rope_parameters": THETA}, THETA | YARN),
+    "transformers 4": (SHAPE | {"rope_theta": 1e6, "rope_scaling": None}, THETA | YARN),
+    "both": (SHAPE | {"rope_parameters": THETA, "rope_theta": 1e6, "rope_scaling": None}, THETA | YARN),
+    "scaled": (
+        SHAPE | {"rope_theta": 1e6, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        THETA | YARN | {"type": "yarn"},
+    ),
+    "mrope": (SHAPE | {"model_type": "qwen3_5_text", "rope_parameters": MROPE}, MROPE | YARN),
+    "two tables": (GEMMA | {"rope_parameters": TWO_TABLES}, TWO_TABLES | {"full_attention": THETA | YARN}),
+    "two tables, transformers 4": (
+        GEMMA | {"rope_theta": 1e6, "rope_local_base_freq": 30.0},
+        TWO_TABLES | {"full_attention": THETA | YARN},
+    ),
+}
+
+
+@pytest.mark.parametrize("spelling", ["rope_parameters", "rope_scaling"])
+@pytest.mark.parametrize("type_key", ["rope_type", "type"])
+@pytest.mark.parametrize("source", ROPE_SOURCES)
+def test_yarn_leaves_the_other_rotary_settings(tmp_path, source, spelling, type_key):
+    stored, expected = ROPE_SOURCES[source]
+    yarn = {type_key if name == "rope_type" else name: value for name, value in YARN.items()}
+    assert _read_stored(tmp_path, stored, **{spelling: yarn}).rope_parameters == expected
+
+
+@pytest.mark.parametrize(
+    "stored", [{"rope_parameters": THETA | YARN | {"beta_fast": 8.0}}, {"rope_theta": 1e6, "rope_scaling": YARN}]
+)
+def test_a_rotary_override_changes_one_value_and_null_removes_one(tmp_path, stored):
+    def rope(**overrides):
+        return _read_stored(tmp_path, SHAPE | stored, **overrides).rope_parameters
+
+    assert rope(rope_theta=5.0) == rope(rope_parameters={"rope_theta": 5.0}) == rope() | {"rope_theta": 5.0}
+    assert rope(rope_scaling={"factor": 8.0}) == rope() | {"factor": 8.0}
+    assert rope(rope_parameters={"beta_fast": None}) == THETA | YARN
+    assert rope(rope_scaling=None) == THETA
+
+
+def test_rotary_settings_are_merged_in_a_nested_block_and_for_one_layer_type(tmp_path):
+    stored = MISTRAL_3 | {"text_config": MISTRAL_3["text_config"] | {"rope_parameters": THETA}}
+    text = _read_stored(tmp_path, stored, text_config={"rope_scaling": YARN}).text_config
+    assert text.rope_parameters == THETA | YARN
+    change = {"sliding_attention": {"rope_theta": 7.0}}
+    gemma = _read_stored(tmp_path, GEMMA | {"rope_parameters": TWO_TABLES}, rope_parameters=change)
+    assert gemma.rope_parameters == TWO_TABLES | {"sliding_attention": LOCAL | {"rope_theta": 7.0}}
+
+
+def test_null_leaves_a_field_without_a_value_unless_it_needs_one(tmp_path):
+    stored = SHAPE | {"model_type": "mistral", "sliding_window": 8, "hidden_act": "gelu"}
+    read = _read_stored(tmp_path, stored, sliding_window=None, hidden_act=None)
+    assert (read.sliding_window, read.hidden_act) == (None, "silu")
+
+
+def test_verify_shrinks_a_model_without_undoing_its_overrides(tmp_path):
+    stored = SHAPE | {"rope_parameters": THETA | YARN | {"attention_factor": 3.0}}
+    overrides = {"rope_parameters": {"attention_factor": None}, "rope_theta": 9e5}
+    hf_config = _read_stored(tmp_path, stored, **overrides)
+    model, data = {"name_or_path": tmp_path, "overrides": overrides}, {"path": __file__, "seq_len": 64}
+    small, _ = shrink(ds_tp.Config(model=model, data=data, train={"steps": 1}).resolved(), hf_config, 1e9)
+    rope = read_hf_config(small.model).rope_parameters
+    assert "attention_factor" not in rope and rope["rope_theta"] == 9e5
+
+
 @pytest.mark.parametrize(
     ("stored", "overrides", "named"),
     [
+        (SHAPE, {"rope_theta": 5.0, "rope_parameters": {"rope_theta": 6.0}}, "rope_theta is set twice"),
+        (SHAPE, {"rope_scaling": "yarn"}, "rope_scaling is 'yarn'; it should be a block"),
+        (SHAPE, {"rope_parameters": {"full_attention": YARN}}, "only one set for all layers"),
         (GPT2, {"n_embed": 8}, "Did you mean n_embd"),
         (GPT2, {"n_embd": 8, "hidden_size": 4}, "set twice"),
         (GPT2, {"n_layer": 10**9}, "n_layer is 1000000000"),

@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, get_args
 
 from ds_tp.config.suggestions import misspelt
 from ds_tp.errors import UserError
 from ds_tp.models.families import BASIC_FIELDS, FIXED_FIELDS, find_family
+from ds_tp.models.merging import ROPE, ROPE_SPELLINGS, merged, with_rope
 
-# transformers still reads these older spellings, and folds them into rope_parameters.
-_ROPE_SPELLINGS = frozenset({"rope_theta", "rope_scaling", "partial_rotary_factor"})
 _OF_ANY_MODEL = frozenset({"model_type", "is_causal", "is_encoder_decoder", "quantization_config"})
 
 
@@ -25,8 +25,8 @@ def declared_fields(config_class: Any) -> set[str]:
 def overridable_fields(config_class: Any) -> set[str]:
     names = declared_fields(config_class) | _OF_ANY_MODEL
     names |= {name for pair in config_class.attribute_map.items() for name in pair}
-    if "rope_parameters" in names:
-        names |= {*_ROPE_SPELLINGS, "head_dim"}  # rotary tables read head_dim, declared or not
+    if ROPE in names:
+        names |= {*ROPE_SPELLINGS, "head_dim"}  # rotary tables read head_dim, declared or not
     if family := find_family(config_class.model_type):
         names |= {*BASIC_FIELDS, *FIXED_FIELDS, *family.fields, *family.fixed}
     return names
@@ -57,7 +57,10 @@ def block_class(config_class: Any, name: str, block: Mapping[str, Any]) -> Any:
 def with_overrides(
     config_class: Any, stored: Mapping[str, Any], overrides: Mapping[str, Any], key: str = "model.overrides"
 ) -> dict[str, Any]:
-    """Nested configs are merged field by field. Any other value is replaced whole."""
+    """Mappings are merged into the stored ones, and a null removes a value.
+
+    A field that may be None becomes so: left out, `sliding_window` would get its class's default, which is a window.
+    """
     _check_names(config_class, stored, overrides, key)
     aliases = config_class.attribute_map
     changes = {aliases.get(name, name): value for name, value in overrides.items()}
@@ -70,14 +73,22 @@ def with_overrides(
             if (kind := block_class(config_class, name, {**block, **changes[name]})) is None:
                 raise UserError(f"{key}.{name}: transformers does not have this block's model_type.")
             changes[name] = with_overrides(kind, block, changes[name], f"{key}.{name}")
-    fields = {name: value for name, value in stored.items() if aliases.get(name) not in changes} | changes
-    if (spelt := sorted(_ROPE_SPELLINGS & set(overrides))) and "rope_parameters" in fields:
-        raise UserError(f"{key}: this model has rope_parameters, which would hide {spelt}. Override that.")
-    if "rope_parameters" in overrides:
-        fields.pop("rope_scaling", None)
+    has_rope = ROPE in declared_fields(config_class)
+    rope = {name: changes.pop(name) for name in (ROPE, *sorted(ROPE_SPELLINGS)) if has_rope and name in changes}
+    fields = {name: value for name, value in stored.items() if aliases.get(name) not in changes}
+    for name, value in changes.items():
+        fields[name] = value if name in config_class.sub_configs_defaults else merged(stored.get(name), value)
+        if value is None and _needs_a_value(config_class, name):
+            del fields[name]
+    fields = with_rope(config_class, fields, rope, key, is_new=not stored)
     if derived := overrides.keys() - overridable_fields(config_class):
         _check_kept(config_class, fields, derived, key)
     return fields
+
+
+def _needs_a_value(config_class: Any, name: str) -> bool:
+    kind = next((field.type for field in dataclasses.fields(config_class) if field.name == name), None)
+    return kind in (bool, int, float, str) or (isinstance(kind, UnionType) and NoneType not in get_args(kind))
 
 
 def _check_kept(config_class: Any, fields: dict[str, Any], names: set[str], key: str) -> None:

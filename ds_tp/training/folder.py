@@ -1,11 +1,13 @@
 """A run's output folder: who may write there, and where the run goes on from."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import Timeout
 
 from ds_tp.checkpoint import disk, series
+from ds_tp.checkpoint.manifest import read_manifest
 from ds_tp.config import Config
 from ds_tp.errors import UserError
 from ds_tp.locks import acquire_lock
@@ -13,6 +15,16 @@ from ds_tp.report.files import CONFIG_FILE, METRICS_FILE
 
 _LOCK_FILE = ".lock"
 _LOCK_WAIT_SECONDS = 3  # for the ranks of a job that has just been killed
+
+
+def resumed_metadata(config: Config) -> dict[str, Any]:
+    """What the checkpoint that the run would go on from records of it. Empty if there is none."""
+    resume = config.train.resume
+    with suppress(UserError):  # Resuming says what is wrong with the checkpoints.
+        if resume != "never":
+            checkpoints = series.candidates(Path(config.train.output_dir if resume == "auto" else resume))
+            return series.newest_whole(checkpoints, read_manifest).manifest.metadata
+    return {}
 
 
 class RunFolder:

@@ -14,9 +14,11 @@ from ds_tp.data.cache import FORMAT
 from ds_tp.errors import UserError
 from ds_tp.models.config_checks import ropes_of
 from ds_tp.models.families import HfConfig
-from ds_tp.models.hf_config import read_generation_settings, read_hf_config, shape_of
+from ds_tp.models.hf_config import read_generation_settings, shape_of
 from ds_tp.sharding.fit import check_fit
 from ds_tp.sharding.shape import MeasuredShape, ModelShape
+from ds_tp.training.folder import resumed_metadata
+from ds_tp.training.old_overrides import config_as_trained
 from ds_tp.training.old_tokens import format_1_fingerprint, open_as_trained
 
 
@@ -31,7 +33,8 @@ class Inputs:
 
 
 def load_inputs(config: Config) -> Inputs:
-    hf_config = read_hf_config(config.model)
+    notices, held_out = list(config.notices), None
+    hf_config = config_as_trained(config.model, resumed_metadata(config), notices)
     shape = shape_of(hf_config)
     check_fit(shape, config.parallelism)
     if shape.experts and config.parallelism.ep * config.parallelism.tp > 1:
@@ -44,7 +47,6 @@ def load_inputs(config: Config) -> Inputs:
             config.data, tokenizer=tokenizer, vocab_size=shape.vocab, path=path, cache_format=cache_format
         )
 
-    notices, held_out = list(config.notices), None
     if old_fingerprint := format_1_fingerprint(config):
         training, cache_format = open_as_trained(partial(dataset, config.data.path), old_fingerprint, notices)
     else:

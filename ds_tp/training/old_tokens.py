@@ -2,25 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
-from ds_tp.checkpoint import series
-from ds_tp.checkpoint.manifest import read_manifest
 from ds_tp.config import Config
 from ds_tp.data import Dataset
 from ds_tp.data.cache import FORMAT
 from ds_tp.errors import UserError
+from ds_tp.training.folder import resumed_metadata
 
 
 def format_1_fingerprint(config: Config) -> str | None:
     """The fingerprint of the data that the run's checkpoint was trained on, if it read that as cache format 1."""
-    resume = config.train.resume
-    with suppress(UserError):  # Resuming says what is wrong with the checkpoints.
-        if resume != "never":
-            checkpoints = series.candidates(Path(config.train.output_dir if resume == "auto" else resume))
-            metadata = series.newest_whole(checkpoints, read_manifest).manifest.metadata
-            return metadata.get("data_fingerprint") if metadata.get("cache_format", 1) == 1 else None
-    return None
+    metadata = resumed_metadata(config)
+    return metadata.get("data_fingerprint") if metadata.get("cache_format", 1) == 1 else None
 
 
 def open_as_trained(open_in: Callable[[int], Dataset], fingerprint: str, notices: list[str]) -> tuple[Dataset, int]:

@@ -89,10 +89,15 @@ def _refusal(found: series.Found, differences: list[str], *, is_only_data: bool)
     return f"This config does not fit the checkpoint {found.directory}:\n{listed}Undo the change, {cure}"
 
 
+def model_changes(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """How two transformers configs differ in what the model computes."""
+    then, now = ({"model": computed_fields(fields)} for fields in (then, now))
+    return list(_changes(sorted({*_keys(then), *_keys(now)}), then, now))
+
+
 def _differences(manifest: Manifest, now: dict[str, Any]) -> Iterator[str]:
     then = manifest.metadata
-    model_then, model_now = ({"model": computed_fields(side["model"])} for side in (then, now))
-    yield from _changes(sorted({*_keys(model_then), *_keys(model_now)}), model_then, model_now)
+    yield from model_changes(then["model"], now["model"])
     yield from _changes(_MUST_MATCH, then["config"], now["config"])
     if bool(manifest.lora) != any(_at(now["config"], f"model.{key}") for key in ("lora", "adapter")):
         yield f"the checkpoint holds {'a LoRA adapter' if manifest.lora else 'a whole model, and no LoRA adapter'}"

@@ -9,6 +9,7 @@ from ds_tp.models import mechanisms
 from ds_tp.models.families import HfConfig
 from ds_tp.models.hf_config import covering_family, meta_model, shape_of
 from ds_tp.models.mechanisms import Fields
+from ds_tp.models.merging import ROPE, ROPE_SPELLINGS
 from ds_tp.models.overrides import derived_fields, overridable_fields
 from ds_tp.models.probe import layers_of_every_kind, undisturbed
 from ds_tp.models.recurrence import torch_form
@@ -117,14 +118,23 @@ def _changed(hf_config: HfConfig, new: Fields) -> Fields:
     old, kind = hf_config.to_dict(), type(hf_config)
     names = old.keys() & (overridable_fields(kind) | derived_fields(kind))
     return {
-        name: _changed(getattr(hf_config, name), value) if isinstance(value, dict) and "model_type" in value else value
+        name: _changed(getattr(hf_config, name), value)
+        if isinstance(value, dict) and "model_type" in value
+        else _replacing(old[name], value)
         for name, value in new.items()
         if name in names and value != old[name]
     }
 
 
+def _replacing(old: Any, new: Any) -> Any:
+    """The override that turns `old` into `new`: a mapping needs a null for each key that it loses."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return dict.fromkeys(old) | {name: _replacing(old.get(name), value) for name, value in new.items()}
+
+
 def _merged(overrides: Fields, changed: Fields) -> Fields:
-    if "rope_parameters" in changed:  # which would hide its older spellings
-        overrides = {name: value for name, value in overrides.items() if name not in ("rope_theta", "rope_scaling")}
-    nested = [name for name in changed if name.endswith("_config") and name in overrides]
+    if ROPE in changed:  # which holds what its older spellings set
+        overrides = {name: value for name, value in overrides.items() if name not in ROPE_SPELLINGS}
+    nested = [name for name in changed if isinstance(changed[name], dict) and isinstance(overrides.get(name), dict)]
     return overrides | changed | {name: _merged(overrides[name], changed[name]) for name in nested}

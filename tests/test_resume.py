@@ -1,0 +1,52 @@
+"""What a resume makes of a config that has changed since the checkpoint."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+
+import ds_tp
+from ds_tp.checkpoint.manifest import MANIFEST, read_manifest
+from ds_tp.checkpoint.series import candidates
+from ds_tp.training.inputs import load_inputs
+from ds_tp.training.preflight import preflight
+from tests.tiny import make_workspace, run_config, train_on_ranks
+
+THETA = {"rope_type": "default", "rope_theta": 1e6}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    workspace = make_workspace(tmp_path_factory.mktemp("resume"), rope_parameters=THETA)
+    changes = {"model.overrides.rope_parameters": LINEAR, "train.lr_scheduler_type": "cosine"}
+    train_on_ranks(config := run_config(workspace, workspace / "run", **changes))
+    return config
+
+
+@pytest.fixture
+def config(finished, tmp_path):
+    """For a copy of the finished run, with steps left to take."""
+    run = shutil.copytree(finished.train.output_dir, tmp_path / "run")
+    return finished.updated({"train.output_dir": run, "train.steps": 6}).resolved()
+
+
+def _newest(tmp_path):
+    return candidates(tmp_path / "run")[-1]
+
+
+def _rewrite_metadata(checkpoint, **values):
+    manifest = read_manifest(checkpoint)
+    (checkpoint / MANIFEST).write_text(replace(manifest, metadata=manifest.metadata | values).to_json())
+
+
+def test_a_run_whose_override_replaced_a_mapping_goes_on_with_the_config_that_it_had(config, tmp_path):
+    assert load_inputs(config).hf_config.rope_parameters == THETA | LINEAR
+    replaced = LINEAR | {"rope_theta": 1e4}
+    model = read_manifest(_newest(tmp_path)).metadata["model"]
+    _rewrite_metadata(_newest(tmp_path), model=model | {"rope_parameters": replaced})
+    assert any("goes on with the config that it began with" in notice for notice in load_inputs(config).notices)
+    train_on_ranks(config)
+    assert read_manifest(_newest(tmp_path)).metadata["model"]["rope_parameters"] == replaced
+    with pytest.raises(ds_tp.UserError, match=r"model\.rope_parameters was"):
+        preflight(config.updated({"model.overrides.rope_parameters.factor": 3.0}))
