@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 
+import peft
 import pytest
 
 import ds_tp
@@ -10,7 +11,7 @@ from ds_tp.checkpoint.manifest import MANIFEST, read_manifest
 from ds_tp.checkpoint.series import candidates
 from ds_tp.training.inputs import load_inputs
 from ds_tp.training.preflight import preflight
-from tests.tiny import make_workspace, run_config, train_on_ranks
+from tests.tiny import make_workspace, run_config, tiny_model, train_on_ranks
 
 THETA = {"rope_type": "default", "rope_theta": 1e6}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
@@ -50,3 +51,25 @@ def test_a_run_whose_override_replaced_a_mapping_goes_on_with_the_config_that_it
     assert read_manifest(_newest(tmp_path)).metadata["model"]["rope_parameters"] == replaced
     with pytest.raises(ds_tp.UserError, match=r"model\.rope_parameters was"):
         preflight(config.updated({"model.overrides.rope_parameters.factor": 3.0}))
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_other_weights_are_refused_and_moved_ones_are_not(config, tmp_path, is_recorded):
+    if not is_recorded:
+        _rewrite_metadata(_newest(tmp_path), first_weights=None)
+    tiny_model(seed=1, rope_parameters=THETA).save_pretrained(tmp_path / "other")
+    for key, value in {"model.name_or_path": tmp_path / "other", "model.init": "random"}.items():
+        with pytest.raises(ds_tp.UserError, match=f"{key} was .* other weights than the run began with"):
+            preflight(config.updated({key: value}))
+    moved = shutil.copytree(config.model.name_or_path, tmp_path / "moved")
+    assert len(train_on_ranks(config.updated({"model.name_or_path": moved}))) == 6
+
+
+def test_another_adapter_is_refused(config, tmp_path):
+    for seed, name in enumerate(("first", "second")):
+        peft.get_peft_model(tiny_model(seed), peft.LoraConfig(r=2)).save_pretrained(tmp_path / name)
+    config = config.updated({"train.output_dir": tmp_path / "lora", "model.adapter": tmp_path / "first"})
+    train_on_ranks(config.updated({"train.steps": 1}))
+    preflight(config.updated({"model.adapter": (tmp_path / "first").rename(tmp_path / "moved")}))
+    with pytest.raises(ds_tp.UserError, match=r"model\.adapter was .* other weights than the run began with"):
+        preflight(config.updated({"model.adapter": tmp_path / "second"}))

@@ -15,6 +15,8 @@ from ds_tp.training.inputs import Inputs
 _MAY_DIFFER = {"data.cache_dir", "data.path", "data.eval_path", "model.name_or_path", "model.tokenizer", "wandb"}
 _MAY_DIFFER |= {"data.sources", "model.adapter", "the model's _name_or_path", "the model's transformers_version"}
 
+WEIGHTS = "the weights of model.name_or_path"
+
 
 def describe_job(config: Config, inputs: Inputs, *, resumes: bool, extras: bool = False) -> dict[str, Any]:
     """What must be equal on all ranks, by the name that a message gives it. `extras`: a loss reads further fields."""
@@ -26,7 +28,7 @@ def describe_job(config: Config, inputs: Inputs, *, resumes: bool, extras: bool 
         "the tokens of data.path": inputs.dataset.fingerprint,
         **{f"the field {name!r} of data.path": fingerprint for name, fingerprint in fields.items()},
         "the tokens of data.eval_path": None if inputs.held_out is None else inputs.held_out.fingerprint,
-        "the weights of model.name_or_path": weights,
+        WEIGHTS: weights,
     }
 
 

@@ -2,17 +2,21 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ds_tp import hub
 from ds_tp.checkpoint import series
 from ds_tp.checkpoint.manifest import Manifest
-from ds_tp.config import Config
+from ds_tp.config import Config, ModelConfig
 from ds_tp.data import Dataset
 from ds_tp.errors import UserError
 from ds_tp.models.hf_config import computed_fields
+from ds_tp.models.weights import weights_fingerprint
 from ds_tp.training.data_position import BEGINNING, DataStart, last_step
 
 _MUST_MATCH = ("model.lora", "model.freeze", "train.seed", "deepspeed.optimizer.type")
+_WEIGHTS = ("model.name_or_path", "model.init", "model.adapter")
 # With these and the tokens unchanged, a resumed run sees the samples that the unbroken one would have.
 _SAMPLES = ("data.seq_len", "data.shuffle", "data.pack", "data.overlong")
 _BATCH = "deepspeed.train_batch_size"
@@ -51,12 +55,18 @@ def course_from(
         raise UserError(f"{found.directory} was not saved by a Trainer. Load it with ds_tp.load_checkpoint.")
     other_samples = list(_other_samples(then, now, config))
     other_data = [*other_samples, *_changes([_BATCH], then["config"], now["config"])]
-    start, notices = DataStart(*then.get("data_start", BEGINNING)), []
+    start, notices = DataStart(*then.get("data_start", BEGINNING)), list[str]()
     if is_new_stage := bool(other_data) and not is_own:
         start = DataStart(step, 0 if other_samples else then["samples_seen"])
     steps = last_step(config, dataset, start)
 
     differences = [*_differences(found.manifest, now), *(other_data if is_own else ())]
+    if renamed := list(_changes(_WEIGHTS, then["config"], now["config"])):
+        first_weights = _first_weights(then) if is_own else None
+        if first_weights is None:
+            notices += _renaming_to_tell(found.manifest, now)
+        elif first_weights != weights_fingerprint(config.model):
+            differences += (f"{change}, which gives other weights than the run began with" for change in renamed)
     if steps < step + is_new_stage and not (other_data and is_own):
         length = f"train.epochs = {config.train.epochs:g} ends at step" if config.train.epochs else "train.steps is"
         counting = "; the steps of a new stage are counted on from there" * is_new_stage
@@ -120,8 +130,27 @@ def _changes_to_tell(manifest: Manifest, now: dict[str, Any]) -> Iterator[str]:
     in_use = [key for key in _MAY_CHANGE if _at(before, key) or _at(after, key)]  # an older checkpoint lacks some
     for change in _changes(in_use, before, after):
         yield f"Changed since the checkpoint: {change}."
-    moved = () if manifest.lora else ("model.name_or_path", "model.init")  # a base is known by its fingerprint
-    for change in _changes(moved, before, after):
+
+
+def _first_weights(then: dict[str, Any]) -> str | None:
+    """The fingerprint of the weights that the run began with. If none was recorded, their files may still tell it."""
+    if fingerprint := then.get("first_weights"):
+        return fingerprint
+    section = then["config"]["model"]
+    source = then.get("source") or section["name_or_path"]
+    if section["init"] == "random" and not section.get("adapter"):
+        return "random"
+    if source and hub.local_folder(source):
+        with suppress(UserError):
+            return weights_fingerprint(
+                ModelConfig(name_or_path=source, init=section["init"], adapter=section.get("adapter"))
+            )
+    return None
+
+
+def _renaming_to_tell(manifest: Manifest, now: dict[str, Any]) -> Iterator[str]:
+    keys = ("model.adapter",) if manifest.lora else _WEIGHTS  # a base is known by its fingerprint
+    for change in _changes(keys, manifest.metadata["config"], now["config"]):
         yield f"WARNING: {change}, but the weights are the checkpoint's. A new model needs a new train.output_dir."
 
 

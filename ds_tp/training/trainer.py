@@ -40,7 +40,7 @@ from ds_tp.report import RunLog
 from ds_tp.report.starts import Facts
 from ds_tp.sharding.source import TensorSource
 from ds_tp.training import host
-from ds_tp.training.agreement import check_same_job, check_shared_folder, describe_job
+from ds_tp.training.agreement import WEIGHTS, check_same_job, check_shared_folder, describe_job
 from ds_tp.training.callbacks import Callback, Callbacks
 from ds_tp.training.evaluation import evaluate
 from ds_tp.training.folder import RunFolder
@@ -82,6 +82,7 @@ class Trainer:
             check_same_job(job | {"the number of callbacks": len(self._callbacks)})
             self.parallel_context = context_of(config)
             try:
+                self._first_weights = job[WEIGHTS]
                 found, dataset = self._find_checkpoint(), self._inputs.dataset
                 self._samples = StepSamples(config, dataset, self._start, self.parallel_context, extras=bool(loss_fn))
                 self._non_finite = NonFiniteSteps(config, dataset, self._start, loss_fn)
@@ -225,6 +226,7 @@ class Trainer:
         self._notices += [*(notice for notice in course.config.notices if notice not in self._notices), *course.notices]
         self.config, self._start, self._schedule = course.config, course.start, schedule_of(course.config)
         if found:
+            self._first_weights = found.manifest.metadata.get("first_weights") if continues else None
             self._notices += [*found.warnings, f"Resuming after step {found.manifest.step}, from {found.directory}."]
         self._notices += on_first_rank(task, lambda: self._folder.tidy(found))
         self._run_id = found.manifest.metadata["run_id"] if found and continues else uuid.uuid4().hex[:12]
@@ -322,7 +324,7 @@ class Trainer:
     def _save(self) -> None:
         directory = series.checkpoint_path(self._folder.path, self.step)
         position = {"run_id": self._run_id, "samples_seen": self._samples_seen(), "data_start": self._start}
-        position["skipped_in_a_row"] = self._non_finite.in_a_row
+        position |= {"skipped_in_a_row": self._non_finite.in_a_row, "first_weights": self._first_weights}
         save_checkpoint(self.engine, directory, self._provenance | position)
         self._saved[self.step] = directory
         on_first_rank("Keeping the tokenizer", lambda: keep_tokenizer(self._folder.path, self._provenance))
