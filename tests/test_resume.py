@@ -1,5 +1,7 @@
 """What a resume makes of a config that has changed since the checkpoint."""
 
+import contextlib
+import io
 import shutil
 from dataclasses import replace
 
@@ -11,7 +13,8 @@ from ds_tp.checkpoint.manifest import MANIFEST, read_manifest
 from ds_tp.checkpoint.series import candidates
 from ds_tp.training.inputs import load_inputs
 from ds_tp.training.preflight import preflight
-from tests.tiny import make_workspace, run_config, tiny_model, train_on_ranks
+from tests.ranks import SHARED
+from tests.tiny import make_workspace, reuse_groups, run_config, tiny_model, train, train_on_ranks
 
 THETA = {"rope_type": "default", "rope_theta": 1e6}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
@@ -73,3 +76,15 @@ def test_another_adapter_is_refused(config, tmp_path):
     preflight(config.updated({"model.adapter": (tmp_path / "first").rename(tmp_path / "moved")}))
     with pytest.raises(ds_tp.UserError, match=r"model\.adapter was .* other weights than the run began with"):
         preflight(config.updated({"model.adapter": tmp_path / "second"}))
+
+
+def _output(config):
+    reuse_groups()
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        train(config)
+    return " ".join(output.getvalue().split())
+
+
+def test_a_continued_schedule_gives_both_rates(config):
+    assert "the learning rate was 0.0025 in step 3, and is 0.005 in the next" in SHARED.run(1, _output, config)[0]
+    assert "learning rate" not in SHARED.run(1, _output, config)[0]

@@ -1,6 +1,7 @@
 """Whether a config may continue from a checkpoint, and where in its data it then starts and ends."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -84,6 +85,16 @@ def course_from(
         )
     notices += _changes_to_tell(found.manifest, now)
     return Course(_in_steps(config, steps), start, notices)
+
+
+def rate_notices(manifest: Manifest, rate: float) -> list[str]:
+    """Says so if `rate`, that of the next step, is not what the checkpoint's own schedule gave, as in a longer run."""
+    last, planned, step = manifest.metadata.get("last_rate"), manifest.metadata.get("next_rate"), manifest.step
+    if last is None or planned is None or math.isclose(rate, planned):
+        return []
+    return [
+        f"The schedule has changed: the learning rate was {last:.3g} in step {step}, and is {rate:.3g} in the next."
+    ]
 
 
 def _in_steps(config: Config, steps: int) -> Config:

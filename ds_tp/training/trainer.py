@@ -50,7 +50,7 @@ from ds_tp.training.measuring.traces import tracing
 from ds_tp.training.measuring.work import dense_weights
 from ds_tp.training.non_finite import NonFiniteStep, NonFiniteSteps
 from ds_tp.training.output import redirect_output
-from ds_tp.training.resume import course_from
+from ds_tp.training.resume import course_from, rate_notices
 from ds_tp.training.schedule import schedule_of
 from ds_tp.training.step_samples import StepSamples
 
@@ -72,6 +72,7 @@ class Trainer:
         self._stop_requested, self._stopping = threading.Event(), False
         self._stop_called = False
         self._data_problem: str | None = None
+        self._last_rate: float | None = None
         if loss_fn:
             self._notices += self._inputs.dataset.extras_notices()
         # This may download the weights, so it comes before the ranks meet: NCCL aborts those that wait for long.
@@ -179,6 +180,7 @@ class Trainer:
         else:
             self._notices.append(self._non_finite.skip(self._backend, loss, grad_norm))
             row["skipped"] = 1
+        self._last_rate = rates["lr"]
         return row | measured
 
     def evaluate(self) -> dict[str, float]:
@@ -270,6 +272,7 @@ class Trainer:
             restore(self._backend, found.directory, found.manifest, has_weights=True)
             self._non_finite.in_a_row = found.manifest.metadata.get("skipped_in_a_row", 0)
             self._saved[self.step] = found.directory
+            self._notices += rate_notices(found.manifest, self._backend.learning_rate)
         sizes = {"trained_parameters": self._trained_parameters, "dense_weights": own_weights}
         self._monitor = StepMonitor(config, self._backend, self._inputs.shape, **sizes)
         self._hosts, tp = on_every_rank("Starting", socket.gethostname), config.parallelism.tp
@@ -325,6 +328,7 @@ class Trainer:
         directory = series.checkpoint_path(self._folder.path, self.step)
         position = {"run_id": self._run_id, "samples_seen": self._samples_seen(), "data_start": self._start}
         position |= {"skipped_in_a_row": self._non_finite.in_a_row, "first_weights": self._first_weights}
+        position |= {"last_rate": self._last_rate, "next_rate": self._backend.learning_rate}
         save_checkpoint(self.engine, directory, self._provenance | position)
         self._saved[self.step] = directory
         on_first_rank("Keeping the tokenizer", lambda: keep_tokenizer(self._folder.path, self._provenance))
