@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ds_tp.planner.request import PLACEHOLDER_DATA, base_config, split_pins
+    from ds_tp.planner.request import PLACEHOLDER_DATA, base_config, split_pins, weights_notice
     from ds_tp.planner.search import plan
     from ds_tp.planner.table import summary
 
@@ -75,6 +75,8 @@ def run(args: argparse.Namespace) -> int:
     command = f"ds-tp train {out}" + (" data.path=YOUR_DATA" if needs_data else "")
     how = f"Run it with: {command}" if gpus <= cluster.gpus_per_node else "docs/clusters.md shows how to launch it."
     print(f"\nWrote the first layout to {out}{', with a placeholder for data.path' if needs_data else ''}. {how}")
+    if notice := weights_notice(config.model):
+        print(notice)
     return 0
 
 

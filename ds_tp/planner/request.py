@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_tp import hub
-from ds_tp.config import Config, ParallelismConfig
+from ds_tp.config import Config, ModelConfig, ParallelismConfig
 from ds_tp.config.deepspeed_keys import KEYS, ZERO_KEYS
 from ds_tp.config.findings import Findings
 from ds_tp.config.overrides import apply_changes, parse_overrides
@@ -64,7 +64,25 @@ def base_config(target: str, changes: Mapping[str, Any], default_dtype: str) -> 
         settings, {**changes, **_ANY_STAGE, **_any_pipeline(changes.get(_PP_ENGINE))}.items(), findings
     )
     findings.raise_mistakes()
-    return Config(**settings), None
+    config = Config(**settings)
+    if _lacks_weights(config.model) and not (config.model.has_lora or config.model.freeze or "model.init" in changes):
+        config = config.updated({"model.init": "random"})
+    return config, None
+
+
+def weights_notice(model: ModelConfig) -> str | None:
+    """What the user must know before training, if the config loads no weights."""
+    if model.init == "random":
+        return "It trains from random weights. To fine-tune, set model.name_or_path and model.init=pretrained."
+    if _lacks_weights(model):
+        return f"{model.name_or_path} has no weights. Add them before you train, or set model.name_or_path."
+    return None
+
+
+def _lacks_weights(model: ModelConfig) -> bool:
+    return (
+        model.name_or_path is not None and (folder := Path(model.name_or_path)).is_dir() and not hub.has_weights(folder)
+    )
 
 
 def _any_pipeline(pp_engine: object) -> dict[str, int]:
@@ -78,6 +96,4 @@ def _model_section(target: str, stored: dict[str, Any] | None) -> dict[str, Any]
         kept = {*computed_fields(stored), "rope_theta", "rope_scaling"}
         return {"overrides": {name: value for name, value in stored.items() if name in kept}}
     folder = path if stored is None else path.parent
-    if not folder.is_dir():
-        return {"name_or_path": target}
-    return {"name_or_path": str(folder), "init": "pretrained" if hub.has_weights(folder) else "random"}
+    return {"name_or_path": str(folder) if folder.is_dir() else target}

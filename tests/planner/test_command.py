@@ -44,6 +44,16 @@ def test_the_written_config_trains(model, tmp_path):
     assert len(read_metrics(tmp_path / "runs/default")) == 1
 
 
+@pytest.mark.parametrize(
+    ("changes", "init", "notice"),
+    [("", "random", "It trains from random weights"), ("model.lora.r=4", "pretrained", "tiny has no weights")],
+)
+def test_a_folder_without_weights_is_pointed_out(capsys, changes, init, notice):
+    assert plan(f"tiny --seq-len 16 --batch-size 4 --gpus 1 {changes}") == 0
+    assert Config.from_file("plan.yaml").model.init == init
+    assert notice in capsys.readouterr().out
+
+
 def test_a_config_gives_the_defaults_keeps_its_settings_and_flags_pin_choices():
     given = config_for(LLAMA_70B, 4096, 64, tp=8, dp=8).updated(
         {"train.seed": 7, "deepspeed.zero_optimization": {"stage": 3, "overlap_comm": True}}
