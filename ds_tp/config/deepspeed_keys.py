@@ -37,6 +37,7 @@ def _only_cpu(device: str) -> str:
 
 _Device = Annotated[str, AnyCase, AfterValidator(_only_cpu)]
 _Dtype = Annotated[Literal["fp32", "bf16", "fp16"], AnyCase]
+_ScalePower = Annotated[Count, Field(le=127)]  # 2**128 is infinite even in fp32
 _ZERO_PLUS = "ZeRO++ and MiCS build groups of their own and are not verified with ours; remove it"
 _GROUPS = "DeepSpeed would build groups that fight ours; remove it and set the sizes in the parallelism section"
 _CPU_ADAM = "it needs DeepSpeed's compiled CPU Adam, and ds_tp runs torch's; remove it"
@@ -99,7 +100,7 @@ KEYS = OpenBlock(
         bf16_master_weights_and_grads=_LOW_PRECISION,
         bf16_optimizer_states=_LOW_PRECISION,
     ),
-    fp16=OpenBlock(enabled=bool, fp16_master_weights_and_grads=_LOW_PRECISION),
+    fp16=OpenBlock(enabled=bool, initial_scale_power=_ScalePower, fp16_master_weights_and_grads=_LOW_PRECISION),
     communication_data_type=_Dtype,
     data_types={
         "grad_accum_dtype": _Dtype,

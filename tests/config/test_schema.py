@@ -25,6 +25,14 @@ def test_an_unknown_mode_names_the_choices():
     assert "ring, ulysses, hybrid" in refusal(ContextParallelMode, "star")
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("model.lora.r", 10**12), *(("deepspeed.fp16.initial_scale_power", power) for power in (5000, -1))],
+)
+def test_an_absurd_size_is_refused_by_key(key, value):
+    assert f"{key} = {value}" in refusal(make(deepspeed={"fp16": {"enabled": True}}).updated, {key: value})
+
+
 def test_long_names():
     layout = ParallelismConfig(tensor_parallel_size=2, tp=2, pipeline_parallel_size=3, context_parallel_size=4)
     assert layout == ParallelismConfig(tp=2, pp=3, cp=4)
