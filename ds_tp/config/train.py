@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Validati
 
 from ds_tp.config.base import Section
 from ds_tp.config.findings import Findings
-from ds_tp.config.rules import AnyCase, AsList, Count, PathText, Positive, Ratio, Size, Text
+from ds_tp.config.rules import AnyCase, AsList, Count, Number, PathText, Positive, Ratio, Size, Text
 
 NoDecay = Literal["norm", "bias", "embedding"]
 
@@ -48,6 +48,7 @@ class TrainConfig(Section):
     seed: Count = 0
     output_dir: PathText = "runs/default"
     save_every: Annotated[Count | None, AfterValidator(lambda steps: steps or None)] = None
+    save_minutes: Number | None = None
     keep_last: Size = 3
     resume: Annotated[PathText, BeforeValidator(_resume_word)] = "auto"
     eval_every: Size | None = None

@@ -51,6 +51,7 @@ from ds_tp.training.measuring.work import dense_weights
 from ds_tp.training.non_finite import NonFiniteStep, NonFiniteSteps
 from ds_tp.training.output import redirect_output
 from ds_tp.training.resume import course_from, rate_notices
+from ds_tp.training.save_clock import SaveClock
 from ds_tp.training.schedule import schedule_of
 from ds_tp.training.step_samples import StepSamples
 
@@ -72,6 +73,7 @@ class Trainer:
         self._stop_requested, self._stopping = threading.Event(), False
         self._stop_called = False
         self._data_problem: str | None = None
+        self._save_clock, self._is_time_to_save = SaveClock(0), False  # `train` starts the clock
         self._last_rate: float | None = None
         if loss_fn:
             self._notices += self._inputs.dataset.extras_notices()
@@ -115,6 +117,7 @@ class Trainer:
                 log = RunLog(self.config, run_id=self._run_id, first_step=first_step, stream=terminal, facts=facts)
                 self._announce(stack.enter_context(log))
             self._stopping = self._stop_called = False
+            self._save_clock = SaveClock(settings.save_minutes if save else 0)
             while self.step < steps and not (self._stopping or self._stop_called):
                 try:
                     row = self.train_step()
@@ -130,11 +133,12 @@ class Trainer:
                     self._evaluate_into(row, self._inputs.held_out)
                 if log:
                     log.log(row)
-                if save and (self._stopping or self._is_due(settings.save_every)):
+                if save and (self._stopping or self._is_time_to_save or self._is_due(settings.save_every)):
                     start = time.perf_counter()
                     self._save()
+                    self._save_clock.restart(seconds := time.perf_counter() - start)
                     if log:
-                        log.note_save(time.perf_counter() - start)
+                        log.note_save(seconds)
                     self._call_back(self._callbacks.on_save, self._saved[self.step])
                     self._notices += on_first_rank("Removing old checkpoints", self._folder.prune)
                     self._poll_stop()
@@ -170,9 +174,11 @@ class Trainer:
         with monitor.computing(samples):
             result = self._backend.train_step(samples, self._non_finite.begin_step(self._backend))
         loss, grad_norm = float(result.loss), float(result.grad_norm)
+        save = self._save_clock.is_due()  # the ranks' clocks differ, so this is only a vote
         with monitor.reading():
-            self._data_problem = self._samples.problem(in_any_file=self._is_due(self.config.train.save_every))
-        measured, self._stopping = monitor.end(self._stop_requested.is_set() or bool(self._data_problem))
+            self._data_problem = self._samples.problem(in_any_file=save or self._is_due(self.config.train.save_every))
+        stop = self._stop_requested.is_set() or bool(self._data_problem)
+        measured, self._stopping, self._is_time_to_save = monitor.end(stop=stop, save=save)
         row = {"step": self.step, "loss": loss, "grad_norm": grad_norm} | rates | self._backend.step_metrics()
         row["epoch"] = self._samples_seen() / len(self._inputs.dataset)
         if math.isfinite(loss) and math.isfinite(grad_norm):

@@ -60,10 +60,10 @@ class StepMonitor:
             raise
         self._held = self._held or self._memory(activations)
 
-    def end(self, wants_to_stop: bool) -> tuple[dict[str, float], bool]:
-        """The step's metrics, and whether any rank wants to stop. All ranks must call it."""
+    def end(self, *, stop: bool, save: bool) -> tuple[dict[str, float], bool, bool]:
+        """The step's metrics, and whether any rank wants to stop, and to save. All ranks must call it."""
         own_seconds = time.perf_counter() - self._start
-        own = {"seconds": own_seconds, "stop": wants_to_stop, "peak": peak_memory(self._device)}
+        own = {"seconds": own_seconds, "stop": stop, "save": save, "peak": peak_memory(self._device)}
         seen = ranks.gather({**own, **self._held, **self._tokens, **self._timeline(own_seconds)}, self._device)
         layout, seconds = self._config.parallelism, float(seen["seconds"].max())
         row = self._throughput(seen, seconds) | ranks.time_parts(seen, layout) | ranks.slowest_rank(seen)
@@ -71,7 +71,7 @@ class StepMonitor:
         if layout.pp > 1:
             row["pipeline/bubble"] = row["time/bubble"] / seconds
         self.slowest = int(row["rank/slowest"])
-        return row | communication(self._meter.costs, self._device), bool(seen["stop"].any())
+        return row | communication(self._meter.costs, self._device), bool(seen["stop"].any()), bool(seen["save"].any())
 
     def _memory(self, activations: ActivationMeter) -> dict[str, int]:
         return dict(zip(MEMORY_PARTS, (*self._backend.state_bytes(), activations.peak_bytes), strict=True))
