@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+LOOPBACK = "127.0.0.1"
+
 
 class Launch(NamedTuple):
     rank: int
@@ -33,7 +35,8 @@ def export_launch(launch: Launch) -> None:
     env.update(RANK=str(launch.rank), WORLD_SIZE=str(launch.world_size), LOCAL_RANK=str(launch.local_rank))
     env["LOCAL_WORLD_SIZE"] = str(launch.local_size)  # with RANK set, `read_launch` no longer asks SLURM
     if "SLURM_STEP_NODELIST" in env:
-        env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
+        is_one_node = launch.local_size == launch.world_size
+        env.setdefault("MASTER_ADDR", LOOPBACK if is_one_node else first_host(env["SLURM_STEP_NODELIST"]))
         # Jobs and steps that share a node must not share a port.
         env.setdefault("MASTER_PORT", str(20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 10000))
 

@@ -14,6 +14,7 @@ from ds_tp.comm.meter import naming_failures
 from ds_tp.comm.topology import Topology
 from ds_tp.config import Config
 from ds_tp.engine.devices import claim_gpu, prefer_cpu_without_gpu
+from ds_tp.engine.loopback import listening_on_loopback
 from ds_tp.engine.traffic import meter_deepspeed
 from ds_tp.engine.workarounds import without_shared_memory_op
 from ds_tp.engine.wrappers import guard_wrappers
@@ -88,9 +89,9 @@ def _join_job(timeout: timedelta) -> torch.device:
     else:
         accelerator.set_device(claim_gpu(launch, accelerator.device_count(), _users_gpu()))
     backend = accelerator.communication_backend_name()
-    if not dist.is_initialized() and launch.world_size == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
-    with without_shared_memory_op():
+    with listening_on_loopback(launch), without_shared_memory_op():
+        if not dist.is_initialized() and launch.world_size == 1:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=timeout)
     return torch.device(accelerator.current_device_name())
 

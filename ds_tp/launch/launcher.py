@@ -20,6 +20,7 @@ from typing import NamedTuple
 from ds_tp.config import Config
 from ds_tp.conventions import STOP_SIGNALS
 from ds_tp.engine.devices import check_ranks_fit
+from ds_tp.environment import LOOPBACK
 from ds_tp.errors import RunError, UserError
 from ds_tp.launch import notes
 from ds_tp.launch.failures import Failure, leave_progress_bar
@@ -55,7 +56,7 @@ def launch_together(module: str, jobs: Sequence[Job]) -> bool:
     with _passing_signals_to(started) as signals, ExitStack() as stack:
         for (arguments, ranks, _), port in zip(jobs, _free_ports(len(jobs)), strict=True):
             command = [sys.executable, "-u", "-m", module, *arguments]
-            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+            shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
             shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ds_tp-")))
             for rank in range(ranks):
@@ -178,4 +179,4 @@ def _passing_signals_to(ranks: list[_Rank]) -> Iterator[_Signals]:
 
 def _free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]

@@ -12,13 +12,12 @@ from functools import cache
 from pathlib import Path
 from types import TracebackType
 
-from ds_tp.environment import Launch, read_launch
+from ds_tp.environment import LOOPBACK, Launch, read_launch
 from ds_tp.errors import CollectiveError, RunError, UserError
 from ds_tp.launch import notes
 from ds_tp.launch.failures import Failure
 
 _DEFERENCE_SECONDS = 5  # longer than the monitors wait before they kill
-_LOOPBACK = "127.0.0.1"
 _log: tuple[str, int] = ("", 0)
 
 
@@ -87,7 +86,7 @@ def failing_together() -> Iterator[None]:
     from ds_tp.comm.control import on_first_rank
 
     monitor, launch = start_monitor(), read_launch()
-    host = _LOOPBACK if launch and launch.local_size == launch.world_size else os.environ.get("MASTER_ADDR")
+    host = LOOPBACK if launch and launch.local_size == launch.world_size else os.environ.get("MASTER_ADDR")
     if monitor and host and dist.is_initialized():
         notes.tell(hub=(host, *on_first_rank("Connecting the monitors", lambda: monitor)))
     notes.tell(training=True)
@@ -100,7 +99,7 @@ def failing_together() -> Iterator[None]:
 def _listener(launch: Launch) -> socket.socket:
     """Only rank 0 of a job on several nodes can be reached from outside."""
     if launch.rank > 0 or launch.local_size == launch.world_size:
-        return socket.create_server((_LOOPBACK, 0))
+        return socket.create_server((LOOPBACK, 0))
     dual = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if dual else socket.AF_INET
     return socket.create_server(("", 0), family=family, dualstack_ipv6=dual, backlog=launch.world_size)
