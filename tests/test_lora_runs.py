@@ -192,7 +192,7 @@ def test_an_adapter_must_hold_both_ends_only_if_they_grow(tmp_path, tied):
 
 def test_without_peft_the_error_says_how_to_install_it(fresh, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(ds_tp.UserError, match=r"pip install 'ds_tp\[lora\]'"):
+    with pytest.raises(ds_tp.UserError, match=r"pip install '\.\[lora\]'"):
         preflight(fresh[1].resolved())
 
 

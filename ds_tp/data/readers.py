@@ -98,4 +98,6 @@ def _import_extra(module: str, source: Source) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f"Reading {source} needs {module}. Install it: pip install 'ds_tp[datasets]'") from error
+        raise UserError(
+            f"Reading {source} needs {module}. In a clone of ds_tp, run: pip install '.[datasets]'"
+        ) from error

@@ -53,7 +53,7 @@ class ParallelTrainerMixin(Trainer):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if find_spec("accelerate") is None:
-            raise UserError("ParallelTrainerMixin needs accelerate. Install it: pip install 'ds_tp[trainer]'")
+            raise UserError("ParallelTrainerMixin needs accelerate. In a clone of ds_tp, run: pip install '.[trainer]'")
         arguments.check_class(cls, ParallelTrainerMixin)
 
     def __init__(self, *args: Any, parallelism: ParallelismConfig | None = None, **kwargs: Any) -> None:

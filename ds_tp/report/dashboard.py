@@ -18,7 +18,7 @@ def build_workspace(entity: str, project: str, name: str) -> "Workspace":
         from wandb_workspaces import workspaces
         from wandb_workspaces.reports.v2 import LinePlot
     except ImportError:
-        raise UserError("The dashboard needs wandb-workspaces: pip install 'ds_tp[dashboard]'") from None
+        raise UserError("The dashboard needs wandb-workspaces: pip install wandb-workspaces") from None
 
     def plot(panel: Panel) -> LinePlot:
         if panel.parts:

@@ -46,3 +46,9 @@ def test_a_setting_of_another_trainer_gets_the_counterpart_that_the_manual_gives
     ]
     given = {name: advice(name, ()) for _, *theirs in rows for name in theirs}
     assert given and given == {name: f"its counterpart here is {ours}" for ours, *theirs in rows for name in theirs}
+
+
+def test_nothing_tells_the_user_to_install_ds_tp_by_name():
+    """It is on no index, so that name would find nothing, or a stranger's package."""
+    files = [DOCS.parent / "README.md", *DOCS.glob("*.md"), *(DOCS.parent / "ds_tp").rglob("*.py")]
+    assert [file for file in files if re.search(r"pip install ['\"]?ds[_-]tp", file.read_text())] == []

@@ -57,7 +57,7 @@ def test_parquet(load, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"no column 'text'.*\['body', 'id'\]"):
         load("a.parquet")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(UserError, match=r"ds_tp\[datasets\]"):
+    with pytest.raises(UserError, match=r"pip install '\.\[datasets\]'"):
         load("a.parquet")
 
 

@@ -142,4 +142,4 @@ def test_the_mixin_must_come_first_and_over_a_tested_trainer():
 def test_without_accelerate_the_error_says_what_to_install():
     with mock.patch.dict(sys.modules, accelerate=None), pytest.raises(ds_tp.UserError) as error:
         type("Mine", (ds_tp.ParallelTrainerMixin,), {})
-    assert "pip install 'ds_tp[trainer]'" in str(error.value)
+    assert "pip install '.[trainer]'" in str(error.value)

@@ -46,5 +46,5 @@ def test_saving_needs_a_login(monkeypatch):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb_workspaces", None)
-    with pytest.raises(UserError, match=re.escape("ds_tp[dashboard]")):
+    with pytest.raises(UserError, match=re.escape("pip install wandb-workspaces")):
         run_command("--dry-run")

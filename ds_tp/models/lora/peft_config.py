@@ -28,7 +28,7 @@ def import_peft() -> ModuleType:
     try:
         import peft
     except ImportError as error:
-        raise UserError("LoRA needs peft. Install it: pip install 'ds_tp[lora]'") from error
+        raise UserError("LoRA needs peft. In a clone of ds_tp, run: pip install '.[lora]'") from error
     return peft
 
 
