@@ -17,6 +17,7 @@ from ds_tp.errors import UserError
 
 # The group is an escaped surrogate that lacks its pair, which ijson would turn into "?" without a word.
 _ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
+_MAX_DEPTH = 500
 
 
 def holds_array(path: Path) -> bool:
@@ -43,9 +44,39 @@ def _lines(path: Path, report: Report) -> Iterator[Row]:
             ) from error
 
 
+class _ItemBuilder:
+    """Builds an array's items from ijson's events. Its own builder takes memory in the square of an item's depth."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []  # those that are complete
+        self._open: list[tuple[Any, str]] = []  # each unfinished list or object, and the key that it will go under
+        self._key = ""
+
+    def send(self, event: tuple[str, Any]) -> None:
+        kind, value = event
+        if kind == "map_key":
+            self._key = value
+        elif kind in ("start_map", "start_array"):
+            if len(self._open) > _MAX_DEPTH:
+                raise ValueError(f"it is nested more than {_MAX_DEPTH} levels deep")
+            self._open.append(({} if kind == "start_map" else [] if self._open else self.items, self._key))
+        elif kind in ("end_map", "end_array"):
+            value, self._key = self._open.pop()
+            if self._open:
+                self._add(value)
+        else:  # ijson's own option for floats refuses integers beyond 64 bits, such as hashes
+            self._add(float(value) if isinstance(value, Decimal) else value)
+
+    def _add(self, value: Any) -> None:
+        if isinstance(parent := self._open[-1][0], list):
+            parent.append(value)
+        else:
+            parent[self._key] = value
+
+
 def _array(path: Path, report: Report) -> Iterator[Row]:
-    items = ijson.sendable_list()
-    parser = ijson.items_coro(items, "item")
+    builder = _ItemBuilder()
+    items, parser = builder.items, ijson.basic_parse_coro(builder)
     source, line, rows, row_length = f"{path}, row", 1, 0, 0
     try:
         # The parser knows no line numbers, so it is fed a line at a time.
@@ -57,13 +88,13 @@ def _array(path: Path, report: Report) -> Iterator[Row]:
             parser.send(text.encode())
             for item in items:
                 rows, row_length = rows + 1, 0
-                yield Row(source, rows, _with_floats(item))
+                yield Row(source, rows, item)
             items.clear()
             line += text.endswith("\n")
         parser.close()
     except UserError:
         raise
-    except (ijson.JSONError, ValueError, RecursionError) as error:
+    except (ijson.JSONError, ValueError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise UserError(
             f"{path}, line {line}, in row {rows + len(items) + 1}: the array is not valid JSON ({reason})."
@@ -81,12 +112,3 @@ def _line_parts(blocks: Iterable[str]) -> Iterator[str]:
             held = held[cut:]
     if held:
         yield held
-
-
-def _with_floats(value: Any) -> Any:
-    """ijson's own option for floats refuses integers beyond 64 bits, such as hashes."""
-    if isinstance(value, dict):
-        return {key: _with_floats(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_floats(item) for item in value]
-    return float(value) if isinstance(value, Decimal) else value

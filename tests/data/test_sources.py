@@ -61,6 +61,12 @@ def test_parquet(load, tmp_path, monkeypatch):
         load("a.parquet")
 
 
+def test_a_deeply_nested_array_is_refused_at_the_row(load, tmp_path):
+    (tmp_path / "rows.json").write_text('[{"text": "a"},\n{"text": "b", "x": ' + "[" * 20_000 + "]" * 20_000 + "}]")
+    with pytest.raises(UserError, match=r"line 2, in row 2: .* nested more than 500 levels"):
+        load("rows.json")
+
+
 def test_datasets(load, jsonl, tmp_path, monkeypatch):
     import datasets
 
