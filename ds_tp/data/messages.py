@@ -51,7 +51,7 @@ def read_messages(row: Row, name: str) -> list[Message]:
     turns = [turns] if isinstance(turns, dict) else turns
     if not isinstance(turns, list):
         raise row.wrong(name, turns, "a list of messages")
-    return [_message(row, f"message {number}", turn) for number, turn in enumerate(turns, 1)]
+    return [_message(row, f"message {number}", turn) for number, turn in enumerate(turns, 1) if not _is_no_turn(turn)]
 
 
 def first_role(row: Row, name: str) -> str | None:
@@ -62,6 +62,14 @@ def first_role(row: Row, name: str) -> str | None:
         is_message = isinstance(turn, dict) and turn.keys() & {"content", "value", "tool_calls", "function_call"}
         roles.append(_SHAREGPT_ROLES.get(str(turn.get("role", turn.get("from"))).lower()) if is_message else "")
     return roles[0] if roles and "" not in roles else None
+
+
+def _is_no_turn(turn: Any) -> bool:
+    """A system turn whose content is null stands for a chat that has none."""
+    if not isinstance(turn, dict) or _ROLES.get(str(turn.get("role") or turn.get("from")).lower()) != "system":
+        return False
+    has_content = not all(is_null(turn.get(key)) for key in ("content", "value"))
+    return not has_content and all(is_empty(turn[key]) for key in turn.keys() - {"role", "from", *TRAINING_MARKS})
 
 
 def _message(row: Row, name: str, given: Any) -> Message:

@@ -305,3 +305,14 @@ def test_a_held_out_file_does_not_make_the_training_file_metadata(load, jsonl, t
     assert "not held out" in load("data", eval_path=held_out).notices[-1]
     (tmp_path / "data" / "train.json").write_text(text)
     assert column(load("data", eval_path=held_out)) == [list(b"abcd")]
+
+
+def test_a_system_turn_with_null_content_is_no_turn(read):
+    chat = [user("a"), assistant("b")]
+    assert read({"messages": [{"role": "system", "content": None}, *chat]}) == read({"messages": chat})
+    with pytest.raises(UserError, match="a role and a content"):
+        read({"messages": [{"role": "system", "text": "Be brief."}, *chat]})
+
+
+def test_token_type_ids_of_plain_text_change_nothing(read):
+    assert read({"input_ids": [70, 71, 72], "token_type_ids": [0, 0, 0]})[0] == read({"input_ids": [70, 71, 72]})[0]
