@@ -13,7 +13,7 @@ from pathlib import Path
 from ds_tp.errors import RunError, UserError
 from ds_tp.locks import acquire_lock
 
-FORMAT = 2  # Raise it when an entry's files change, or when the same source would give other tokens.
+FORMAT = 3  # Raise it when an entry's files change, or when the same source would give other tokens.
 
 
 class Cache:

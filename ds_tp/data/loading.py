@@ -13,9 +13,10 @@ from ds_tp.data.flat import open_flat
 from ds_tp.data.mixture import Mixture
 from ds_tp.data.progress import progress_bar
 from ds_tp.data.readers import read_rows
-from ds_tp.data.sources import FLAT, Source, find_sources, kind, stamp
+from ds_tp.data.sources import FLAT, HfSource, Source, find_sources, kind, stamp
 from ds_tp.data.store import read_corpus, write_corpus
 from ds_tp.data.tokenizer import tokenizer_stamp
+from ds_tp.data.untrainable import check_trainable
 from ds_tp.errors import UserError
 
 
@@ -36,7 +37,7 @@ def open_dataset(
         vocab_size: the model's. Tokens and labels beyond it are refused.
         path: replaces `config.path` or `config.sources`, as for a held-out set.
         progress: show a bar on stderr if this process is the one that does the work.
-        cache_format: 1 gives the tokens of the first release, mistakes included, for a run that began on them.
+        cache_format: an earlier one gives the tokens of its release, mistakes included, for a run that began on them.
     """
     cache = Cache(config.cache_dir, cache_format)
     parts = [
@@ -52,6 +53,8 @@ def _open_path(
         sources, notices = _training_sources(path, config.eval_path)
     else:
         sources, notices = find_sources(path, format1.is_read if cache.format == 1 else None)
+    if cache.format < 3:
+        sources = list(map(_without_ignored_split, sources))
     flat = [source for source in sources if isinstance(source, Path) and kind(source) in FLAT]
     if flat:
         corpora = [open_flat(file, config, vocab_size, cache, progress) for file in flat]
@@ -66,6 +69,13 @@ def _open_path(
             "first of its document, has a label other than -100 and, in a chat, has the role 'assistant'."
         )
     return dataset
+
+
+def _without_ignored_split(source: Source) -> Source:
+    """Formats 1 and 2 read all the rows of a lone saved Dataset, whatever split was named."""
+    if isinstance(source, HfSource) and source.is_saved() and Path(source.name, "state.json").is_file():
+        return HfSource(source.name, source.config)
+    return source
 
 
 def _training_sources(path: str, eval_path: str) -> tuple[list[Source], list[str]]:
@@ -112,6 +122,9 @@ def _open_rows(
             if not (folder := find()):
                 encoder = (format1.Encoder if cache.format == 1 else RowEncoder)(config, tokenizer, vocab_size)
                 with progress_bar(title, progress) as report:
-                    write_corpus(draft, read_rows(sources, config, report), encoder, vocab_size, cache.format)
+                    rows = read_rows(sources, config, report)
+                    if cache.format >= 3:
+                        rows = (check_trainable(row, config.text_field) for row in rows)
+                    write_corpus(draft, rows, encoder, vocab_size, cache.format)
                 publish(draft, folder := entry(encoder.used_tokenizer))
     return read_corpus(folder)

@@ -10,7 +10,7 @@ from ds_tp.config import DataConfig
 from ds_tp.data.json_rows import json_rows
 from ds_tp.data.progress import Report
 from ds_tp.data.row import Row
-from ds_tp.data.shapes import KNOWN_FIELDS, no_shape, shapes_by_rank
+from ds_tp.data.shapes import KNOWN_FIELDS, PREFERENCE_FIELDS, no_shape, shapes_by_rank
 from ds_tp.data.sources import HfSource, Source, kind
 from ds_tp.data.textfile import read_blocks, read_lines
 from ds_tp.errors import UserError
@@ -59,15 +59,28 @@ def _hf_rows(source: HfSource, text_field: str, report: Report) -> Iterator[Row]
             table = datasets.load_dataset(source.name, source.config, split=source.split)
     except Exception as error:  # `datasets` raises many kinds, with no common base.
         raise UserError(f"Cannot load {source}: {error}") from error
-    if isinstance(table, datasets.DatasetDict):
-        if source.split not in table:
-            raise UserError(f"{source} has no split {source.split!r}. Put one of {', '.join(table)} after the @.")
-        table = table[source.split]
+    if source.is_saved():
+        table = _saved_split(datasets, table, source)
     columns, unread = _columns(source, table.data.schema, text_field)
     # Python's format, as only it decodes the columns that `datasets` stores as JSON.
     batches = table.select_columns(columns).with_format(None).iter(_ROWS_AT_ONCE)
     rows = (dict(zip(batch, values, strict=True)) for batch in batches for values in zip(*batch.values(), strict=True))
     yield from _table_rows(source, rows, unread, len(table), report)
+
+
+def _saved_split(datasets: ModuleType, saved: Any, source: HfSource) -> Any:
+    """The rows that a split such as `train[:80%]` names. A lone Dataset is `train`, or the split that it came from."""
+    splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved, str(saved.split or "train"): saved}
+    if source.split in splits:
+        return splits[source.split]
+    try:
+        parts = datasets.ReadInstruction.from_spec(source.split).to_absolute({k: len(v) for k, v in splits.items()})
+    except ValueError as error:
+        raise UserError(
+            f"{source} has no split {source.split!r}. Put one of {', '.join(splits)} after the @, "
+            "or a slice such as train[:80%]."
+        ) from error
+    return datasets.concatenate_datasets([splits[part.splitname].select(range(part.from_, part.to)) for part in parts])
 
 
 def _table_rows(
@@ -90,7 +103,8 @@ def _columns(source: Source, schema: Any, text_field: str) -> tuple[list[str], d
         kind = kind.value_type if per_token else kind
         return types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
 
-    columns = [c.name for c in schema if c.name == text_field or c.name in KNOWN_FIELDS or is_numeric(c.type)]
+    read = {text_field, *KNOWN_FIELDS, *PREFERENCE_FIELDS}
+    columns = [column.name for column in schema if column.name in read or is_numeric(column.type)]
     return columns, dict.fromkeys(set(schema.names) - set(columns), ...)
 
 

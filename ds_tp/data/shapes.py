@@ -17,6 +17,7 @@ _INSTRUCTION_FIELDS = ("input", "context", "history")
 _VERDICTS = ("label", "kto_tag")  # false on an answer that the model should not give
 _ROW_MARKS = dict.fromkeys(_VERDICTS, True) | TRAINING_MARKS
 _TRUTHS = {**dict.fromkeys(("true", "1", "1.0", "yes"), True), **dict.fromkeys(("false", "0", "0.0", "no"), False)}
+PREFERENCE_FIELDS = frozenset({"chosen", "rejected", "rejected_response", "rejected_messages"})
 # The fields that bear on what a row trains.
 KNOWN_FIELDS = frozenset(
     (*TOKEN_FIELDS, *_CONVERSATIONS, *sum(_PAIRS, ()), *_CHAT_FIELDS, *_INSTRUCTION_FIELDS, *TRAINING_MARKS, *_VERDICTS)

@@ -19,7 +19,7 @@ from ds_tp.sharding.fit import check_fit
 from ds_tp.sharding.shape import MeasuredShape, ModelShape
 from ds_tp.training.folder import resumed_metadata
 from ds_tp.training.old_overrides import config_as_trained
-from ds_tp.training.old_tokens import format_1_fingerprint, open_as_trained
+from ds_tp.training.old_tokens import old_format, open_as_trained
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Inputs:
 
 def load_inputs(config: Config) -> Inputs:
     notices, held_out = list(config.notices), None
-    hf_config = config_as_trained(config.model, resumed_metadata(config), notices)
+    resumed = resumed_metadata(config)
+    hf_config = config_as_trained(config.model, resumed, notices)
     shape = shape_of(hf_config)
     check_fit(shape, config.parallelism)
     if shape.experts and config.parallelism.ep * config.parallelism.tp > 1:
@@ -47,17 +48,18 @@ def load_inputs(config: Config) -> Inputs:
             config.data, tokenizer=tokenizer, vocab_size=shape.vocab, path=path, cache_format=cache_format
         )
 
-    if old_fingerprint := format_1_fingerprint(config):
-        training, cache_format = open_as_trained(partial(dataset, config.data.path), old_fingerprint, notices)
+    if earlier := old_format(resumed):
+        fingerprint = resumed["data_fingerprint"]
+        training, cache_format = open_as_trained(partial(dataset, config.data.path), earlier, fingerprint, notices)
     else:
         training, cache_format = dataset(config.data.path, FORMAT), FORMAT
     if config.data.eval_path:
         try:
             held_out = dataset(config.data.eval_path, cache_format)
         except UserError as error:
-            if not old_fingerprint:
+            if not earlier:
                 raise
-            held_out = dataset(config.data.eval_path, cache_format := 1)
+            held_out = dataset(config.data.eval_path, cache_format := earlier)
             notices.append(f"WARNING: this run evaluates on data that an earlier ds_tp misread: {error}")
     notices += dict.fromkeys([*training.notices, *(held_out.notices if held_out else ())])
     return Inputs(hf_config, shape, training, held_out, notices + too_long, cache_format)

@@ -2,22 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
-from ds_tp.config import Config
 from ds_tp.data import Dataset
 from ds_tp.data.cache import FORMAT
 from ds_tp.errors import UserError
-from ds_tp.training.folder import resumed_metadata
 
 
-def format_1_fingerprint(config: Config) -> str | None:
-    """The fingerprint of the data that the run's checkpoint was trained on, if it read that as cache format 1."""
-    metadata = resumed_metadata(config)
-    return metadata.get("data_fingerprint") if metadata.get("cache_format", 1) == 1 else None
+def old_format(resumed: dict[str, Any]) -> int | None:
+    """The cache format in which the run of this checkpoint read its data, if that is an earlier one."""
+    cache_format = resumed.get("cache_format", 1)
+    return cache_format if resumed.get("data_fingerprint") and cache_format < FORMAT else None
 
 
-def open_as_trained(open_in: Callable[[int], Dataset], fingerprint: str, notices: list[str]) -> tuple[Dataset, int]:
-    """The data set that has this fingerprint, and its cache format. If neither format gives it, today's."""
+def open_as_trained(
+    open_in: Callable[[int], Dataset], cache_format: int, fingerprint: str, notices: list[str]
+) -> tuple[Dataset, int]:
+    """The data set with this fingerprint, and its format. If `cache_format` does not give it either, today's."""
     today: Dataset | UserError
     try:
         today = open_in(FORMAT)
@@ -25,7 +26,7 @@ def open_as_trained(open_in: Callable[[int], Dataset], fingerprint: str, notices
         today = error
     if isinstance(today, UserError) or today.fingerprint != fingerprint:
         with suppress(UserError):
-            if (old := open_in(1)).fingerprint == fingerprint:
+            if (old := open_in(cache_format)).fingerprint == fingerprint:
                 now = (
                     f"is now refused ({today})" if isinstance(today, UserError) else "now gives other tokens or labels"
                 )
@@ -34,7 +35,7 @@ def open_as_trained(open_in: Callable[[int], Dataset], fingerprint: str, notices
                     "the tokens that it began with. `ds-tp tokenize --show 3` shows them, and with train.resume=never "
                     "the corrected ones. To train on those, export the model and start a new run from it."
                 )
-                return old, 1
+                return old, cache_format
     if isinstance(today, UserError):
         raise today
     return today, FORMAT

@@ -7,6 +7,7 @@ import pytest
 
 from ds_tp.config import DataConfig
 from ds_tp.data import Dataset, loading, open_dataset
+from ds_tp.data.cache import FORMAT
 from ds_tp.data.store import read_corpus
 from ds_tp.training.old_tokens import open_as_trained
 from tests.data.misread import CASES, write_case
@@ -23,7 +24,7 @@ def opener(data, tokenizer):
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_on_misread_data_keeps_its_tokens_and_is_told(tmp_path, case):
     notices = []
-    dataset, cache_format = open_as_trained(opener(*write_case(tmp_path, case)), FINGERPRINTS[case], notices)
+    dataset, cache_format = open_as_trained(opener(*write_case(tmp_path, case)), 1, FINGERPRINTS[case], notices)
     assert (dataset.fingerprint, cache_format) == (FINGERPRINTS[case], 1)
     assert len(notices) == 1 and "misread" in notices[0]
 
@@ -32,7 +33,7 @@ def test_a_run_on_data_that_was_read_rightly_is_told_nothing(tmp_path, jsonl):
     row = {"input_ids": [1, 2, 3, 4], "labels": [-100, 2, 3, 9], "position_ids": [0, 1, 0, 1]}
     data = {"path": tmp_path / jsonl({"text": "hi"}, row), "seq_len": 6, "cache_dir": tmp_path / "cache"}
     old, notices = Dataset([read_corpus(STORED / "cache-format-1")], DataConfig(**data)), []
-    assert open_as_trained(opener(data, "bytes"), old.fingerprint, notices)[1] == 2
+    assert open_as_trained(opener(data, "bytes"), 1, old.fingerprint, notices)[1] == FORMAT
     assert not notices
 
 
@@ -59,3 +60,15 @@ def test_an_entry_of_format_2_opens():
         "reward": [0.5, 2],
     }
     assert dataset.stop_tokens == (257,)
+
+
+def test_a_run_of_format_2_keeps_the_rows_that_are_now_left_out_or_refused(tmp_path):
+    import datasets
+
+    pair = {"prompt": "a", "completion": "b", "rejected_response": "c"}
+    datasets.Dataset.from_list([pair] * 10).save_to_disk(tmp_path / "saved")
+    data = {"path": f"hf:{tmp_path}/saved@train[:80%]", "seq_len": 8, "pack": False, "cache_dir": tmp_path / "cache"}
+    open_in, notices = opener(data, "bytes"), []
+    dataset, cache_format = open_as_trained(open_in, 2, open_in(2).fingerprint, notices)
+    assert (len(dataset), cache_format) == (10, 2)
+    assert "is now refused" in notices[0]

@@ -316,3 +316,19 @@ def test_a_system_turn_with_null_content_is_no_turn(read):
 
 def test_token_type_ids_of_plain_text_change_nothing(read):
     assert read({"input_ids": [70, 71, 72], "token_type_ids": [0, 0, 0]})[0] == read({"input_ids": [70, 71, 72]})[0]
+
+
+@pytest.mark.parametrize(
+    ("question", "fields", "message"),
+    [
+        ("<image>What is it?", {"images": ["a.png"]}, "<image> stands for the row's 'images'"),
+        ("<video>", {"videos": ["a.mp4"]}, "only text can be trained on"),
+        ("a", {"chosen": "b", "rejected": "c"}, "preference pair"),
+        ("a", {"rejected_response": "c"}, "preference pair"),
+    ],
+)
+def test_a_chat_with_media_or_a_rejected_answer_is_refused(read, question, fields, message):
+    row = {"messages": [user(question), assistant("b")]}
+    with pytest.raises(UserError, match=message):
+        read(row | fields)
+    assert read(row | dict.fromkeys(fields))[0] == read(row)[0]

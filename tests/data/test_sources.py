@@ -67,6 +67,21 @@ def test_a_deeply_nested_array_is_refused_at_the_row(load, tmp_path):
         load("rows.json")
 
 
+def test_a_saved_data_set_gives_the_rows_that_its_split_names(load, tmp_path):
+    import datasets
+
+    rows = [[index, index] for index in range(10)]
+    table = datasets.Dataset.from_dict({"input_ids": rows})
+    table.save_to_disk(tmp_path / "lone")
+    datasets.DatasetDict(train=table).save_to_disk(tmp_path / "splits")
+    slices = {"train[:80%]": rows[:8], "train[80%:]": rows[8:], "train[:1]+train[-2:]": [rows[0], *rows[8:]]}
+    for name in ("lone", "splits"):
+        for split, expected in slices.items():
+            assert column(load(f"hf:{tmp_path}/{name}@{split}", seq_len=2, pack=False)) == expected
+        with pytest.raises(UserError, match="no split 'test'"):
+            load(f"hf:{tmp_path}/{name}@test")
+
+
 def test_datasets(load, jsonl, tmp_path, monkeypatch):
     import datasets
 
