@@ -1,4 +1,4 @@
-"""Runs and caches of the first release. All that is compared here was written by it."""
+"""Runs and caches of each stored format. The samples were written by the code that had that format."""
 
 import json
 import shutil
@@ -60,6 +60,17 @@ def test_an_entry_of_format_2_opens():
         "reward": [0.5, 2],
     }
     assert dataset.stop_tokens == (257,)
+
+
+def test_an_entry_of_format_3_opens():
+    dataset = Dataset([read_corpus(STORED / "cache-format-3")], DataConfig(path="rows.jsonl", seq_len=4, pack=False))
+    samples = {name: values.tolist() for name, values in dataset.read([0, 1], extras=True).items()}
+    assert samples == {
+        "input_ids": [[71, 72, 0, 0], [1, 2, 3, 4]],
+        "labels": [[71, 72, -100, -100], [-100, -100, 3, 4]],
+        "position_ids": [[0, 1, 0, 1], [0, 1, 2, 3]],
+        "reward": [0.5, 2],
+    }
 
 
 def test_a_run_of_format_2_keeps_the_rows_that_are_now_left_out_or_refused(tmp_path):
