@@ -67,7 +67,7 @@ class Backend:
     def __init__(self, engine: Engine) -> None:
         if not hasattr(engine, "parallel_context"):
             raise UserError("This needs the engine that ds_tp.initialize returns.")
-        self._engine = engine
+        self.engine = engine
         self.context: Topology = engine.parallel_context
         self._adapter = adapter_of(engine, self.context)
         self._runners = [child for child in engine.module.children() if isinstance(child, StageRunner)]
@@ -87,7 +87,7 @@ class Backend:
 
         stage.begin_step()
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        loss = self._engine.train_batch(self._feed(micro_batches)) if self._runners else self._accumulate(micro_batches)
+        loss = self.engine.train_batch(self._feed(micro_batches)) if self._runners else self._accumulate(micro_batches)
         grad_norm = self.grad_norm
         for name, before in buffers.items():  # a skipped step must leave them too as they were
             buffer = self.model.get_buffer(name)
@@ -95,19 +95,38 @@ class Backend:
         return StepResult(loss, grad_norm)
 
     def _accumulate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
-        engine, group, losses = self._engine, self.context.dp_cp_pg, []
+        engine, group, losses = self.engine, self.context.dp_cp_pg, []
         engine.train()
-        for micro_batch in micro_batches:
+        for number, micro_batch in enumerate(micro_batches, 1):
             loss = engine(micro_batch)
-            engine.backward(loss)
-            engine.step()  # it updates the weights after the last one
+            self.backward(loss / len(micro_batches), is_last=number == len(micro_batches))
             losses.append(loss.detach())
+        self.optimizer_step()
         with phase("optimizer"):
             return collectives.all_reduce(torch.stack(losses).mean(), group)() / group.size()
 
+    def backward(self, loss: Tensor, *, is_last: bool) -> None:
+        """Add one micro-batch's gradients. A step's are the sum over its micro-batches, and the mean over dp x cp."""
+        self.engine.set_gradient_accumulation_boundary(is_last)
+        # DeepSpeed hooks the model's outputs to divide by the accumulation steps, unless its hook on the loss has fired
+        # first. If the loss is one of those outputs it has not, so the loss gets a node of its own.
+        self.engine.backward(loss.clone(), scale_wrt_gas=False)
+        if not is_last:
+            self.engine.step()  # only counts the micro-batch
+
+    def optimizer_step(self) -> None:
+        """Clip the gradients and update the weights, after the step's last `backward`."""
+        self.engine.step()
+        self.engine.set_gradient_accumulation_boundary(None)  # for a user who drives the engine next
+
+    @property
+    def has_overflowed(self) -> bool:
+        """Whether the last step was skipped to lower fp16's loss scale."""
+        return self.engine.fp16_enabled() and not self.engine.was_step_applied()
+
     @torch.no_grad()
     def token_logprobs(self, samples: Samples) -> Tensor:
-        engine, context, stage = self._engine, self.context, self._stage()
+        engine, context, stage = self.engine, self.context, self._stage()
         batches = [stage.collate(piece) for piece in self._by_micro_batch(samples)]
         scored: list[Tensor] = []
 
@@ -141,7 +160,7 @@ class Backend:
     def _feed(self, micro_batches: Sequence[MicroBatch]) -> Iterator[tuple[Tensor, Tensor]]:
         """The placeholders that DeepSpeed reads in place of data."""
         for runner in self._runners:
-            runner.queue(self._engine, micro_batches)
+            runner.queue(self.engine, micro_batches)
         placeholder = torch.empty(0, device=self.context.device)
         return repeat((placeholder, placeholder))
 
@@ -152,18 +171,18 @@ class Backend:
 
     def _by_micro_batch(self, samples: Samples) -> list[dict[str, Tensor]]:
         fields = {name: torch.as_tensor(values) for name, values in samples.items()}
-        size = self._engine.train_micro_batch_size_per_gpu()
+        size = self.engine.train_micro_batch_size_per_gpu()
         starts = range(0, len(fields["input_ids"]), size)
         return [{name: values[start : start + size] for name, values in fields.items()} for start in starts]
 
     @property
     def grad_norm(self) -> Tensor:
         """The last step's, before clipping."""
-        return torch.as_tensor(self._engine.get_global_grad_norm()).reshape(())
+        return torch.as_tensor(self.engine.get_global_grad_norm()).reshape(())
 
     @property
     def learning_rate(self) -> float:
-        return self._engine.get_lr()[0]
+        return self.engine.get_lr()[0]
 
     @property
     def loss_scale(self) -> float:
@@ -172,25 +191,25 @@ class Backend:
     @property
     def step(self) -> int:
         """The number of steps done."""
-        return self._engine.global_steps
+        return self.engine.global_steps
 
     @property
     def progress(self) -> Progress:
         """Setting it also sets the learning rate that follows from it."""
-        scheduler = self._engine.lr_scheduler
+        scheduler = self.engine.lr_scheduler
         return Progress(self.step, scheduler and scheduler.state_dict(), self.scaler.state() if self.scaler else None)
 
     @progress.setter
     def progress(self, progress: Progress) -> None:
-        has_moved, self._engine.global_steps = progress.step != self.step, progress.step
-        if self._engine.lr_scheduler is not None and has_moved:
+        has_moved, self.engine.global_steps = progress.step != self.step, progress.step
+        if self.engine.lr_scheduler is not None and has_moved:
             # DeepSpeed's schedules are functions of this number alone.
-            self._engine.lr_scheduler.step((progress.scheduler or {}).get("last_batch_iteration", progress.step - 1))
+            self.engine.lr_scheduler.step((progress.scheduler or {}).get("last_batch_iteration", progress.step - 1))
         if self.scaler:
             self.scaler.load_state(progress.scaler)
 
     def state_bytes(self) -> StateBytes:
-        return state_bytes(self._engine, self.optimizer, self.context)
+        return state_bytes(self.engine, self.optimizer, self.context)
 
     def fragments(self) -> list[Fragment]:
         """This rank's parts of the fp32 weights. The optimizer's state is laid out as they are."""

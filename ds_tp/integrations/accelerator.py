@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from ds_tp.comm import collectives
 from ds_tp.comm.topology import Topology
-from ds_tp.engine.stepping import Stepper
+from ds_tp.engine.backend import Backend
 from ds_tp.integrations.optimizer import copy_settings
 from ds_tp.integrations.padding import RightPadding
 from ds_tp.integrations.step_meter import StepMeter
@@ -48,17 +48,17 @@ class ParallelAccelerator(Accelerator):
                 ),
             )
 
-    def drive(self, stepper: Stepper, optimizer: Optimizer, meter: StepMeter) -> None:
+    def drive(self, backend: Backend, optimizer: Optimizer, meter: StepMeter) -> None:
         """From now on, `backward` and this optimizer's `step` are the engine's."""
 
         def step(*_: object) -> None:
-            copy_settings(optimizer, stepper.backend.optimizer)
+            copy_settings(optimizer, backend.optimizer)
             with meter.recording():
-                stepper.step()
+                backend.optimizer_step()
             meter.end_step()
-            self._grad_norm.copy_(stepper.backend.grad_norm)
+            self._grad_norm.copy_(backend.grad_norm)
 
-        self._stepper = stepper
+        self._backend = backend
         optimizer.register_step_pre_hook(step)
 
     @property
@@ -83,7 +83,7 @@ class ParallelAccelerator(Accelerator):
 
     @property
     def optimizer_step_was_skipped(self) -> bool:
-        return self._stepper.has_overflowed
+        return self._backend.has_overflowed
 
     def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> DataLoader:
         if not isinstance(data_loader.collate_fn, RightPadding):
@@ -107,7 +107,7 @@ class ParallelAccelerator(Accelerator):
         yield
 
     def backward(self, loss: Tensor) -> None:
-        self._stepper.backward(loss, is_last=self.sync_gradients)
+        self._backend.backward(loss, is_last=self.sync_gradients)
 
     def clip_grad_norm_(self, *_: object) -> Tensor:
         """The engine clips in its step. That fills in this norm, before the trainer reads it."""

@@ -11,8 +11,8 @@ from ds_tp.checkpoint.loading import load_checkpoint
 from ds_tp.checkpoint.manifest import MANIFEST
 from ds_tp.checkpoint.saving import save_checkpoint
 from ds_tp.comm.control import on_every_rank, on_first_rank
+from ds_tp.engine.backend import Backend
 from ds_tp.engine.mpu import ParallelContext
-from ds_tp.engine.stepping import Stepper
 from ds_tp.errors import UserError
 from ds_tp.integrations.skeleton import Skeleton
 
@@ -30,11 +30,11 @@ class Checkpointing(Trainer):
     model: Any
     parallel_context: ParallelContext
     _skeleton: Skeleton
-    _stepper: Stepper
+    _backend: Backend
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """All ranks must call it. The first one writes what the stock trainer would."""
-        backend = self._stepper.backend
+        backend = self._backend
         state_dict = self._skeleton.state_dict(backend)
         sharded, self.model = self.model, self._skeleton.model
         try:
@@ -47,7 +47,7 @@ class Checkpointing(Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         state = Path(output_dir, _STATE_FOLDER)
         on_first_rank("Replacing a checkpoint", lambda: disk.remove(state) if state.exists() else None)
-        save_checkpoint(self._stepper.engine, state)
+        save_checkpoint(self._backend.engine, state)
         super()._save_optimizer_and_scheduler(output_dir)  # the groups' settings, and the schedule
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -63,7 +63,7 @@ class Checkpointing(Trainer):
             )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        load_checkpoint(self._stepper.engine, Path(checkpoint, _STATE_FOLDER))
+        load_checkpoint(self._backend.engine, Path(checkpoint, _STATE_FOLDER))
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str) -> None:
@@ -73,4 +73,4 @@ class Checkpointing(Trainer):
             super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
-        load_checkpoint(self._stepper.engine, Path(self.state.best_model_checkpoint, _STATE_FOLDER))
+        load_checkpoint(self._backend.engine, Path(self.state.best_model_checkpoint, _STATE_FOLDER))

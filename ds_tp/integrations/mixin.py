@@ -11,14 +11,14 @@ from torch.optim import Optimizer
 
 from ds_tp.config import ParallelismConfig
 from ds_tp.engine.allocate import pack
+from ds_tp.engine.backend import Backend
 from ds_tp.engine.mpu import ParallelContext, world_size
 from ds_tp.engine.setup import initialize
-from ds_tp.engine.stepping import Stepper, deepspeed_schedule
 from ds_tp.engine.unpartition import is_partitioned, unpartition
 from ds_tp.errors import UserError
 from ds_tp.integrations import arguments, models
 from ds_tp.integrations.checkpointing import Checkpointing
-from ds_tp.integrations.deepspeed_config import dtype_of, engine_settings
+from ds_tp.integrations.deepspeed_config import deepspeed_schedule, dtype_of, engine_settings
 from ds_tp.integrations.optimizer import check_optimizer, hand_over
 from ds_tp.integrations.skeleton import Skeleton
 from ds_tp.integrations.step_meter import StepMeter
@@ -107,12 +107,12 @@ class ParallelTrainerMixin(Checkpointing):
         """The whole model may not fit there. The engine moves the shards."""
 
     def _wrap_model(self, model: nn.Module, training: bool = True, **_: object) -> nn.Module:
-        engine = self._stepper.engine
+        engine = self._backend.engine
         self.model.train(training)  # TRL reads the mode of a PeftModel, which is outside the engine
         return engine
 
     @cached_property
-    def _stepper(self) -> Stepper:
+    def _backend(self) -> Backend:
         """Built on first use, since TRL and the user's script may change the model until then."""
         context = self.parallel_context
         self._set_signature_columns_if_needed()  # it reads the model's own `forward`
@@ -126,9 +126,9 @@ class ParallelTrainerMixin(Checkpointing):
         successors = {given[name]: parameter for name, parameter in self._stage.model.named_parameters()}
         settings = {key: value for key, value in self._settings.items() if key != "optimizer"}
         engine = initialize(self.model, context, settings, optimizer=partial(hand_over, self.optimizer, successors))
-        self.model_wrapped, stepper = engine, Stepper(engine)
-        self.accelerator.drive(stepper, self.optimizer, self._meter)
-        return stepper
+        self.model_wrapped, backend = engine, Backend(engine)
+        self.accelerator.drive(backend, self.optimizer, self._meter)
+        return backend
 
     # Training and logging
 
