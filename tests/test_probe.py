@@ -3,17 +3,24 @@
 import importlib
 import json
 import sys
+from dataclasses import replace
+from functools import wraps
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import masking_utils as masks
+from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 from ds_tp import ParallelismConfig, UserError
 from ds_tp.cli import main
 from ds_tp.models import admission
-from ds_tp.models.probe import probe
+from ds_tp.models.in_place.attention import IMPLEMENTATION, use_attention
+from ds_tp.models.in_place.known import is_known_mlp, with_fused_rotary
+from ds_tp.models.probe import Trial, probe
 from ds_tp.models.spec import ModelSpec, Sharding, Tier
+from tests.zoo import zoo_model
 
 LAYOUT = ParallelismConfig(tp=2, cp=2, tp_mode="reduce_scatter")
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 64}
@@ -22,6 +29,7 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "
 class NewConfig(LlamaConfig):
     model_type = "new_family"
     quirk: str = ""
+    reach: int = 4096
 
 
 class NormedMLP(LlamaMLP):
@@ -42,6 +50,16 @@ class ShiftedAttention(LlamaAttention):
         return super().forward(hidden_states + torch.nn.functional.pad(hidden_states, (0, 0, 1, -1)), **kwargs)
 
 
+class DampedAttention(LlamaAttention):
+    def forward(self, hidden_states, **kwargs):
+        """From a length that no name betrays, it goes by a token's place in what this rank holds."""
+        is_late = torch.arange(hidden_states.shape[1]) >= self.config.reach
+        return super().forward(hidden_states / (1 + is_late[:, None]), **kwargs)
+
+
+ATTENTIONS = {"gated": GatedAttention, "shifted": ShiftedAttention, "damped": DampedAttention}
+
+
 class NewModel(LlamaForCausalLM):
     config_class = NewConfig
 
@@ -50,7 +68,7 @@ class NewModel(LlamaForCausalLM):
         for index, layer in enumerate(self.model.layers):
             if config.quirk == "normed":
                 layer.mlp = NormedMLP(config)
-            if attention := {"gated": GatedAttention, "shifted": ShiftedAttention}.get(config.quirk):
+            if attention := ATTENTIONS.get(config.quirk):
                 layer.self_attn = attention(config, index)
 
     def forward(self, input_ids, **kwargs):
@@ -94,6 +112,7 @@ def own_cache(tmp_path, monkeypatch):
         ("normed", {"NormedMLP": Tier.REPLICATED}),
         ("gated", {"GatedAttention": Tier.REPLICATED}),
         ("shifted", {"ShiftedAttention": Tier.PER_DOCUMENT}),
+        ("damped", {"DampedAttention": Tier.PER_DOCUMENT}),
     ],
 )
 def test_only_the_block_that_fails_drops_a_tier(quirk, lowered):
@@ -113,6 +132,116 @@ def test_a_block_with_a_part_that_the_user_put_in_stays_whole():
     spec = ModelSpec.of(model, probe(model, LAYOUT), 2)
     tiers = {block.name: spec.tier(block) for block in spec.blocks[1] if block.kind != "norm"}
     assert tiers == {"self_attn": Tier.FUSED, "mlp": Tier.REPLICATED} and not spec.findings.splits_vocabulary
+
+
+def test_a_layer_that_the_user_put_in_runs_a_document_at_a_time():
+    class Layer(modeling_llama.LlamaDecoderLayer):
+        pass
+
+    model = new_model("")
+    model.model.layers[1].__class__ = Layer
+    assert probe(model, ParallelismConfig()).sharding is Sharding.NONE
+    with pytest.raises(UserError, match="does not build a Layer itself"):
+        probe(model, ParallelismConfig(pp=2))
+
+
+def test_attention_to_chosen_blocks_is_not_run_dense():
+    model = zoo_model("minimax_m3_vl_text")
+    assert (model.config.index_block_size, model.config.index_topk_blocks) == (128, 16)
+    trial = Trial(model)
+    assert "gives its attention block_indices" in trial.problem(
+        replace(trial.findings, sharding=Sharding.CONTEXT), 1, 1
+    )
+    assert trial.problem(trial.findings, 1, 1) is None
+
+
+def test_an_indexer_has_to_choose_in_the_probe():
+    """Qwen4's reads the block's input, which the fused tier withholds. Up to 2,048 tokens it takes every key."""
+    trial = Trial(zoo_model("qwen4_text"))
+    fused, split = (replace(trial.findings, tiers={"Qwen4TextAttention": tier}) for tier in (Tier.FUSED, Tier.SPLIT))
+    assert trial.problem(fused, 1, 1) and not trial.problem(split, 1, 1)
+
+
+def _mask_of(create, **options):
+    config = LlamaConfig(**SIZES, sliding_window=4096, attention_chunk_size=4096, attn_implementation=IMPLEMENTATION)
+    return create(config, torch.zeros(1, 4, 32), torch.ones(1, 4), None, **options)
+
+
+def _far(_row, _head, query, key):
+    return query - key < 4096
+
+
+@pytest.mark.parametrize(
+    ("mask", "arguments", "named"),
+    [
+        (None, {"position_bias": torch.zeros(1)}, "position_bias"),
+        (None, {"is_causal": False}, "is_causal=False"),
+        (torch.ones(1, 1, 4, 4), {}, "a mask"),
+        (_mask_of(masks.create_chunked_causal_mask), {}, "a mask"),
+        (_mask_of(masks.create_bidirectional_mask), {}, "a mask"),
+        (_mask_of(masks.create_causal_mask, and_mask_function=_far), {}, "a mask"),
+        (_mask_of(masks.create_sliding_window_causal_mask, or_mask_function=_far), {}, "a mask"),
+    ],
+)
+def test_attention_drops_no_argument(mask, arguments, named):
+    with pytest.raises(UserError, match=f"Identity gives its attention {named}"):
+        AttentionInterface()[IMPLEMENTATION](torch.nn.Identity(), *torch.zeros(3, 1, 2, 4, 8), mask, **arguments)
+
+
+def test_blocks_that_see_each_other_are_taken_only_if_there_are_none():
+    create = masks.create_sliding_window_causal_mask
+    assert _mask_of(create, block_sequence_ids=torch.tensor([[-1] * 4])) == _mask_of(create) == (4096, True)
+    with pytest.raises(RuntimeError, match="see each other"):
+        _mask_of(create, block_sequence_ids=torch.tensor([[-1, 0, 0, -1]]))
+
+
+def test_an_attention_function_of_the_user_s_is_not_replaced(monkeypatch):
+    monkeypatch.setitem(AttentionInterface._global_mapping, "mine", lambda *_, **__: None)
+    model = new_model("")
+    model.config._attn_implementation = "mine"
+    with pytest.raises(UserError, match="'mine' is not transformers' own"):
+        use_attention(model, IMPLEMENTATION)
+
+
+def _llama():
+    with torch.device("meta"):
+        return LlamaForCausalLM(LlamaConfig(**SIZES))
+
+
+def _wrapped(function):
+    return wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "patch"),
+    [
+        (LlamaMLP, "forward", NormedMLP.forward),
+        (LlamaMLP, "forward", modeling_llama.LlamaRMSNorm.forward),
+        (LlamaAttention, "forward", _wrapped(LlamaAttention.forward)),
+        (modeling_llama, "rotate_half", _wrapped(modeling_llama.rotate_half)),
+        (torch.nn.Linear, "forward", _wrapped(torch.nn.Linear.forward)),
+    ],
+)
+def test_a_patched_family_is_probed_and_not_from_the_cache(monkeypatch, owner, name, patch):
+    model = _llama()
+    assert admission.family_findings(model, 2) and admission.cached(lambda *_: 1, int, model, LAYOUT) == 1
+    monkeypatch.setattr(owner, name, patch)
+    assert not admission.family_findings(model, 2) and admission.cached(lambda *_: 2, int, model, LAYOUT) == 2
+
+
+def test_patched_code_is_not_taken_for_what_our_kernels_compute(monkeypatch):
+    layer = _llama().model.layers[0]
+    assert is_known_mlp(layer.mlp) and with_fused_rotary(layer.self_attn) != layer.self_attn.forward
+    monkeypatch.setattr(LlamaMLP, "forward", NormedMLP.forward)
+    monkeypatch.setattr(LlamaAttention, "forward", _wrapped(LlamaAttention.forward))
+    assert not is_known_mlp(layer.mlp) and with_fused_rotary(layer.self_attn) == layer.self_attn.forward
+
+
+def test_where_a_foreign_module_sits_decides_too():
+    first, second = _llama(), _llama()
+    first.model.layers[0].mlp.act_fn = second.model.layers[0].input_layernorm = torch.nn.Softmax(-1)
+    assert not admission.family_findings(first, 2)
+    assert [admission.cached(lambda model, _: model is first, bool, each, LAYOUT) for each in (first, second)] == [1, 0]
 
 
 def test_what_happens_outside_the_layers_is_noticed():

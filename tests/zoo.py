@@ -33,6 +33,8 @@ _SETTINGS = {
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 8, "moe_topk": 2},
     "lfm2": _alternating("layer_types", "conv", "full_attention"),
     "lfm2_moe": _alternating("layer_types", "conv", "full_attention") | {"num_dense_layers": 1},
+    "minimax_m3_vl_text": _alternating("layer_types", "full_attention", "indexed_attention")
+    | {"mlp_layer_types": ["dense", "sparse"], "index_n_heads": 2},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 48},
     "phi3": {"sliding_window": 2047},

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 import transformers
 from pydantic import TypeAdapter
+from torch import nn
+from transformers.activations import ACT2CLS
 
 from ds_tp.config import ParallelismConfig
 from ds_tp.config.sections import default_cache_dir
@@ -20,9 +22,10 @@ from ds_tp.models.census import read_census
 from ds_tp.models.families import TESTED_FAMILIES, HfConfig
 from ds_tp.models.hf_config import covering_family, meta_model
 from ds_tp.models.in_place.own_forward import refusal_of_zero_3
+from ds_tp.models.patches import patches
 from ds_tp.models.probe import probe
 from ds_tp.models.source_code import code_hash
-from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier
+from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier, pattern_of
 from ds_tp.tensor_parallel.mappings import splits_sequence
 
 _NO_BEARING = ("_name_or_path", "architectures", "dtype", "use_cache")
@@ -45,12 +48,19 @@ def known_to_pipeline(hf_config: HfConfig) -> bool:
 
 
 def family_findings(model: Any, tp: int) -> Findings | None:
-    """Every block at its best tier, for a tested family whose modules are all transformers' own."""
-    homes = {type(module).__module__ for module in model.modules()}
-    if not (is_tested(model.config) and all(home.startswith(("transformers.", "torch.nn.modules.")) for home in homes)):
+    """Every block at its best tier, for a tested family whose modules and code are as transformers made them."""
+    if not (is_tested(model.config) and _has_only_stock_modules(model)) or patches(model):
         return None
     tiers = {name: ladder[0] for name, ladder in ModelSpec.of(model, Findings(), tp).ladders().items()}
     return Findings(Sharding.EVERYWHERE, tiers, splits_vocabulary=True, prologue=("model.embed_tokens.weight",))
+
+
+def _has_only_stock_modules(model: Any) -> bool:
+    file = type(model.config).__module__.replace(".configuration_", ".modeling_")
+    activations = {entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()}
+    common = {nn.Linear, nn.Embedding, nn.ModuleList, *activations}
+    others = set(map(type, model.modules())) - common
+    return file.startswith("transformers.") and all(kind.__module__ == file for kind in others)
 
 
 def cached(run: Callable[..., Result], kind: type[Result], model: Any, layout: ParallelismConfig) -> Result:
@@ -136,7 +146,7 @@ def _size(module: Any) -> int:
 def _cache_file(model: Any, layout: ParallelismConfig, code: str) -> Path:
     fields = {name: value for name, value in model.config.to_dict().items() if name not in _NO_BEARING}
     axes = layout.tp, layout.cp > 1, layout.pp > 1, splits_sequence(layout.tp_mode)
-    classes = sorted({type(module) for module in model.modules()}, key=repr)
-    key = fields, axes, list(map(repr, classes)), torch.__version__, transformers.__version__, code
+    classes = sorted({(pattern_of(name), repr(type(module))) for name, module in model.named_modules()})
+    key = fields, axes, classes, torch.__version__, transformers.__version__, code
     digest = hashlib.sha256(json.dumps(key, default=repr).encode()).hexdigest()
     return Path(default_cache_dir(), "probes", f"{digest[:32]}.json")

@@ -25,7 +25,7 @@ from ds_tp.models.objective import LazyLogits
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.reference import logits_of, per_document_loss
 from ds_tp.models.spec import Findings, ModelSpec, Sharding, find_layers, pattern_of
-from ds_tp.models.tiny import LONG_DOCUMENT, ORDINARY_TOKENS, brief, tiny_config
+from ds_tp.models.tiny import LONG_DOCUMENT, ORDINARY_TOKENS, brief, probed_config
 from ds_tp.sharding.placement import placement_of
 from ds_tp.sharding.shape import Chunk
 from ds_tp.tensor_parallel.mappings import splits_sequence
@@ -33,6 +33,7 @@ from ds_tp.tensor_parallel.mappings import splits_sequence
 TOLERANCE = 1e-4
 _ROUNDING_MARGIN, _WIDEST_TOLERANCE = 10, 3e-3  # with these weights, a fault shows as 1e-2 or more
 _NOISE_FLOOR = 1e-3  # of the whole norm: a gradient that is zero in theory is all rounding
+_BY_TOKEN = {nn.Identity, nn.Dropout, nn.Linear, nn.LayerNorm, nn.RMSNorm}
 _DOCUMENTS = ([11, LONG_DOCUMENT], [LONG_DOCUMENT - 5, 3, 13])
 
 
@@ -56,7 +57,7 @@ def probe(model: Any, layout: ParallelismConfig) -> Findings:
             raise UserError(
                 f"The balancing loss of {type(model).__name__} cannot be computed exactly: {problem}. {NO_BALANCING}"
             )
-    return _without_untried_parts(findings, model, trial.subject, layout.tp)
+    return _without_untried_parts(findings, model, trial.subject, layout)
 
 
 def _balancing_problem(model: Any, findings: Findings, layout: ParallelismConfig) -> str | None:
@@ -68,17 +69,34 @@ def _balancing_problem(model: Any, findings: Findings, layout: ParallelismConfig
     return problem or (trial.pipeline_problem(findings) if layout.pp > 1 else None)
 
 
-def _without_untried_parts(findings: Findings, model: Any, tried: nn.Module, tp: int) -> Findings:
-    """Where the user has put in a module of another class, such as an adapter, it must run whole and unchanged."""
+def _without_untried_parts(findings: Findings, model: Any, tried: nn.Module, layout: ParallelismConfig) -> Findings:
+    """Where the user has put in a module of another class, such as an adapter, it must run whole and unchanged.
+
+    Outside the blocks, the embedding and the head, that takes running the model one document at a time.
+    """
     known = {type(module) for module in tried.modules()}
 
     def is_tried(module: nn.Module | None) -> bool:
         return module is None or all(type(inner) in known for inner in module.modules())
 
-    blocks = (block for blocks in ModelSpec.of(model, findings, tp).blocks for block in blocks)
+    blocks = [block for blocks in ModelSpec.of(model, findings, layout.tp).blocks for block in blocks]
     untried = {block.class_name for block in blocks if not is_tried(block.module)}
     findings = replace(findings, tiers={name: tier for name, tier in findings.tiers.items() if name not in untried})
-    if is_tried(model.get_input_embeddings()) and is_tried(model.get_output_embeddings()):
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    covered = {
+        inner for module in (*(block.module for block in blocks), *filter(None, ends)) for inner in module.modules()
+    }
+    if strangers := {type(module) for module in model.modules() if module not in covered} - known - _BY_TOKEN:
+        with undisturbed(), torch.device("meta"):  # the tiny copy may lack some of a tower's
+            strangers -= set(map(type, type(model)._from_config(copy.deepcopy(model.config)).modules()))
+    if strangers and layout.pp > 1:
+        raise UserError(
+            f"{type(model).__name__} does not build a {min(each.__name__ for each in strangers)} itself, so the probe "
+            "cannot show that a pipeline runs it exactly. Set pp to 1, or build it in the constructor of a subclass."
+        )
+    if strangers:
+        return replace(findings, splits_vocabulary=False, sharding=Sharding.NONE)
+    if all(map(is_tried, ends)):
         return findings
     return replace(findings, splits_vocabulary=False, sharding=min(findings.sharding, Sharding.LAYERS))
 
@@ -136,7 +154,7 @@ class Trial:
         input_ids = torch.randint(tokens, positions.shape, generator=generator)
         labels = input_ids.masked_fill(torch.rand(positions.shape, generator=generator) < 0.2, IGNORE_INDEX)
         self._samples = {"input_ids": input_ids, "labels": labels, "position_ids": positions}
-        hf_config = tiny_config(type(model), model.config, layers_of_every_kind(model))
+        hf_config = probed_config(type(model), model.config, layers_of_every_kind(model))
         if getattr(text := hf_config.get_text_config(decoder=True), "output_router_logits", False):
             text.output_router_logits, text.router_aux_loss_coef = is_balanced, 1.0
         self._prepare(type(model), hf_config)

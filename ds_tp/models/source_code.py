@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import importlib.util
-import inspect
 import site
 import sys
 from collections.abc import Iterator
@@ -13,21 +12,30 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from ds_tp.models.patches import home_of, patches
+
 _PROBED = ("models", "sharding", "tensor_parallel", "context_parallel", "expert_parallel", "kernels")
 _NOT_FOLLOWED = {"ds_tp", "torch", "transformers", *sys.stdlib_module_names}
 
 
 def code_hash(model: Any) -> str | None:
-    """Of our code, the files of the model's classes, and what those import. None if a class was typed in."""
-    classes = {type(model.config), *map(type, model.modules())}
-    forwards = {inspect.unwrap(kind.forward) for kind in classes if hasattr(kind, "forward")}  # it may be patched in
-    return _hash(frozenset({base for kind in classes for base in kind.__mro__} | forwards))
+    """Of our code, the files of the model's classes and of their patches, and what those import.
+
+    It is None if some of that code has no file, as when it was typed in.
+    """
+    classes, patched = {type(model.config), *map(type, model.modules())}, patches(model)
+    functions = {function for functions in patched.values() for function in functions}
+    files = _hash(frozenset({base for kind in classes for base in kind.__mro__} | functions))
+    if files is None or not all(patched.values()):
+        return None
+    lines = {name: [(home_of(each), each.__code__.co_firstlineno) for each in found] for name, found in patched.items()}
+    return hashlib.sha256(repr((files, sorted(lines.items()))).encode()).hexdigest()
 
 
 @cache  # by the objects, so that a module that was reloaded is read again
 def _hash(definitions: frozenset[Any]) -> str | None:
     files = {path for name in _PROBED for path in Path(__file__).parents[1].glob(f"{name}/**/*.py")}
-    names = {getattr(definition, "__module__", None) or "builtins" for definition in definitions}
+    names = {each.__module__ if isinstance(each, type) else home_of(each) for each in definitions}
     for name in names:
         if _top(name) in {"torch", *sys.stdlib_module_names}:
             continue

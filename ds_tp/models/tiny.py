@@ -4,6 +4,7 @@ import copy
 import math
 import re
 import sys
+from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -35,6 +36,9 @@ _MOST_PARAMETERS = 60_000_000
 _MOST_EXPERTS, _WIDEST_MLP, _MOST_POSITIONS, _ROPE_CONTEXT = 8, 96, 512, 16
 _USUAL_HEAD_DIM = 64
 _LEAST_EPS = 1e-2
+_MAIN_SIZES = ("hidden_size", "num_hidden_layers", "vocab_size")
+_NO_LENGTH = re.compile(r"head|layer|vocab|_ids?$|token_index|rope_|scal|multipl|factor|seed|image|audio|vision|patch")
+_SHORT_LENGTH = 4  # so that a long document also exceeds the product of two, such as blocks and their size
 _DEPTHS = ("num_hidden_layers", "num_layers", "decoder_layers", "depth", "num_blocks")
 
 
@@ -57,6 +61,80 @@ def tiny_config(
         f"A tiny copy of {model_class.__name__} does not train on plain text even untouched ({brief(errors[0])}), so "
         "nothing can show that a layout of it is exact."
     )
+
+
+def probed_config(
+    model_class: Any, hf_config: HfConfig, layers: int, *, for_real_data: bool = False, ep: int = 1
+) -> HfConfig:
+    """A tiny config in which every number that may count tokens is small too, whatever its name.
+
+    A block of 128 keys, or a rule that begins at 2,048 tokens, would otherwise never act on a short document.
+    """
+    tiny = tiny_config(model_class, hf_config, layers, ep=ep)
+    lengths = _short_lengths(model_class, tiny)
+    if for_real_data:
+        tiny = tiny_config(model_class, hf_config, layers, for_real_data=True, ep=ep)
+        lengths = {name: value for name, value in lengths.items() if not _OF_INPUTS.search(name)}
+    return _with_text_fields(tiny, lengths)
+
+
+def _short_lengths(model_class: Any, tiny: HfConfig) -> dict[str, Any]:
+    """Small values for those fields of the text model that may be lengths, as far as it still trains with them."""
+    text = tiny.get_text_config()
+    old = text.to_dict()
+    kept = {*mechanisms.thresholds(old, sys.maxsize), *text.sub_configs}
+    kept |= {text.attribute_map.get(name, name) for name in _MAIN_SIZES}
+    if any(rope["rope_type"] == "longrope" for rope in mechanisms.ropes(old)):
+        kept.add("max_position_embeddings")  # it sets the scale of the rotation
+    new = {name: short for name in sorted(old.keys() - kept) if (short := _shortened(name, old[name])) != old[name]}
+
+    def trains(fields: dict[str, Any]) -> bool:
+        with suppress(Exception):  # the model's own code may raise anything
+            _try_out(model_class, _with_text_fields(tiny, fields))
+            return True
+        return False
+
+    # A name such as segment_size may be a width's or a length's. A width shapes some tensor.
+    shapes = _shapes(model_class, tiny, {})
+    new = {
+        name: value
+        for name, value in new.items()
+        if not _may_be_a_width(name) or _shapes(model_class, tiny, {name: value}) == shapes
+    }
+    if not new or trains(new):
+        return new
+    taken: dict[str, Any] = {}
+    for name, value in new.items():
+        if trains(taken | {name: value}):
+            taken[name] = value
+    return taken
+
+
+def _with_text_fields(hf_config: HfConfig, changes: dict[str, Any]) -> HfConfig:
+    fields, text = hf_config.to_dict(), hf_config.get_text_config()
+    block = next((name for name in hf_config.sub_configs if getattr(hf_config, name) is text), None)
+    return type(hf_config).from_dict(copy.deepcopy(fields | ({block: fields[block] | changes} if block else changes)))
+
+
+def _shortened(name: str, value: Any) -> Any:
+    if _NO_LENGTH.search(name) or _EXPERTS.fullmatch(name) or _MLP_WIDTH.fullmatch(name):
+        return value
+    if isinstance(value, dict):
+        return {key: at if _WIDTH.fullmatch(str(key)) else _shortened(str(key), at) for key, at in value.items()}
+    if isinstance(value, list):
+        return [_shortened(name, item) for item in value]
+    return _SHORT_LENGTH if type(value) is int and value > 2 * _SHORT_LENGTH else value
+
+
+def _may_be_a_width(name: str) -> bool:
+    return bool((_WIDTH.fullmatch(name) and not _NO_WIDTH.search(name)) or _OF_INPUTS.search(name))
+
+
+def _shapes(model_class: Any, tiny: HfConfig, changes: dict[str, Any]) -> list[torch.Size] | None:
+    with suppress(Exception), torch.device("meta"):  # the model's own code may raise anything
+        model = model_class._from_config(_with_text_fields(tiny, changes))
+        return [tensor.shape for tensor in (*model.parameters(), *model.buffers())]
+    return None
 
 
 def brief(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from ds_tp.models.overrides import derived_fields, overridable_fields
 from ds_tp.models.probe import layers_of_every_kind, undisturbed
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.spec import find_layers
-from ds_tp.models.tiny import tiny_config
+from ds_tp.models.tiny import probed_config
 from ds_tp.models.trainable import select_trained
 from ds_tp.verification.samples import long_document
 
@@ -85,7 +85,7 @@ def _shrunk(hf_config: HfConfig, chunks: int, ep: int) -> Fields:
     if not (family := covering_family(hf_config)):
         model = meta_model(hf_config)
         with undisturbed(), torch_form(model):
-            return tiny_config(
+            return probed_config(
                 type(model), hf_config, max(chunks, layers_of_every_kind(model)), for_real_data=True, ep=ep
             ).to_dict()
     layers, fields = hf_config.num_hidden_layers, hf_config.to_dict()

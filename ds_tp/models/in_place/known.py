@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from ds_tp.kernels.rotary import apply_rotary
 from ds_tp.kernels.router import Routed, top_k_weights
+from ds_tp.models.patches import functions_in, is_upstream, is_written_upstream
 
 _ROTARY = ("apply_rotary_pos_emb", "rotate_half")
 
 
 def is_known_mlp(module: nn.Module) -> bool:
     """Whether it is `down(activation(gate(x)) * up(x))`, with gate and up in two layers or in one."""
-    return _code(type(module)) in _known()["mlp"] and not list(activation_of(module).parameters())
+    return _is_like("mlp", module) and not list(activation_of(module).parameters())
 
 
 def activation_of(mlp: Any) -> nn.Module:
@@ -27,8 +28,7 @@ def activation_of(mlp: Any) -> nn.Module:
 
 def norm_offset(module: nn.Module) -> float | None:
     """For an RMS norm, what it adds to its weight. Otherwise None."""
-    code, known = _code(type(module)), _known()
-    offset = 0.0 if code in known["norm"] else 1.0 if code in known["offset norm"] else None
+    offset = 0.0 if _is_like("norm", module) else 1.0 if _is_like("offset norm", module) else None
     return offset if offset is not None and getattr(module.weight, "ndim", 0) == 1 else None
 
 
@@ -38,8 +38,10 @@ def norm_eps(norm: Any) -> float:
 
 def with_fused_rotary(attention: nn.Module) -> Callable[..., Any]:
     """The block's `forward`, calling our rotary kernel where it would call the usual function of its file."""
-    own = inspect.unwrap(type(attention).forward)
-    if "forward" in vars(attention) or _rotary_code(own.__globals__) not in _known()["rotary"]:
+    *decorators, own = list(functions_in(type(attention).forward)) or [None]
+    # The decorators are left out. transformers' own only rename deprecated arguments, or choose a hub kernel.
+    is_plain = "forward" not in vars(attention) and all(map(is_written_upstream, decorators))
+    if not (own and is_plain and _has_usual_rotary(own.__globals__)):
         return attention.forward
     names = own.__globals__ | {_ROTARY[0]: apply_rotary}
     twin = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
@@ -52,44 +54,57 @@ def fuse_router(router: Any) -> None:
     code, known = _code(type(router)), _known_routers()
     if "forward" in vars(router) or code not in known.values():
         return
-    normalizes = code != known["optional norm"] or bool(router.norm_topk_prob)
+    normalizes = code != known.get("optional norm") or bool(router.norm_topk_prob)
 
     def forward(hidden_states: Tensor) -> Routed:
         logits = F.linear(hidden_states.reshape(-1, router.hidden_dim), router.weight)
-        dtype = torch.float32 if code == known["fp32 weights"] else logits.dtype
+        dtype = torch.float32 if code == known.get("fp32 weights") else logits.dtype
         return Routed(logits, *top_k_weights(logits, router.top_k, normalizes, dtype))
 
     router.forward = forward
 
 
-@cache
 def _known_routers() -> dict[str, object]:
+    return {kind: _code(each) for kind, each in _router_classes().items() if is_upstream(each.forward)}
+
+
+def _is_like(kind: str, module: nn.Module) -> bool:
+    """A class whose code has been patched is no pattern."""
+    code = _code(type(module))
+    return any(code == _code(each) and all(map(is_upstream, _methods(each))) for each in _block_classes()[kind])
+
+
+def _has_usual_rotary(names: dict[str, Any]) -> bool:
+    ours = [_instructions(names.get(name)) for name in _ROTARY]
+    patterns = ([getattr(inspect.getmodule(each), name) for name in _ROTARY] for each in _block_classes()["mlp"])
+    return any(ours == list(map(_instructions, each)) and all(map(is_upstream, each)) for each in patterns)
+
+
+@cache
+def _router_classes() -> dict[str, Any]:
     from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
     from transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe import Qwen3VLMoeTextTopKRouter
 
-    classes = {"optional norm": Qwen3MoeTopKRouter, "norm": Qwen3VLMoeTextTopKRouter, "fp32 weights": MixtralTopKRouter}
-    return {kind: _code(each) for kind, each in classes.items()}
+    return {"optional norm": Qwen3MoeTopKRouter, "norm": Qwen3VLMoeTextTopKRouter, "fp32 weights": MixtralTopKRouter}
 
 
 @cache
-def _known() -> dict[str, list[object]]:
+def _block_classes() -> dict[str, list[type]]:
     from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
     from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
     from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
     from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
-    classes = {"mlp": [LlamaMLP, Phi3MLP], "norm": [LlamaRMSNorm, Olmo2RMSNorm], "offset norm": [Gemma2RMSNorm]}
-    rotary = [_rotary_code(vars(inspect.getmodule(each))) for each in classes["mlp"]]
-    return {kind: list(map(_code, each)) for kind, each in classes.items()} | {"rotary": rotary}
+    return {"mlp": [LlamaMLP, Phi3MLP], "norm": [LlamaRMSNorm, Olmo2RMSNorm], "offset norm": [Gemma2RMSNorm]}
+
+
+def _methods(kind: type) -> list[object]:
+    return [getattr(kind, name, None) for name in ("forward", "_norm")]
 
 
 def _code(kind: type) -> object:
-    return [_instructions(getattr(kind, name, None)) for name in ("forward", "_norm")]
-
-
-def _rotary_code(names: dict[str, Any]) -> object:
-    return [_instructions(names.get(name)) for name in _ROTARY]
+    return list(map(_instructions, _methods(kind)))
 
 
 def _instructions(function: object) -> object:
