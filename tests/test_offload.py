@@ -13,7 +13,7 @@ from tests.tiny import describe, make_workspace, reuse_groups, run_config, train
 ZERO = "deepspeed.zero_optimization"
 OPTIMIZER, PARAMETERS = ({f"{ZERO}.{key}.device": "cpu"} for key in ("offload_optimizer", "offload_param"))
 ROUND_ROBIN = {f"{ZERO}.round_robin_gradients": True}
-FP32_SUMS = {"deepspeed.bf16.enabled": True, "deepspeed.data_types.grad_accum_dtype": "fp32"}
+BF16 = {"deepspeed.bf16.enabled": True}
 EXPERTS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 16}
 
 
@@ -84,13 +84,13 @@ def test_experts_are_offloaded_and_their_biases_spared(tmp_path, layout, zero):
         ({"pp": 2, "dp": 2}, 1, OPTIMIZER),
         swept({"tp": 2, "dp": 2}, 2, OPTIMIZER | ROUND_ROBIN),
         swept({"tp": 2, "dp": 2}, 3, OPTIMIZER | PARAMETERS),
-        swept({"pp": 2, "dp": 2}, 1, {"deepspeed.bf16.immediate_grad_update": True}),
+        swept({"pp": 2, "dp": 2}, 1, {"deepspeed.bf16.immediate_grad_update": False}),
     ],
     ids=ids,
 )
 def test_bf16_with_fp32_sums_equals_one_process_within_rounding(workspace, tmp_path, layout, zero, changes):
     """With pp, DeepSpeed alone would not sum the tied embedding's two gradients."""
-    rows = train_on_ranks(run_config(workspace, tmp_path, layout, zero, **WITH_ADAM, **FP32_SUMS, **changes))
+    rows = train_on_ranks(run_config(workspace, tmp_path, layout, zero, **WITH_ADAM, **BF16, **changes))
     Stock(workspace).train(3).assert_matches(rows, tmp_path, 1e-2, update_tolerance=0.1)
 
 

@@ -86,10 +86,10 @@ def test_three_sgd_steps_match_one_process(workspace, tmp_path, layout, zero):
         *(swept({"tp": 2, "cp": 2, **RS}, zero, None) for zero in (1, 2)),
         ({"tp": 2, "cp": 2, **RS}, 3, None),
         swept({"cp": 2, "pp": 2}, 1, None),
-        ({"cp": 2, "pp": 2}, 1, "fp32"),
-        ({"tp": 2, "dp": 2, **RS}, 1, "fp32"),
-        ({"dp": 2}, 2, "fp32"),
-        ({"dp": 2}, 3, "fp32"),
+        ({"cp": 2, "pp": 2}, 1, "bf16"),
+        ({"tp": 2, "dp": 2, **RS}, 1, None),
+        ({"dp": 2}, 2, None),
+        ({"dp": 2}, 3, "bf16"),
         ({"cp": 2, "cp_mode": "ulysses"}, 1, None),
         swept({"cp": 4, "cp_mode": "hybrid", "ulysses_size": 2}, 1, None),
     ],
@@ -112,13 +112,13 @@ def test_bf16_without_zero_has_a_steady_norm_and_takes_no_hidden_step(workspace,
     assert norms[0] == pytest.approx(norms[1], rel=1e-2)
     for zero in (0, 1):
         decayed = {"deepspeed.optimizer.params.weight_decay": 5.0, **BF16}
+        decayed["deepspeed.train_micro_batch_size_per_gpu"] = 8  # both stages then round the gradients alike
         train_on_ranks(run_config(workspace, tmp_path / f"adam-{zero}", {}, zero, 1, **decayed))
     torch.testing.assert_close(stored(tmp_path / "adam-0"), stored(tmp_path / "adam-1"), rtol=1e-3, atol=1e-4)
 
 
 def test_gradients_that_are_summed_in_fp32_travel_in_fp32(workspace, tmp_path):
-    fp32 = {"deepspeed.data_types.grad_accum_dtype": "fp32"}
-    choices = {"default": fp32, "asked": fp32 | {"deepspeed.communication_data_type": "bf16"}}
+    choices = {"default": {}, "asked": {"deepspeed.communication_data_type": "bf16"}}
     default, asked = (
         train_on_ranks(run_config(workspace, tmp_path / name, {"dp": 2}, 1, 1, **BF16, **changes))[0]
         for name, changes in choices.items()

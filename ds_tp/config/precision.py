@@ -1,16 +1,33 @@
 """DeepSpeed's keys for the number formats: of the model, and of its gradients as they are summed and sent."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from ds_tp.config.deepspeed_keys import DEFAULT_BUCKET_ELEMENTS
 from ds_tp.config.findings import Findings
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
+class GradientFormat(NamedTuple):
+    accumulated: Precision  # over a step's micro-batches
+    sent: Precision  # over dp x cp
+    default_bucket: int  # the elements that are reduced at once
+
+
 def precision_of(settings: Mapping[str, Any]) -> Precision:
     """Of a normalised DeepSpeed config."""
     return "fp16" if "fp16" in settings else "bf16" if settings["bf16"]["enabled"] else "fp32"
+
+
+def gradient_format(settings: Mapping[str, Any], accumulation: int, data_ranks: int) -> GradientFormat:
+    """Unless the config names other types, every sum whose rounding errors could add up is taken in fp32."""
+    model, named = precision_of(settings), settings.get("data_types", {}).get("grad_accum_dtype")
+    accumulated = named or ("fp32" if accumulation > 1 else model)
+    # A sum of two terms is rounded once, whichever type it is taken in.
+    sent = settings.get("communication_data_type") or named or ("fp32" if data_ranks > 2 else accumulated)
+    is_widened = sent == "fp32" and model != "fp32"  # the bucket then takes as many bytes as it would have
+    return GradientFormat(accumulated, sent, DEFAULT_BUCKET_ELEMENTS // (1 + is_widened))
 
 
 def normalise_precision(block: dict[str, Any], findings: Findings) -> None:
@@ -41,7 +58,3 @@ def _check_gradient_dtypes(block: dict[str, Any], model: Precision, findings: Fi
         findings.refuse(key, dtype, "an fp32 model would lose gradients of tied weights; remove it or set bf16.enabled")
     elif dtype != "fp32":
         findings.refuse(key, dtype, f"should be fp32, or {model} like the model")
-    elif block["zero_optimization"]["stage"] == 0:
-        findings.refuse(key, dtype, "fp32 accumulation for a bf16 model needs ZeRO; use stage 1 or above, or remove it")
-    else:
-        block.setdefault("communication_data_type", "fp32")  # DeepSpeed would round the sums to 16 bits to send them

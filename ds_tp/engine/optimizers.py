@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ds_tp.comm.topology import Topology
+from ds_tp.engine.accumulation import accumulate_in_grad
 from ds_tp.engine.clipping import clip_gradients, is_counted_here, square_of_experts
 from ds_tp.engine.experts import data_group_of, ep_of
 from ds_tp.errors import UserError
@@ -127,6 +128,7 @@ class _Bf16(OptimizerAdapter):
             return step(closure)
 
         self._wrapper.step = flagged_step
+        accumulate_in_grad(self._engine, list(self._masters))
         if experts := list(filter(ep_of, self._masters)):
             self._count_experts(experts)
 
@@ -160,16 +162,14 @@ class _Fp32Accumulation(OptimizerAdapter):
     """`BF16_Optimizer`. As in ZeRO-1, each group's parameters lie in one flat buffer, which the data ranks cut."""
 
     def patch(self) -> None:
-        """A stage whose experts have no gradient would skip a collective of the norm."""
-        if names := list(getattr(self._wrapper, "expert_gradients", ())):
-            own = {group["name"]: list[Tensor]() for group in self.optimizer.param_groups if group.get("name") in names}
-            grads_for_norm = self._wrapper.get_grads_for_norm
+        """It neither counts nor clips the gradient of a weight that only other data ranks have used."""
+        wrapper, step = self._wrapper, self._wrapper.step
 
-            def with_every_group(for_clipping: bool = False) -> Any:
-                grads = grads_for_norm(for_clipping)
-                return grads if for_clipping else (grads[0], own | grads[1])
+        def step_with_every_gradient(closure: None = None) -> Any:
+            wrapper.fp32_groups_has_gradients = [[True] * len(group) for group in wrapper.bf16_groups]
+            return step(closure)
 
-            self._wrapper.get_grads_for_norm = with_every_group
+        wrapper.step = step_with_every_gradient
 
     def update_weights(self) -> None:
         self._wrapper.update_lp_params()

@@ -18,8 +18,8 @@ from ds_tp.comm import collectives
 from ds_tp.comm.control import on_every_rank
 from ds_tp.config import ParallelismConfig, resolve_deepspeed
 from ds_tp.config.deepspeed_block import check_zero_with_experts
-from ds_tp.config.deepspeed_keys import DEFAULT_BUCKET_ELEMENTS
-from ds_tp.config.precision import precision_of
+from ds_tp.config.precision import gradient_format, precision_of
+from ds_tp.engine.accumulation import allowing_fp32_accumulation
 from ds_tp.engine.allocate import allocate, allocate_partitioned, fusable_order
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.config_check import check_with_deepspeed
@@ -30,7 +30,7 @@ from ds_tp.engine.mpu import ParallelContext
 from ds_tp.engine.pipeline import add_placeholder, keep_backward_going, staged_module
 from ds_tp.engine.schedule import FactorLR, Schedule
 from ds_tp.engine.traffic import mark_phases, meter_deepspeed
-from ds_tp.engine.workarounds import apply_workarounds, checking_duplicates_quickly
+from ds_tp.engine.workarounds import apply_workarounds, checking_duplicates_quickly, without_memory_reports
 from ds_tp.errors import UserError
 from ds_tp.models.empty import cast_buffers, load_buffers
 from ds_tp.models.in_place.stage import InPlaceStage
@@ -107,14 +107,18 @@ def initialize(
     if trains_experts := any(its_ep for its_ep, _ in kinds):
         separate_experts(basic_optimizer, ep)
     announcing = announcing_experts(model) if trains_experts and not is_zero_3 else nullcontext()
-    with announcing, allowing_fp16(), checking_duplicates_quickly():
+    with (
+        announcing,
+        allowing_fp16(),
+        allowing_fp32_accumulation(),
+        checking_duplicates_quickly(),
+        without_memory_reports(),
+    ):
         engine, *_ = deepspeed.initialize(
             model=model,
             optimizer=basic_optimizer,
             lr_scheduler=schedule and partial(FactorLR, schedule),
-            config=_engine_config(
-                settings, max(elements, 4 * context.world_size), has_stage=isinstance(stage, InPlaceStage)
-            ),
+            config=_engine_config(settings, context, elements, has_stage=isinstance(stage, InPlaceStage)),
             mpu=None if isinstance(model, PipelineModule) else context.mpu,
         )
     engine.parallel_context = context  # public, and the one attribute that we add
@@ -192,11 +196,14 @@ def _fused_optimizer(parameters: list[nn.Parameter], block: Mapping[str, Any]) -
     return getattr(torch.optim, block["type"])(parameters, **{"fused": True, **block["params"]})
 
 
-def _engine_config(settings: Mapping[str, Any], elements: int, *, has_stage: bool) -> dict[str, Any]:
+def _engine_config(
+    settings: Mapping[str, Any], context: ParallelContext, elements: int, *, has_stage: bool
+) -> dict[str, Any]:
     # DeepSpeed works out its own batch size, in which it counts cp ranks as data ranks.
     config = {key: value for key, value in settings.items() if key not in ("train_batch_size", "optimizer")}
+    gradients = gradient_format(settings, settings["gradient_accumulation_steps"], context.dp_cp_pg.size())
     # The default bucket is allocated whole, however small the model is.
-    bucket = {"reduce_bucket_size": min(DEFAULT_BUCKET_ELEMENTS, elements)}
+    bucket = {"reduce_bucket_size": min(gradients.default_bucket, max(elements, 4 * context.world_size))}
     # By default ZeRO-3 takes some mixtures of experts for leaves. A stage names its own.
     leaves: dict[str, Any] = (
         {"leaf_module": {"classes": []}} if has_stage and settings["zero_optimization"]["stage"] == 3 else {}
@@ -207,6 +214,10 @@ def _engine_config(settings: Mapping[str, Any], elements: int, *, has_stage: boo
         }  # a stage takes token ids, in a tuple that it would break
     return config | {
         "zero_optimization": bucket | leaves | settings["zero_optimization"],
+        "data_types": {"grad_accum_dtype": gradients.accumulated},
+        "communication_data_type": gradients.sent,
+        # `BF16_Optimizer` then frees each 16-bit gradient as soon as it has added it to its accumulator.
+        "bf16": {"immediate_grad_update": True} | settings["bf16"],
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused kernels run on the CPU too
         # Both assume that tp ranks hold the same hidden states, which is false in reduce_scatter mode.

@@ -39,8 +39,11 @@ def state_bytes(engine: DeepSpeedEngine, optimizer: Optimizer, topology: Topolog
         for parameter in parameters
         if parameter.requires_grad
     )
-    is_on_host = is_partitioned and device.type != "cpu" and engine.zero_use_cpu_optimizer()
-    gradients = 0 if is_on_host else elements * engine.get_data_types()[1].itemsize
+    model_dtype, accumulation_dtype = engine.get_data_types()
+    # Stage 2 takes a 16-bit model's fp32 sums on the device, even with offload.
+    can_offload = engine.zero_optimization_stage() == 3 or (is_partitioned and accumulation_dtype == model_dtype)
+    is_on_host = can_offload and device.type != "cpu" and engine.zero_use_cpu_optimizer()
+    gradients = 0 if is_on_host else elements * accumulation_dtype.itemsize
     return StateBytes(sum(weights.values()), gradients, optimizer_bytes)
 
 

@@ -1,7 +1,6 @@
 """Corrections to DeepSpeed where it is silently wrong, or wasteful, under tensor or pipeline parallelism."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
 from itertools import chain
@@ -9,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from deepspeed import DeepSpeedEngine
+from deepspeed.runtime import bf16_optimizer
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.utils import groups
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch import Tensor
 from ds_tp.comm.topology import Topology
 from ds_tp.engine.loss_scale import LossScaler
 from ds_tp.engine.optimizers import adapter_of
+from ds_tp.engine.replacing import replacing
 
 
 def apply_workarounds(engine: DeepSpeedEngine, topology: Topology, ep: int) -> None:
@@ -39,20 +40,21 @@ def apply_workarounds(engine: DeepSpeedEngine, topology: Topology, ep: int) -> N
         _keep_schedule_in_step(engine)
 
 
-@contextmanager
-def checking_duplicates_quickly() -> Iterator[None]:
+def checking_duplicates_quickly() -> AbstractContextManager[None]:
     """DeepSpeed lists all of the optimizer's parameters again for each one, which takes seconds for a deep model."""
+    original = DeepSpeedEngine._check_for_duplicates
 
     def check(engine: DeepSpeedEngine, optimizer: Any) -> None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if len(set(parameters)) < len(parameters):
             original(engine, optimizer)  # for its error, which names the parameter
 
-    original, DeepSpeedEngine._check_for_duplicates = DeepSpeedEngine._check_for_duplicates, check
-    try:
-        yield
-    finally:
-        DeepSpeedEngine._check_for_duplicates = original
+    return replacing(DeepSpeedEngine, "_check_for_duplicates", check)
+
+
+def without_memory_reports() -> AbstractContextManager[None]:
+    """`BF16_Optimizer` would print the memory in use, and collect garbage, twice for each of its groups."""
+    return replacing(bf16_optimizer, "see_memory_usage", lambda *_, **__: None)
 
 
 def _keep_own_groups(engine: DeepSpeedEngine) -> None:
@@ -91,12 +93,7 @@ def _keep_schedule_in_step(engine: DeepSpeedEngine) -> None:
     engine._take_model_step = scheduled_step
 
 
-@contextmanager
-def without_shared_memory_op() -> Iterator[None]:
+def without_shared_memory_op() -> AbstractContextManager[None]:
     """On connecting, DeepSpeed would probe every op and compile an all-reduce that only inference uses."""
-    torch_backend: Any = import_module("deepspeed.comm.torch")  # as an attribute, that name is torch itself
-    build, torch_backend.build_shm_op = torch_backend.build_shm_op, lambda: None
-    try:
-        yield
-    finally:
-        torch_backend.build_shm_op = build
+    torch_backend = import_module("deepspeed.comm.torch")  # as an attribute, that name is torch itself
+    return replacing(torch_backend, "build_shm_op", lambda: None)

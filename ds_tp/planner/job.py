@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from ds_tp.config import Config, ContextParallelMode, TensorParallelLinearMode
-from ds_tp.config.deepspeed_keys import DEFAULT_BUCKET_ELEMENTS, OFFLOADS
-from ds_tp.config.precision import Precision
+from ds_tp.config.deepspeed_keys import OFFLOADS
+from ds_tp.config.precision import Precision, gradient_format
 from ds_tp.planner.parts import Trace
 from ds_tp.sharding.shape import ModelShape
 from ds_tp.sharding.splits import padded_length
@@ -97,6 +97,12 @@ class Layout(NamedTuple):
         return changes
 
 
+class Gradients(NamedTuple):
+    accumulated_bytes: int  # of one element
+    sent_bytes: int
+    bucket: int  # elements
+
+
 @dataclass(frozen=True, eq=False)  # hashed by identity, which keeps the caches cheap
 class Job:
     """The settings that bear on the cost and that the planner leaves alone. ZeRO's sizes are in elements."""
@@ -108,14 +114,12 @@ class Job:
     dtype: Dtype  # fp16 is taken to cost what bf16 does
     offloads: tuple[str, ...]  # those asked for, whatever the ZeRO stage
     element_bytes: int
-    gradient_bytes: int  # as accumulated
-    sent_gradient_bytes: int
+    deepspeed: Mapping[str, Any]  # for what depends on the layout too
     moments: int  # fp32 optimizer states a weight
     chunks_per_rank: int  # with pp above 1
     recomputes_experts: bool
     tp_overlap: bool
     compiles: bool  # on a GPU
-    bucket: int
     sub_group: int
     persistence_threshold: int
     prefetch: int
@@ -127,7 +131,6 @@ class Job:
 
         settings = config.deepspeed
         dtype: Dtype = "fp32" if config.precision == "fp32" else "bf16"
-        sizes = DTYPE_BYTES | {"fp16": 2}
         zero, optimizer = settings["zero_optimization"], settings["optimizer"]
         return cls(
             model=TracedModel(config),
@@ -137,15 +140,13 @@ class Job:
             dtype=dtype,
             offloads=tuple(key for key in OFFLOADS if key in zero),
             element_bytes=DTYPE_BYTES[dtype],
-            gradient_bytes=sizes[settings.get("data_types", {}).get("grad_accum_dtype", dtype)],
-            sent_gradient_bytes=sizes[settings.get("communication_data_type", dtype)],
+            deepspeed=settings,
             moments=int(bool(optimizer["params"].get("momentum"))) if optimizer["type"] == "SGD" else 2,
             chunks_per_rank=config.parallelism.chunks_per_rank,
             recomputes_experts=config.parallelism.moe_layer_recompute,
             tp_overlap=config.parallelism.tp_linear_async_communication,
             compiles=config.train.compile is not False,
             # The defaults are DeepSpeed's.
-            bucket=zero.get("reduce_bucket_size", DEFAULT_BUCKET_ELEMENTS),
             sub_group=max(1, zero.get("sub_group_size", 1_000_000_000)),
             persistence_threshold=zero.get("stage3_param_persistence_threshold", 100_000),
             prefetch=zero.get("stage3_prefetch_bucket_size", 50_000_000),
@@ -158,13 +159,13 @@ class Job:
 
     @property
     def lowest_stage(self) -> int:
-        """fp16, fp32 accumulation and an offloaded optimizer all need ZeRO."""
-        needs = (
-            self.precision == "fp16",
-            self.gradient_bytes != self.element_bytes,
-            "offload_optimizer" in self.offloads,
-        )
-        return int(any(needs))
+        """fp16 and an offloaded optimizer need ZeRO."""
+        return int(self.precision == "fp16" or "offload_optimizer" in self.offloads)
+
+    def gradients(self, layout: Layout) -> Gradients:
+        accumulated, sent, default_bucket = gradient_format(self.deepspeed, layout.accumulation, layout.data_ranks)
+        bucket = self.deepspeed["zero_optimization"].get("reduce_bucket_size", default_bucket)
+        return Gradients(4 if accumulated == "fp32" else 2, 4 if sent == "fp32" else 2, bucket)
 
     def chunks(self, pp: int) -> int:
         """On each pipeline rank."""

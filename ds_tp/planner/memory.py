@@ -80,14 +80,16 @@ def _states(job: Job, layout: Layout, trace: Trace, stage: StageSlice) -> tuple[
     has_master = layout.zero > 0 or job.dtype != "fp32"
     # With the optimizer, the host takes the masters, their gradient, and the partition of the model's gradients.
     stays = not (layout.zero and "offload_optimizer" in job.offloads)
+    accumulated_bytes, sent_bytes, bucket = job.gradients(layout)
     buffers = stays * has_master * 4 * (min(stepped, job.sub_group) if layout.zero == 3 else stepped)
-    gradients = (stays * own if layout.zero >= 2 else elements) * job.gradient_bytes
-    if zero.uses_bf16_optimizer(job, layout):
-        gradients += elements * job.element_bytes
-        buffers *= job.gradient_bytes != 4  # an fp32 accumulator is the masters' gradient as it stands
+    gradients = (stays * own if layout.zero >= 2 else elements) * accumulated_bytes
+    if accumulated_bytes > job.element_bytes and layout.zero < 3:
+        # The fp32 sums are the masters' gradient as they stand. ZeRO keeps its partition of them on the device.
+        buffers = 4 * own * (layout.zero == 1 and not zero.uses_bf16_optimizer(job, layout))
+        gradients = 4 * (own if layout.zero == 2 else elements)
     partition = (own + frozen / layout.data_ranks) * ("offload_param" not in job.offloads)
     if layout.zero or any(each.ranks > 1 for each in held):
-        buffers += min(elements, job.bucket) * job.sent_gradient_bytes
+        buffers += min(elements, bucket) * sent_bytes
     if layout.zero == 3:
         residences = (zero.residence(job, trace, layout.ep, each.of_experts) for each in held)
         persistent, kept, released = map(sum, zip(*residences, strict=True))

@@ -51,16 +51,18 @@ def plan(job: Job, cluster: Cluster, gpus: int, pins: Pins | None = None) -> lis
 
 
 def _until_full(job: Job, series: list[Layout], usable: float, pins: Pins) -> Iterator[tuple[Layout, Memory]]:
-    """Memory only grows with the micro batch, so the first layout that cannot be made to fit is the last."""
+    """Memory grows with the micro batch, except that a step of one micro-batch needs no fp32 accumulator."""
+    is_full = False
     for layout in series:
+        if is_full and layout.accumulation > 1:
+            continue
         need = memory(job, layout)
         yield layout, need
         if need.total > usable and "recompute" not in pins and job.model.kinds:  # elsewhere it only costs time
             leaner = layout._replace(recompute=True)
             need = memory(job, leaner)
             yield leaner, need
-        if need.total > usable:
-            return
+        is_full = need.total > usable
 
 
 def layout_series(job: Job, gpus: int, pins: Pins) -> Iterator[list[Layout]]:

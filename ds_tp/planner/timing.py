@@ -179,12 +179,12 @@ class StepTimer:
             updated = held.elements / held.ranks if is_partitioned else held.elements
             work += self._moving(passes * held.elements * job.element_bytes + _STEP_PASSES[layout.zero] * updated * 4)
             moved, data = zero.volumes(job, layout, trace, held), self._data_route(layout, held)
-            buckets = reductions * math.ceil(held.elements / job.bucket) * (layout.zero < 3)
+            buckets = reductions * math.ceil(held.elements / job.gradients(layout).bucket) * (layout.zero < 3)
             reducing += data.gather(moved.step_gather, is_partitioned) + data.all_reduce(moved.all_reduce, buckets)
         tensors = sum(count * (len(part.tensors) + len(part.experts)) for part, count in held_parts(trace, stage))
         if trace.tied and stage.is_first != stage.is_last:
             ends = self._route(layout.pp, layout.tp * layout.data_ranks)._replace(ranks=2)
-            reducing += ends.all_reduce(trace.tied * job.gradient_bytes)
+            reducing += ends.all_reduce(trace.tied * job.gradients(layout).accumulated_bytes)
         return self._dispatched(work, _ZERO_OPS[layout.zero] * tensors * reductions) + reducing
 
     def _zero_3(self, layout: Layout, stage: StageSlice, compute: float) -> float:
@@ -196,7 +196,7 @@ class StepTimer:
             forward += data.gather(moved.forward_gather, calls)
             backward += data.gather(moved.backward_gather, calls * (moved.backward_gather > 0))
             scatter += data.gather(
-                moved.reduce_scatter, zero.reductions(layout) * math.ceil(held.elements / job.bucket)
+                moved.reduce_scatter, zero.reductions(layout) * math.ceil(held.elements / job.gradients(layout).bucket)
             )
             elements += held.elements
         # It prefetches all but its first bucket. Only a GPU has a stream on which to reduce meanwhile.

@@ -95,4 +95,4 @@ def _pp_step(job: Job, layout: Layout, trace: Trace, stage: StageSlice) -> float
     if layout.pp == 1:
         return 0
     handed = layout.accumulation * stage.neighbours * job.tokens(layout) * trace.hidden_bytes
-    return handed + (stage.is_first != stage.is_last) * trace.tied * job.gradient_bytes
+    return handed + (stage.is_first != stage.is_last) * trace.tied * job.gradients(layout).accumulated_bytes

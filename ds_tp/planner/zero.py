@@ -28,12 +28,15 @@ class Zero3Residency(NamedTuple):
 
 
 def uses_bf16_optimizer(job: Job, layout: Layout) -> bool:
-    """Whether DeepSpeed picks `BF16_Optimizer`, which accumulates in a whole buffer beside the model's gradients."""
+    """Whether DeepSpeed picks `BF16_Optimizer`, which accumulates in one flat buffer."""
     if job.precision != "bf16":
         return False
     if layout.zero == 0:
         return layout.pp > 1
-    return layout.zero == 1 and job.gradient_bytes == 4 and "offload_optimizer" not in job.offloads
+    needs_zero = "offload_optimizer" in job.offloads or (
+        layout.pp == 1 and job.deepspeed["zero_optimization"].get("overlap_comm")
+    )
+    return layout.zero == 1 and job.gradients(layout).accumulated_bytes == 4 and not needs_zero
 
 
 def partitions_optimizer(job: Job, layout: Layout) -> bool:
@@ -42,7 +45,7 @@ def partitions_optimizer(job: Job, layout: Layout) -> bool:
 
 
 def volumes(job: Job, layout: Layout, trace: Trace, held: Holding) -> Volumes:
-    gradients = held.elements * job.sent_gradient_bytes * reductions(layout)
+    gradients = held.elements * job.gradients(layout).sent_bytes * reductions(layout)
     if layout.zero < 3:  # stages 1 and 2 all-reduce whole buckets, and each rank keeps its part
         gathered = partitions_optimizer(job, layout) * held.elements * job.element_bytes
         return Volumes(all_reduce=gradients, step_gather=gathered)

@@ -93,7 +93,7 @@ class _SumGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pg: ProcessGroup, ranks: range, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.pg, ctx.ranks = pg, ranks
-        return weights
+        return tuple(weight.view_as(weight) for weight in weights)  # unlike the weights, views have no `grad_dtype`
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

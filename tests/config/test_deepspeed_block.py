@@ -4,6 +4,7 @@ import pytest
 
 from ds_tp.config import ParallelismConfig, resolve_deepspeed
 from ds_tp.config.batch import BATCH_KEYS
+from ds_tp.config.precision import gradient_format
 from tests.config.helpers import make, refusal
 
 TRAINER_FILE = {
@@ -144,7 +145,6 @@ def test_settings_that_another_one_overrules_get_a_notice():
         ({"wandb": {"enabled": True}}, "top-level wandb section"),
         ({"compile": {"deepcompile": True}}, "DeepCompile"),
         ({"data_types": {"grad_accum_dtype": "bf16"}}, "an fp32 model"),
-        ({"data_types": {"grad_accum_dtype": "fp32"}, "bf16": {"enabled": True}}, "needs ZeRO"),
         ({"gradient_clipping": float("nan")}, "finite"),
         ({"optimizer": {"type": "Lamb"}}, "per-tensor statistics"),
         ({"optimizer": {"params": {"amsgrad": True}}}, "not verified"),
@@ -195,9 +195,20 @@ def test_fp16_without_zero_runs_as_stage_1():
     assert "stage 0 runs as a plain stage 1" in config.notices[0]
 
 
-def test_bf16_may_accumulate_in_fp32_under_zero():
-    block = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}, "zero_optimization": {"stage": 1}}
-    assert make(deepspeed=block).deepspeed.items() >= block.items()
+@pytest.mark.parametrize(
+    ("named", "accumulation", "data_ranks", "expected"),
+    [
+        ({}, 2, 1, ("fp32", "fp32", 250_000_000)),
+        ({}, 1, 2, ("bf16", "bf16", 500_000_000)),
+        ({}, 1, 3, ("bf16", "fp32", 250_000_000)),
+        ({"data_types": {"grad_accum_dtype": "fp32"}}, 1, 1, ("fp32", "fp32", 250_000_000)),
+        ({"data_types": {"grad_accum_dtype": "bf16"}}, 8, 8, ("bf16", "bf16", 500_000_000)),
+        ({"communication_data_type": "bf16"}, 8, 8, ("fp32", "bf16", 500_000_000)),
+    ],
+)
+def test_gradients_are_summed_in_fp32_where_there_is_a_sum_to_round(named, accumulation, data_ranks, expected):
+    settings = make(deepspeed={"bf16": {"enabled": True}, **named}).deepspeed
+    assert gradient_format(settings, accumulation, data_ranks) == expected
 
 
 def test_a_caller_with_its_own_optimizer(tmp_path):

@@ -75,9 +75,9 @@ def test_the_blocks_batch_keys_yield_only_where_they_clash(pair, block, file, ra
         (OURS, {"fp16": {"enabled": True}}, "bf16.enabled: True"),
         (OURS, {"optimizer": {"type": "SGD"}}, "optimizer.params.betas: [0.8, 0.9]"),
         (
-            {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}, "zero_optimization": {"stage": 1}},
-            {"zero_optimization": {"stage": 0}},
-            "data_types.grad_accum_dtype: fp32",
+            {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "bf16"}},
+            {"bf16": {"enabled": False}},
+            "data_types.grad_accum_dtype: bf16",
         ),
         (
             {"scheduler": {"type": "WarmupCosineLR", "params": {"cos_min_ratio": 0.1, "warmup_num_steps": 2}}},

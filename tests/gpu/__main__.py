@@ -39,9 +39,9 @@ PARITY = [
 ]
 # A name, the layout, the ZeRO stage, whether rows are packed, the dtype of the gradients' sum, and the model's fields.
 BF16 = [
-    ("one rank", {}, 0, False, "bf16"),
+    ("one rank", {}, 0, False, "fp32"),
     ("tp reduce_scatter", SP, 1, False, "fp32"),
-    ("cp ring", {"cp": 2}, 2, False, "bf16"),
+    ("cp ring", {"cp": 2}, 2, False, "fp32"),
     ("pp", {"pp": 2}, 1, True, "fp32"),
     ("tp x cp", SP | {"cp": 2}, 3, True, "bf16"),
     # With every expert chosen, bf16's rounding cannot change the routing.

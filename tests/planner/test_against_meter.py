@@ -17,7 +17,8 @@ from tests.tiny import SHAPE, reuse_groups
 SPLIT = {"tp_mode": "reduce_scatter"}
 BF16 = {"deepspeed.bf16.enabled": True}
 FP16 = {"deepspeed.fp16.enabled": True, "deepspeed.fp16.initial_scale_power": 4}
-FP32_SUMS = {"deepspeed.data_types.grad_accum_dtype": "fp32"}
+BF16_SUMS = {"deepspeed.data_types.grad_accum_dtype": "bf16"}
+OVERLAPPED = {"deepspeed.zero_optimization.overlap_comm": True}
 OFFLOADED = {"deepspeed.zero_optimization.offload_optimizer.device": "cpu"}
 DEEP = {"model.overrides.num_hidden_layers": 8}
 TIED = {"model.overrides.tie_word_embeddings": True}
@@ -86,18 +87,20 @@ CASES = {  # the layout, the ZeRO stage, and other changes
     "pp ep bf16": ({"pp": 2, "dp": 2}, 0, BF16 | MOE),
     "pp ep 2 bf16": ({"pp": 2, "dp": 2, "ep": 2}, 0, BF16 | MOE),
     "dualpipev dp bf16": ({"pp": 2, "dp": 2, "pp_engine": "dualpipev"}, 0, BF16 | DEEP),
-    "pp fp32 sums": ({"pp": 2}, 1, BF16 | FP32_SUMS | TIED),
-    "pp dp fp32 sums offloaded": ({"pp": 2, "dp": 2}, 1, BF16 | FP32_SUMS | OFFLOADED | TIED),
-    "tp dp fp32 sums": ({"tp": 2, "dp": 2}, 1, BF16 | FP32_SUMS),
-    "tp dp fp16": ({"tp": 2, "dp": 2}, 2, FP16 | FP32_SUMS),
-    "zero 3 fp32 sums": ({"dp": 2}, 3, stage3(100, 15_000) | BF16 | FP32_SUMS),
+    "pp bf16 sums": ({"pp": 2}, 0, BF16 | BF16_SUMS | TIED),
+    "pp dp bf16 offloaded": ({"pp": 2, "dp": 2}, 1, BF16 | OFFLOADED | TIED),
+    "tp dp bf16 sums": ({"tp": 2, "dp": 2}, 1, BF16 | BF16_SUMS),
+    "tp dp fp16": ({"tp": 2, "dp": 2}, 2, FP16),
+    "zero 3 bf16 sums": ({"dp": 2}, 3, stage3(100, 15_000) | BF16 | BF16_SUMS),
+    "cp bf16 overlapped": ({"cp": 2}, 1, BF16 | OVERLAPPED),
+    "bf16 one micro-batch": ({"cp": 4}, 2, BF16 | LARGE),
 }
 
 
 SWEPT = ("ring recomputed", "ulysses uneven", "zero 3 partly kept", "zero 3 released tied", "ring", "tp cp", "pp deep")
 SWEPT += ("in place pp", "in place zero 3", "ep zero 3", "ep 1")
 SWEPT += ("pp dp fp32", "pp dp fp16", "pp cp bf16", "pp ep bf16", "pp ep 2 bf16", "dualpipev dp bf16", "tp dp fp16")
-SWEPT += ("pp dp fp32 sums offloaded", "zero 3 fp32 sums")
+SWEPT += ("pp dp bf16 offloaded", "zero 3 bf16 sums", "cp bf16 overlapped", "bf16 one micro-batch")
 
 
 def _bytes(tensors):
@@ -163,7 +166,7 @@ def test_activations_are_within_10_percent(run):
     assert predicted == pytest.approx(row["memory/activation_bytes"], rel=0.1)
 
 
-def test_optimizer_state_and_doubled_gradients_are_within_2_percent(run):
+def test_optimizer_state_and_accumulators_are_within_2_percent(run):
     job, layout, _, states = run
     memories = stage_memories(replace(job, offloads=()), layout)  # on the CPU, what is offloaded stays
     for name in states[0]:

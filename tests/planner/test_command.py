@@ -66,11 +66,11 @@ def test_a_config_gives_the_defaults_keeps_its_settings_and_flags_pin_choices():
     assert (config.model, config.data, config.train, config.batch_size) == (given.model, given.data, given.train, 64)
 
 
-def test_fp32_accumulation_is_planned_with_zero_and_the_plan_can_be_planned_again():
+def test_a_named_accumulation_dtype_is_kept_and_the_plan_can_be_planned_again():
     assert plan(f"tiny {SIZES} deepspeed.data_types.grad_accum_dtype=fp32") == 0
     assert plan("plan.yaml --gpus 2") == 0
     config = Config.from_file("plan-2.yaml")
-    assert (config.deepspeed["data_types"], config.zero_stage > 0) == ({"grad_accum_dtype": "fp32"}, True)
+    assert config.deepspeed["data_types"] == {"grad_accum_dtype": "fp32"}
 
 
 def test_calibration_comes_after_the_job_is_read_and_takes_its_dtype(monkeypatch):

@@ -17,11 +17,6 @@ LORA = {"model.lora.r": 4, "model.lora.lora_dropout": 0.1}
 PRECISIONS = {
     "fp32": ({}, 1e-4, 1e-4),
     "bf16": ({"deepspeed.bf16.enabled": True}, 1e-2, 0.1),
-    "bf16 summed in fp32": (
-        {"deepspeed.bf16.enabled": True, "deepspeed.data_types.grad_accum_dtype": "fp32"},
-        1e-2,
-        0.1,
-    ),
     "fp16": ({"deepspeed.fp16": {"enabled": True, "initial_scale_power": 8}}, 2e-3, 2e-2),
 }
 MODELS = {
@@ -35,7 +30,7 @@ RUNS = {
     "tp, fp16": (SP, 0, "fp16", {}, "llama"),
     "dp, overlapped": ({"dp": 2}, 2, "bf16", {f"{ZERO}.overlap_comm": True}, "llama"),
     "cp, offloaded": ({"cp": 2}, 3, "fp32", OFFLOAD_ALL, "llama"),
-    "pp, offloaded": ({"pp": 2}, 1, "bf16 summed in fp32", OFFLOAD, "llama"),
+    "pp, offloaded": ({"pp": 2}, 1, "bf16", OFFLOAD, "llama"),
     "ep, offloaded": ({"dp": 2, "ep": 2}, 2, "fp32", OFFLOAD, "gpt-oss"),
 }
 
