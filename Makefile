@@ -94,7 +94,7 @@ bench-counts: $(STUB)
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
-# the meter against the kernel's counters (needs root), its overhead, memory's scaling, the bubble, LoRA, the mixin, checkpoints and the planner
+# the meter against the kernel's counters (needs root), its overhead, memory's scaling, the bubble, LoRA, the mixin, checkpoints, the planner and packing
 bench-costs: $(DEV)
 	$(BIN)/python -m benchmarks.wire
 	$(BIN)/python -m benchmarks.meter_overhead
@@ -104,6 +104,7 @@ bench-costs: $(DEV)
 	$(BIN)/python -m benchmarks.mixin
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.plan_speed
+	$(BIN)/python -m benchmarks.packing
 
 # advice on runs built to need it (the slow link needs root), the errors of `ds-tp compare`, and a long report
 bench-diagnosis: $(DEV)

@@ -224,7 +224,7 @@ def test_a_missing_tensor_is_an_error(workspace, run):
 
 
 MISFITS = {
-    "order": ({"data.seq_len": 12, "train.seed": 1}, ["data.seq_len was 24, and is now 12", "train.seed was 0"]),
+    "order": ({"data.seq_len": 48, "train.seed": 1}, ["data.seq_len was 24, and is now 48", "train.seed was 0"]),
     "model": ({"model.overrides": {"rms_norm_eps": 0.1}}, ["model.rms_norm_eps"]),
     "optimizer": ({"deepspeed.optimizer": {"type": "SGD", "params": {"lr": 1.0}}}, ["optimizer.type was 'AdamW'"]),
     "steps": ({"train.steps": 2}, ["the checkpoint is at step 3"]),

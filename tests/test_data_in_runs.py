@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 import ds_tp
 from ds_tp.checkpoint.series import list_checkpoints
 from ds_tp.data.chat import template
+from ds_tp.training.inputs import load_inputs
 from ds_tp.training.preflight import preflight
 from tests.data.samples import STORED
 from tests.data.templates import DATED, assistant, save_byte_tokenizer, user
@@ -37,6 +38,26 @@ def test_a_run_of_the_first_release_ends_on_its_own_tokens(tmp_path):
         (notices,) = SHARED.run(1, _train_in, folder, steps)
         assert any("an earlier ds_tp misread" in notice for notice in notices)
         assert column(read_metrics(folder / "run"), "loss") == pytest.approx(expected[:steps], rel=1e-5)
+
+
+def test_a_run_of_the_second_release_ends_on_its_cut_chats_and_equal_shares(tmp_path):
+    """That release cut these rows at the samples' ends, and drew as often from the small source as from the large."""
+    folder = shutil.copytree(STORED / "run-format-2-sources", tmp_path / "copy")
+    expected = read_metrics(folder / "run")
+    for steps in (3, 4):  # the second time from a checkpoint of today's
+        (notices,) = SHARED.run(1, _train_in, folder, steps)
+        assert any("packed or mixed in another way" in notice for notice in notices)
+    rows = read_metrics(folder / "run")
+    for key in ("loss", "epoch"):
+        assert column(rows, key) == pytest.approx(column(expected, key), rel=1e-5)
+    assert rows[-1]["eval/loss"] == pytest.approx(expected[-1]["eval/loss"], rel=1e-5)
+
+
+def test_a_new_stage_of_an_old_run_gets_todays_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "run-format-2-sources", tmp_path / "copy"))
+    stage = ["train.resume=run", "train.output_dir=next", "data.seq_len=9"]
+    inputs = load_inputs(ds_tp.Config.from_file("run.json", stage).resolved())
+    assert inputs.dataset.is_best_fit and inputs.held_out.is_best_fit
 
 
 def test_a_run_whose_file_replaced_the_whole_block_is_told_how_to_go_on(tmp_path, monkeypatch):
@@ -74,8 +95,8 @@ def test_a_run_with_a_dated_template_resumes_on_a_later_day(tmp_path):
     workspace = make_workspace(tmp_path, vocab_size=264)
     (workspace / "data.jsonl").write_text(json.dumps({"messages": [user("Hi"), assistant("Hello")]}))
     for day in (1, 2):
-        tokenizer = {"model.tokenizer": save_byte_tokenizer(tmp_path / "tokenizer", DATED)}
-        SHARED.run(1, _train_on_day, run_config(workspace, tmp_path / "run", steps=day, **tokenizer), day)
+        changes = {"model.tokenizer": save_byte_tokenizer(tmp_path / "tokenizer", DATED), "data.seq_len": 96}
+        SHARED.run(1, _train_on_day, run_config(workspace, tmp_path / "run", steps=day, **changes), day)
         shutil.rmtree(workspace / "cache")
     assert column(read_metrics(tmp_path / "run"), "step") == [1, 2]
 

@@ -27,12 +27,15 @@ def default_cache_dir() -> str:
 
 
 class DataSource(BaseModel):
-    """One part of a mixture. Its share of the samples is its `weight` over the sum of all the weights."""
+    """One part of a mixture. Its share of the samples is its `weight`, or 1, over the sum of all the weights.
+
+    If no source has a weight, an epoch reads every sample once.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     path: PathText
-    weight: Positive = 1.0
+    weight: Positive | None = None
 
 
 def _source_blocks(sources: object) -> object:
@@ -79,10 +82,6 @@ class DataConfig(Section):
         elif not self.paths and findings.is_valid("data.path", "data.sources"):
             findings.refuse(
                 "data.path", None, "give a file, a folder, a glob or hf:NAME[:CONFIG][@SPLIT], or data.sources"
-            )
-        if self.pack and self.overlong != "refuse" and findings.is_valid("data.pack"):
-            findings.refuse(
-                "data.overlong", self.overlong, "packed rows are never too long; remove it or set pack: false"
             )
 
 

@@ -1,14 +1,16 @@
 """Rows of tokens laid end to end: what every kind of source becomes before it is cut into samples."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from ds_tp.conventions import IGNORE_INDEX
-from ds_tp.data.token_file import TokenFile
+from ds_tp.data.file_array import FileArray
+
+_ROWS_AT_ONCE = 2**14
 
 
 class Span(NamedTuple):
@@ -26,10 +28,27 @@ class Span(NamedTuple):
         return bool(self.targets().any())
 
 
+class Segment(NamedTuple):
+    """The tokens of a corpus from `start` to `stop`, and the rows that they belong to."""
+
+    rows: range
+    start: int
+    stop: int
+
+
+class RowBlock(NamedTuple):
+    """Consecutive rows, from row `first` on."""
+
+    first: int
+    starts: np.ndarray
+    stops: np.ndarray
+    has_context: np.ndarray
+
+
 class Extra(NamedTuple):
     """A further numeric field of the rows."""
 
-    values: np.ndarray  # one per row, or one per token
+    values: FileArray  # one per row, or one per token
     per_token: bool
     dtype: type[np.generic]  # in a sample
     fingerprint: str
@@ -43,23 +62,23 @@ class Corpus:
     row, so that the usual corpus, in which both are zero, stores neither.
     """
 
-    tokens: np.ndarray | TokenFile
-    bounds: np.ndarray | range
+    tokens: FileArray
+    bounds: FileArray | range
     locate: Callable[[int], str]  # the file and line of a row, for messages
     fingerprint: str
-    label_deltas: np.ndarray | None = None
-    position_deltas: np.ndarray | None = None
+    label_deltas: FileArray | None = None
+    position_deltas: FileArray | None = None
+    has_context: FileArray | None = None  # for each row, whether any of its labels is -100. None if no row's is
     notices: tuple[str, ...] = ()
     stop_tokens: tuple[int, ...] = ()
     extras: Mapping[str, Extra] = field(default_factory=dict)
     extras_missing_at: Mapping[str, str] = field(default_factory=dict)  # a row that lacks a field which others have
 
-    def span(self, start: int, stop: int) -> Span:
-        """The tokens from `start` to `stop`. A document that began earlier begins again at `start`."""
-        input_ids = np.array(self.tokens[start:stop], dtype=np.int64)
-        stop = start + len(input_ids)
+    def span(self, segment: Segment) -> Span:
+        """A document that began before the segment begins again at its start."""
+        rows, start, stop = segment
+        input_ids = self.tokens[start:stop].astype(np.int64)
         labels = input_ids if self.label_deltas is None else input_ids + self.label_deltas[start:stop]
-        rows = self.rows(start, stop)
         row_starts = np.asarray(self.bounds[rows.start : rows.stop])
         places = np.arange(start, stop)
         positions = places - row_starts[np.searchsorted(row_starts, places, side="right") - 1]
@@ -67,9 +86,31 @@ class Corpus:
             positions += self.position_deltas[start:stop]
         return Span(input_ids, labels, start_at_zero(positions))
 
-    def rows(self, start: int, stop: int) -> range:
-        """The rows that the tokens from `start` to `stop` belong to."""
-        return range(bisect_right(self.bounds, start) - 1, bisect_left(self.bounds, stop))
+    def segment(self, start: int, stop: int) -> Segment:
+        first = bisect_right(self.bounds, start) - 1
+        most = min(first + stop - start, len(self.bounds))  # no row is empty
+        return Segment(range(first, bisect_left(self.bounds, stop, first, most)), start, stop)
+
+    def row_lengths(self, segment: Segment) -> np.ndarray:
+        """How many of the segment's tokens each of its rows has."""
+        rows, start, stop = segment
+        return np.diff(np.clip(self.bounds[rows.start : rows.stop + 1], start, stop))
+
+    def extra_per_token(self, name: str, segment: Segment) -> np.ndarray:
+        """A further field for each of the segment's tokens. A row's one number is repeated."""
+        extra = self.extras[name]
+        if extra.per_token:
+            return extra.values[segment.start : segment.stop]
+        return np.repeat(extra.values[segment.rows.start : segment.rows.stop], self.row_lengths(segment))
+
+    def row_block(self, first: int, count: int) -> RowBlock:
+        bounds = np.asarray(self.bounds[first : first + count + 1])
+        marks = np.zeros(len(bounds) - 1, bool) if self.has_context is None else self.has_context[first : first + count]
+        return RowBlock(first, bounds[:-1], bounds[1:], marks)
+
+    def row_blocks(self) -> Iterator[RowBlock]:
+        """All rows, in blocks to bound the memory."""
+        return (self.row_block(first, _ROWS_AT_ONCE) for first in range(0, len(self.bounds) - 1, _ROWS_AT_ONCE))
 
 
 def start_at_zero(positions: np.ndarray) -> np.ndarray:

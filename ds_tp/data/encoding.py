@@ -26,7 +26,7 @@ from ds_tp.data.shapes import (
 from ds_tp.data.text import NoCutError, TextEncoder, check_characters
 from ds_tp.data.textfile import BLOCK
 from ds_tp.data.token_rows import TOKEN_FIELDS, given_tokens
-from ds_tp.data.tokenizer import BYTES, load_tokenizer
+from ds_tp.data.tokenizer import BYTES, LazyTokenizer
 
 _BATCH_CHARACTERS = 2**19
 _BATCH_ROWS = 1024
@@ -53,8 +53,8 @@ class RowEncoder:
         stop_tokens: those with which we have ended documents and answers so far.
     """
 
-    def __init__(self, config: DataConfig, tokenizer: str | None, vocab_size: int) -> None:
-        self._config, self._tokenizer_name, self._vocab_size = config, tokenizer, vocab_size
+    def __init__(self, config: DataConfig, tokenizer: LazyTokenizer, vocab_size: int) -> None:
+        self._config, self._lazy_tokenizer, self._vocab_size = config, tokenizer, vocab_size
         self._text_field = config.text_field
         self.used_tokenizer = False
         self.notes = Notes()
@@ -85,13 +85,13 @@ class RowEncoder:
         yield from self._short_texts(batch)
 
     def _need_tokenizer(self, row: Row, shape: Shape) -> None:
-        if self._tokenizer_name is None:
+        if self._lazy_tokenizer.name is None:
             raise row.error(f"{shape[0]!r} needs a tokenizer, and the model has none. Name one, or use {BYTES!r}.")
         self.used_tokenizer = True
 
-    @cached_property
+    @property
     def _tokenizer(self) -> Any | None:
-        return None if self._tokenizer_name in (None, BYTES) else load_tokenizer(str(self._tokenizer_name))
+        return self._lazy_tokenizer.loaded
 
     @cached_property
     def _text(self) -> TextEncoder:
@@ -214,7 +214,7 @@ class RowEncoder:
             return
         if (highest := int(piece.tokens.max())) >= self._vocab_size:
             raise piece.row.error(
-                f"the tokenizer {self._tokenizer_name!r} gives token {highest}, which is outside the model's "
+                f"the tokenizer {self._lazy_tokenizer.name!r} gives token {highest}, which is outside the model's "
                 f"vocabulary (0 to {self._vocab_size - 1}). Use the model's own tokenizer."
             )
         yield piece

@@ -8,6 +8,7 @@ import numpy as np
 from ds_tp.config import DataConfig
 from ds_tp.data.cache import Cache, publish, reading
 from ds_tp.data.corpus import Corpus, token_dtype
+from ds_tp.data.file_array import FileArray
 from ds_tp.data.megatron import MegatronIndex
 from ds_tp.data.progress import Report, progress_bar
 from ds_tp.data.sources import index_of, stamp
@@ -44,17 +45,18 @@ def open_flat(path: Path, config: DataConfig, vocab_size: int, cache: Cache, pro
                 if index:
                     _write_bounds(index, draft)
                 publish(draft, entry)
-    bounds: np.ndarray | range
+    bounds: FileArray | range
     with reading(entry):
         fingerprint = tokens.digest = (entry / "fingerprint").read_text()
         if index:
-            bounds = np.asarray(np.memmap(entry / "bounds.bin", "<i8", "r"))
+            bounds = FileArray(entry / "bounds.bin", "<i8")
             fingerprint += (entry / "bounds_fingerprint").read_text()
         elif len(tokens.shape) == 2:
             bounds = range(0, len(tokens) + 1, tokens.shape[1])
         else:  # A row for each sample, but none for a last token alone, which is no target.
             bounds = range(0, len(tokens) + config.seq_len - 1, config.seq_len)
-    return Corpus(tokens, bounds, lambda row: f"{path}, {'document' if index else 'row'} {row + 1}", fingerprint)
+    unit = "document" if index else "row"
+    return Corpus(tokens, bounds, lambda row: f"{path}, {unit} {row + 1}", fingerprint)
 
 
 def _check_raw(tokens: TokenFile, *, is_guess: bool) -> None:

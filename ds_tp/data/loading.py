@@ -4,18 +4,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from ds_tp.config import DataConfig
-from ds_tp.data import format1
+from ds_tp.data import format1, format2
 from ds_tp.data.cache import FORMAT, Cache, publish
 from ds_tp.data.corpus import Corpus
 from ds_tp.data.dataset import Dataset
 from ds_tp.data.encoding import RowEncoder
 from ds_tp.data.flat import open_flat
-from ds_tp.data.mixture import Mixture
+from ds_tp.data.mixture import Concatenation, Mixture
 from ds_tp.data.progress import progress_bar
 from ds_tp.data.readers import read_rows
-from ds_tp.data.sources import FLAT, HfSource, Source, find_sources, kind, stamp
+from ds_tp.data.sources import FLAT, Source, find_sources, kind, stamp
 from ds_tp.data.store import read_corpus, write_corpus
-from ds_tp.data.tokenizer import tokenizer_stamp
+from ds_tp.data.tokenizer import LazyTokenizer
 from ds_tp.data.untrainable import check_trainable
 from ds_tp.errors import UserError
 
@@ -37,29 +37,41 @@ def open_dataset(
         vocab_size: the model's. Tokens and labels beyond it are refused.
         path: replaces `config.path` or `config.sources`, as for a held-out set.
         progress: show a bar on stderr if this process is the one that does the work.
-        cache_format: an earlier one gives the tokens of its release, mistakes included, for a run that began on them.
+        cache_format: an earlier one gives the samples of its release, mistakes included, for a run that began on them.
     """
-    cache = Cache(config.cache_dir, cache_format)
-    parts = [
-        _open_path(one, config, tokenizer, vocab_size, cache, progress) for one in ([path] if path else config.paths)
-    ]
-    return Mixture(parts, config) if config.sources and not path else parts[0]
+    cache, lazy = Cache(config.cache_dir, cache_format), LazyTokenizer(tokenizer)
+    if cache_format <= 2:
+        config = format2.with_equal_weights(config)
+    paths = [path] if path else config.paths
+    eval_path = config.eval_path if cache_format > 1 and paths[0] in config.paths else None
+    parts = [_open_path(one, eval_path, config, lazy, vocab_size, cache, progress) for one in paths]
+    if path or not config.sources:
+        return parts[0]
+    return (Mixture if any(source.weight for source in config.sources) else Concatenation)(parts, config)
 
 
 def _open_path(
-    path: str, config: DataConfig, tokenizer: str | None, vocab_size: int, cache: Cache, progress: bool
+    path: str,
+    eval_path: str | None,
+    config: DataConfig,
+    tokenizer: LazyTokenizer,
+    vocab_size: int,
+    cache: Cache,
+    progress: bool,
 ) -> Dataset:
-    if cache.format > 1 and path in config.paths and config.eval_path:
-        sources, notices = _training_sources(path, config.eval_path)
+    if eval_path:
+        sources, notices = _training_sources(path, eval_path)
     else:
         sources, notices = find_sources(path, format1.is_read if cache.format == 1 else None)
-    if cache.format < 3:
-        sources = list(map(_without_ignored_split, sources))
+    if cache.format <= 2:
+        sources = list(map(format2.without_split, sources))
     flat = [source for source in sources if isinstance(source, Path) and kind(source) in FLAT]
     if flat:
         corpora = [open_flat(file, config, vocab_size, cache, progress) for file in flat]
     else:
         corpora = [_open_rows(sources, f"Tokenising {path}", config, tokenizer, vocab_size, cache, progress)]
+    if cache.format <= 2:
+        corpora = list(map(format2.as_plain_text, corpora))
     dataset = Dataset(corpora, config, notices)
     if not dataset.tokens:
         raise UserError(" ".join([f"{path} is empty: it holds no text and no tokens.", *dataset.notices]))
@@ -69,13 +81,6 @@ def _open_path(
             "first of its document, has a label other than -100 and, in a chat, has the role 'assistant'."
         )
     return dataset
-
-
-def _without_ignored_split(source: Source) -> Source:
-    """Formats 1 and 2 read all the rows of a lone saved Dataset, whatever split was named."""
-    if isinstance(source, HfSource) and source.is_saved() and Path(source.name, "state.json").is_file():
-        return HfSource(source.name, source.config)
-    return source
 
 
 def _training_sources(path: str, eval_path: str) -> tuple[list[Source], list[str]]:
@@ -100,7 +105,7 @@ def _open_rows(
     sources: list[Source],
     title: str,
     config: DataConfig,
-    tokenizer: str | None,
+    tokenizer: LazyTokenizer,
     vocab_size: int,
     cache: Cache,
     progress: bool,
@@ -109,16 +114,19 @@ def _open_rows(
     date = [config.template_date] if config.template_date else []
     key = ([stamp(source) for source in sources], config.text_field, by_line, vocab_size, *date)
 
-    # Only reading the rows tells whether they need the tokenizer, so an entry has one of two names. The second is
-    # worked out afresh each time, since loading a tokenizer may download its files.
+    # Only reading the rows tells whether they need the tokenizer, so an entry has one of two names.
     def entry(used_tokenizer: bool) -> Path:
-        return cache.entry(*key, tokenizer_stamp(tokenizer)) if used_tokenizer else cache.entry(*key)
+        if not used_tokenizer:
+            return cache.entry(*key)
+        files, model = tokenizer.stamps
+        return cache.entry(*key, files) if cache.format <= 2 else cache.entry(*key, files, model)
 
     def find() -> Path | None:
         return next((folder for folder in map(entry, (False, True)) if folder.exists()), None)
 
     if not (folder := find()):
         with cache.building(entry(False)) as draft:
+            tokenizer.look_again()  # Whoever held the lock may have downloaded it.
             if not (folder := find()):
                 encoder = (format1.Encoder if cache.format == 1 else RowEncoder)(config, tokenizer, vocab_size)
                 with progress_bar(title, progress) as report:

@@ -4,12 +4,16 @@ Stored runs resume on this order, so it must never change. That is why it is pla
 not promise that its generators stay the same, and their permutations take memory for the whole corpus.
 """
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import accumulate
 
 import numpy as np
 
 _ROUNDS = 8
+_PLACES_AT_ONCE = 2**14
+_POWERS_OF_FOUR = 4 ** np.arange(32, dtype=np.uint64)
 
 
 def sample_indices(step: int, batch_size: int, count: int, *, shuffle: bool, seed: int) -> np.ndarray:
@@ -19,44 +23,62 @@ def sample_indices(step: int, batch_size: int, count: int, *, shuffle: bool, see
     return samples_at(np.arange((step - 1) * batch_size, step * batch_size), count, shuffle=shuffle, seed=seed)
 
 
-def samples_at(places: np.ndarray, count: int, *, shuffle: bool, seed: int) -> np.ndarray:
-    """The samples at these places (from 0) of the endless order."""
-    epochs, indices = np.divmod(places.astype(np.uint64), np.uint64(count))
+def samples_at(places: np.ndarray, count: int | np.ndarray, *, shuffle: bool, seed: int | np.ndarray) -> np.ndarray:
+    """The samples at these places (from 0) of the endless order. Each place may have its own `count` and `seed`."""
+    counts = np.full(len(places), count, dtype=np.uint64)
+    epochs, indices = np.divmod(places.astype(np.uint64), counts)
     if shuffle:
-        keys = _mix(_mix(np.full(len(places), seed % 2**64, dtype=np.uint64)) + epochs)
-        half_bits = max(2, ((count - 1).bit_length() + 1) // 2)
+        seeds = np.full(len(places), seed if isinstance(seed, np.ndarray) else seed % 2**64, dtype=np.uint64)
+        keys = np.empty((_ROUNDS, len(places)), dtype=np.uint64)
+        key = _mix(_mix(seeds) + epochs)
+        for round_keys in keys:
+            round_keys[:] = key = _mix(key)
+        half_bits = np.maximum(np.searchsorted(_POWERS_OF_FOUR, counts), 2).astype(np.uint64)
         # The cipher permutes a power of four. Applying it again until a value falls below `count` permutes `count`.
-        outside = np.ones(len(places), dtype=bool)
-        while outside.any():
-            indices[outside] = _feistel(indices[outside], keys[outside], half_bits)
-            outside = indices >= count
+        outside = np.arange(len(places))
+        while len(outside):
+            indices[outside] = _feistel(indices[outside], keys[:, outside], half_bits[outside])
+            outside = outside[indices[outside] >= counts[outside]]
     return indices.astype(np.int64)
 
 
-def interleaved(places: range, shares: Sequence[Fraction]) -> tuple[np.ndarray, np.ndarray]:
-    """For each place of a mixture's order: its source, and how many places that source has had before.
+class Interleaving:
+    """The order in which the sources of a mixture take turns.
 
     The first source takes a place whenever its share of the places so far, rounded, grows. The others divide the rest
-    among them in the same way. So the shares hold over any stretch, to within a few samples.
+    among them in the same way. So the shares hold over any range of places, to within a few samples.
     """
-    sources, before = np.zeros(len(places), dtype=np.int64), np.array(places, dtype=object)  # which cannot overflow
-    for source in range(len(shares) - 1):
-        top, bottom = (shares[source] / sum(shares[source:])).as_integer_ratio()
-        is_open = sources == source
-        taken, then = ((2 * top * (before[is_open] + ahead) + bottom) // (2 * bottom) for ahead in (0, 1))
-        sources[is_open] += taken == then
-        before[is_open] = np.where(taken == then, before[is_open] - taken, taken)
-    return sources, before.astype(np.int64)
+
+    def __init__(self, shares: Sequence[Fraction]) -> None:
+        scale = math.lcm(*(share.denominator for share in shares))
+        weights = [int(share * scale) for share in shares]  # Python's integers, which cannot overflow
+        totals = reversed(list(accumulate(reversed(weights))))  # of each source and those after it
+        self._ratios = list(zip(weights, totals, strict=True))
+
+    def at(self, places: range) -> tuple[np.ndarray, np.ndarray]:
+        """For each place: its source, and how many places that source has had before."""
+        sources, before = [0] * len(places), [0] * len(places)
+        for offset in range(0, len(places), _PLACES_AT_ONCE):
+            # `start` counts the earlier places that the sources before this one left free.
+            free, start = list(range(offset, min(offset + _PLACES_AT_ONCE, len(places)))), places.start + offset
+            for source, (weight, total) in enumerate(self._ratios):
+                had = (2 * weight * start + total) // (2 * total)
+                has = (2 * weight * (start + len(free)) + total) // (2 * total)
+                while has > had:  # from the last, so that each pop leaves the earlier places where they are
+                    has -= 1
+                    slot = free.pop(((2 * has + 1) * total - 1) // (2 * weight) - start)
+                    sources[slot], before[slot] = source, has
+                start -= had
+        return np.array(sources, dtype=np.int64), np.array(before, dtype=np.int64)
 
 
-def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray:
-    """A permutation of the integers of `2 * half_bits` bits, chosen by the key."""
-    shift, mask = np.uint64(half_bits), np.uint64(2**half_bits - 1)
-    left, right = values >> shift, values & mask
-    for _ in range(_ROUNDS):
-        keys = _mix(keys)
-        left, right = right, left ^ (_mix(right ^ keys) & mask)
-    return (left << shift) | right
+def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: np.ndarray) -> np.ndarray:
+    """A permutation of the integers of `2 * half_bits` bits, chosen by a key for each round."""
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    left, right = values >> half_bits, values & mask
+    for key in keys:
+        left, right = right, left ^ (_mix(right ^ key) & mask)
+    return (left << half_bits) | right
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A progress bar on stderr."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,17 +13,17 @@ Report = Callable[[float], None]  # takes the share of the work that is done, fr
 
 @contextmanager
 def progress_bar(title: str, shown: bool) -> Iterator[Report]:
-    """Show a bar while the block runs. A log file, which cannot be redrawn, gets a line for each tenth."""
+    """Show a bar while the block runs. A log file, which cannot be redrawn, gets a line for each slow tenth."""
     console = Console(stderr=True, quiet=not shown)
-    tenths = 0
+    tenths, quiet_until = 0, 0.0
     with Progress(console=console, disable=not console.is_terminal, redirect_stdout=False) as bar:
         task = bar.add_task(escape(title), total=1)
 
         def report(done: float) -> None:
-            nonlocal tenths
+            nonlocal tenths, quiet_until
             bar.update(task, completed=done)
-            if not console.is_terminal and int(done * 10) > tenths:
-                tenths = int(done * 10)
+            if not console.is_terminal and int(done * 10) > tenths and time.monotonic() >= quiet_until:
+                tenths, quiet_until = int(done * 10), time.monotonic() + 1
                 console.out(f"{title}: {done:.0%}", highlight=False)
 
         yield report

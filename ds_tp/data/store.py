@@ -10,10 +10,12 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data.cache import FORMAT, reading
 from ds_tp.data.corpus import Corpus, Extra, token_dtype
 from ds_tp.data.encoding import Piece, RowEncoder
 from ds_tp.data.extras import ExtrasWriter
+from ds_tp.data.file_array import FileArray
 from ds_tp.data.row import Row
 
 _DELTAS = ("label_deltas", "position_deltas")
@@ -24,10 +26,10 @@ def write_corpus(folder: Path, given: Iterable[Row], encoder: RowEncoder, vocab_
     dtype = np.dtype(token_dtype(vocab_size)).newbyteorder("<")
     hashes = {name: hashlib.sha256() for name in ("tokens", "bounds", *_DELTAS)}
     sources: list[tuple[int, str]] = []
-    total = rows = 0
+    total = rows = context_rows = 0
     with ExitStack() as stack:
         files: dict[str, BinaryIO] = {
-            name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in ("lines", *hashes)
+            name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in ("lines", "has_context", *hashes)
         }
         extras = ExtrasWriter(folder, stack)
         for piece in encoder.encode(given):
@@ -39,7 +41,9 @@ def write_corpus(folder: Path, given: Iterable[Row], encoder: RowEncoder, vocab_
                 files["bounds"].write(offset)
                 hashes["bounds"].update(offset)
                 extras.add(piece)
-                rows += 1
+                has_context = piece.labels is not None and IGNORE_INDEX in piece.labels  # such a row is one piece
+                files["has_context"].write(bytes([has_context]))
+                rows, context_rows = rows + 1, context_rows + has_context
             files["tokens"].write(piece.tokens.astype(dtype).tobytes())
             hashes["tokens"].update(piece.tokens.astype("<u4").tobytes())
             for name, deltas in zip(_DELTAS, _deltas(piece), strict=True):
@@ -58,6 +62,7 @@ def write_corpus(folder: Path, given: Iterable[Row], encoder: RowEncoder, vocab_
         "dtype": dtype.str,
         "tokens": total,
         "rows": rows,
+        "context_rows": context_rows,
         "deltas": stored,
         "sources": sources,
         "fingerprint": hashlib.sha256(b"".join(part.digest() for part in hashes.values())).hexdigest(),
@@ -69,34 +74,35 @@ def write_corpus(folder: Path, given: Iterable[Row], encoder: RowEncoder, vocab_
 
 
 def read_corpus(folder: Path) -> Corpus:
-    """Map the corpus that `write_corpus` left in `folder`."""
+    """Open the corpus that `write_corpus` left in `folder`."""
 
-    def mapped(name: str, dtype: str, count: int) -> np.ndarray:
-        return np.asarray(np.memmap(folder / f"{name}.bin", dtype, "r", shape=count)) if count else np.empty(0, dtype)
+    def array(name: str, dtype: str, count: int) -> FileArray:
+        return FileArray(folder / f"{name}.bin", dtype, count)
 
     def locate(row: int) -> str:
         _, source = manifest["sources"][bisect_right(manifest["sources"], row, key=lambda pair: pair[0]) - 1]
         return f"{source} {lines[row]}"
 
     def extra(name: str, per_token: bool, integers: bool, fingerprint: str) -> Extra:
-        values = mapped(name, "<f8", manifest["tokens" if per_token else "rows"])
+        values = array(name, "<f8", manifest["tokens" if per_token else "rows"])
         return Extra(values, per_token, np.int64 if integers else np.float32, fingerprint)
 
     with reading(folder):
         manifest = json.loads((folder / "manifest.json").read_text())
         if manifest["format"] not in range(1, FORMAT + 1):
             raise ValueError(f"its format is {manifest['format']}, and this ds_tp reads 1 to {FORMAT}")
-        lines = mapped("lines", "<i8", manifest["rows"])
+        lines = array("lines", "<i8", manifest["rows"])
         return Corpus(
-            tokens=mapped("tokens", manifest["dtype"], manifest["tokens"]),
-            bounds=mapped("bounds", "<i8", manifest["rows"] + 1),
+            tokens=array("tokens", manifest["dtype"], manifest["tokens"]),
+            bounds=array("bounds", "<i8", manifest["rows"] + 1),
+            has_context=array("has_context", "?", manifest["rows"]) if manifest.get("context_rows") else None,
             locate=locate,
             fingerprint=manifest["fingerprint"],
             notices=tuple(manifest["notices"]),
             stop_tokens=tuple(manifest.get("stop_tokens", ())),
             extras={field: extra(**stored) for field, stored in manifest.get("extras", {}).items()},
             extras_missing_at=manifest.get("extras_missing_at", {}),
-            **{name: mapped(name, "<i4", manifest["tokens"]) for name in manifest["deltas"]},
+            **{name: array(name, "<i4", manifest["tokens"]) for name in manifest["deltas"]},
         )
 
 

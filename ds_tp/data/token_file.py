@@ -2,37 +2,29 @@
 
 import hashlib
 import os
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from ds_tp.errors import RunError, UserError
+from ds_tp.data.file_array import DataFileError, FileArray
+from ds_tp.errors import UserError
 
 _TOKENS_AT_ONCE = 2**22
 
 
-class TokenFileError(RunError):
-    """The file no longer gives the tokens that it was opened with. The run's state is sound, and can be saved."""
-
-
-class TokenFile:
-    """A .npy file, or raw tokens of `dtype`, as a flat array that can be sliced.
-
-    It reads and does not map, because touching a mapping of a file that has shrunk kills the process.
+class TokenFile(FileArray):
+    """A .npy file, or raw tokens of `dtype`, as a flat array.
 
     Attributes:
         digest: the hash of the tokens. Once it is set, reading fails if the file no longer has it.
     """
 
     def __init__(self, path: Path, dtype: str | np.dtype) -> None:
-        self.path, self.digest = path, ""
+        self.digest = ""
         is_npy = path.suffix.lower() == ".npy"
         try:
-            self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-            self._version = self._current_version()
+            self._version = _version(path.stat())
             array = np.lib.format.open_memmap(path, "r") if is_npy else np.memmap(path, dtype, "r")
         except (OSError, ValueError) as error:
             expected = "an array saved by numpy" if is_npy else f"{dtype} tokens (data.token_dtype)"
@@ -44,19 +36,12 @@ class TokenFile:
             )
         if not array.flags.c_contiguous:
             raise UserError(f"{path} is stored column by column. Save numpy.ascontiguousarray(tokens) instead.")
-        self.dtype, self.shape, self._size, self._offset = array.dtype, array.shape, array.size, array.offset
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        tokens = self._read(*span.indices(self._size)[:2])
-        self.check_unchanged()  # afterwards, so that it covers this read
-        return tokens
+        super().__init__(path, array.dtype, array.size, array.offset)
+        self.shape = array.shape
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
         for start in range(0, self._size, _TOKENS_AT_ONCE):
-            yield start, self._read(start, min(start + _TOKENS_AT_ONCE, self._size))
+            yield start, super()._read(start, min(start + _TOKENS_AT_ONCE, self._size))
 
     def new_hash(self) -> "hashlib._Hash":
         """To be updated with each block, as `<u4`."""
@@ -64,7 +49,9 @@ class TokenFile:
 
     def check_unchanged(self) -> None:
         """Costs one `fstat`, unless the file's times have changed: a `touch` or a `chmod` must not end a run."""
-        if (version := self._current_version()) == self._version:
+        with self._descriptor() as descriptor:
+            version = _version(os.fstat(descriptor))
+        if version == self._version:
             return
         digest = self.new_hash()
         for _, block in self.blocks():
@@ -74,21 +61,16 @@ class TokenFile:
         self._version = version
 
     def _read(self, start: int, stop: int) -> np.ndarray:
-        size = self.dtype.itemsize
-        try:
-            data = os.pread(self._descriptor, (stop - start) * size, self._offset + start * size)
-        except OSError as error:
-            raise TokenFileError(f"{self.path} can no longer be read: {error}") from error
-        if len(data) < (stop - start) * size:
-            raise self._changed()
-        return np.frombuffer(data, self.dtype)
+        tokens = super()._read(start, stop)
+        self.check_unchanged()  # afterwards, so that it covers this read
+        return tokens
 
-    def _current_version(self) -> tuple[int, ...]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-    def _changed(self) -> TokenFileError:
-        return TokenFileError(
+    def _changed(self) -> DataFileError:
+        return DataFileError(
             f"{self.path} was changed while it was being read. None of its new tokens were trained on. "
             "Put the old file back to resume, or train on the new one in another train.output_dir."
         )
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,6 +1,9 @@
 """Loading a tokenizer, and telling without loading it whether it has changed."""
 
 import hashlib
+import json
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +11,34 @@ from ds_tp import hub
 from ds_tp.errors import UserError
 
 BYTES = "bytes"
+
+
+class LazyTokenizer:
+    """A tokenizer that is loaded and hashed only when needed, and then once for all sources."""
+
+    def __init__(self, name: str | None) -> None:
+        self.name = name
+
+    @cached_property
+    def loaded(self) -> Any | None:
+        """None for `BYTES`, and if there is no tokenizer."""
+        tokenizer = None if self.name is None or self.name == BYTES else load_tokenizer(self.name)
+        self.look_again()  # loading may have downloaded its files
+        return tokenizer
+
+    @cached_property
+    def stamps(self) -> tuple[str | None, list[object]]:
+        """Its `tokenizer_stamp`, and the fields of the model's config by which transformers picks its class."""
+        fields = {}
+        if self.name and self.name != BYTES and (folder := hub.local_folder(self.name)):
+            with suppress(OSError, ValueError, TypeError):  # a tokenizer needs no model beside it
+                fields = dict(json.loads((folder / "config.json").read_bytes()))
+        return tokenizer_stamp(self.name), [fields.get("model_type"), fields.get("tokenizer_class")]
+
+    def look_again(self) -> None:
+        """Forget `stamps`, since files may have arrived meanwhile. Once it is loaded, all are there."""
+        if "loaded" not in vars(self):
+            vars(self).pop("stamps", None)
 
 
 def load_tokenizer(name: str) -> Any:

@@ -19,7 +19,7 @@ from ds_tp.sharding.fit import check_fit
 from ds_tp.sharding.shape import MeasuredShape, ModelShape
 from ds_tp.training.folder import resumed_metadata
 from ds_tp.training.old_overrides import config_as_trained
-from ds_tp.training.old_tokens import old_format, open_as_trained
+from ds_tp.training.old_tokens import old_format, open_as_evaluated, open_as_trained
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,15 @@ def load_inputs(config: Config) -> Inputs:
             config.data, tokenizer=tokenizer, vocab_size=shape.vocab, path=path, cache_format=cache_format
         )
 
-    if earlier := old_format(resumed):
+    if earlier := old_format(resumed, config):
         fingerprint = resumed["data_fingerprint"]
         training, cache_format = open_as_trained(partial(dataset, config.data.path), earlier, fingerprint, notices)
     else:
         training, cache_format = dataset(config.data.path, FORMAT), FORMAT
-    if config.data.eval_path:
-        try:
-            held_out = dataset(config.data.eval_path, cache_format)
-        except UserError as error:
-            if not earlier:
-                raise
-            held_out = dataset(config.data.eval_path, cache_format := earlier)
-            notices.append(f"WARNING: this run evaluates on data that an earlier ds_tp misread: {error}")
+    if config.data.eval_path and earlier and cache_format == FORMAT:
+        held_out, cache_format = open_as_evaluated(partial(dataset, config.data.eval_path), earlier, notices)
+    elif config.data.eval_path:
+        held_out = dataset(config.data.eval_path, cache_format)
     notices += dict.fromkeys([*training.notices, *(held_out.notices if held_out else ())])
     return Inputs(hf_config, shape, training, held_out, notices + too_long, cache_format)
 
@@ -100,5 +96,6 @@ def provenance(config: Config, inputs: Inputs) -> dict[str, Any]:
         "tokenizer_stamp": stamp_of_files(tokenizer),
         "stop_tokens": list(dict.fromkeys(inputs.dataset.stop_tokens)),
         "data_fingerprint": inputs.dataset.fingerprint,
+        "best_fit": inputs.dataset.is_best_fit,
         "cache_format": inputs.cache_format,
     }

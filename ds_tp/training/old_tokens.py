@@ -1,18 +1,25 @@
-"""Keeping a run on the tokens that it began with, when a later release reads its data in another way."""
+"""Keeping a run on the samples that it began with, when a later release reads its data in another way."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from ds_tp.config import Config
 from ds_tp.data import Dataset
 from ds_tp.data.cache import FORMAT
 from ds_tp.errors import UserError
+from ds_tp.training.resume import sample_changes
 
 
-def old_format(resumed: dict[str, Any]) -> int | None:
-    """The cache format in which the run of this checkpoint read its data, if that is an earlier one."""
+def old_format(resumed: dict[str, Any], config: Config) -> int | None:
+    """The cache format in which the run of this checkpoint read its data, if that is an earlier one.
+
+    A new stage that cuts or orders its samples in another way has none to keep, and gets today's rules.
+    """
     cache_format = resumed.get("cache_format", 1)
-    return cache_format if resumed.get("data_fingerprint") and cache_format < FORMAT else None
+    if not resumed.get("data_fingerprint") or sample_changes(resumed["config"], config.to_dict()):
+        return None
+    return cache_format if cache_format < FORMAT else None
 
 
 def open_as_trained(
@@ -24,18 +31,32 @@ def open_as_trained(
         today = open_in(FORMAT)
     except UserError as error:
         today = error
-    if isinstance(today, UserError) or today.fingerprint != fingerprint:
+    if isinstance(today, UserError) or today.fingerprint != fingerprint or today.is_best_fit:
         with suppress(UserError):
             if (old := open_in(cache_format)).fingerprint == fingerprint:
-                now = (
-                    f"is now refused ({today})" if isinstance(today, UserError) else "now gives other tokens or labels"
-                )
+                now = f"is now refused ({today})" if isinstance(today, UserError) else "now gives other samples"
                 notices.append(
-                    f"WARNING: this run began on data that an earlier ds_tp misread, and that {now}. It goes on with "
-                    "the tokens that it began with. `ds-tp tokenize --show 3` shows them, and with train.resume=never "
-                    "the corrected ones. To train on those, export the model and start a new run from it."
+                    "WARNING: this run began on data that an earlier ds_tp misread, or packed or mixed in another "
+                    f"way, and that {now}. It goes on with the samples that it began with. `ds-tp tokenize --show 3` "
+                    "shows them, and with train.resume=never the corrected ones. To train on those, export the model "
+                    "and start a new run from it."
                 )
                 return old, cache_format
     if isinstance(today, UserError):
         raise today
+    return today, FORMAT
+
+
+def open_as_evaluated(open_in: Callable[[int], Dataset], cache_format: int, notices: list[str]) -> tuple[Dataset, int]:
+    """The held-out data of a run whose training data needs no earlier format, so that its losses stay comparable."""
+    try:
+        today = open_in(FORMAT)
+    except UserError as error:
+        notices.append(f"WARNING: this run evaluates on data that an earlier ds_tp misread: {error}")
+        return open_in(cache_format), cache_format
+    if today.is_best_fit:
+        with suppress(UserError):
+            if (old := open_in(cache_format)).fingerprint == today.fingerprint:
+                notices.append("WARNING: this run goes on evaluating as it began, on chats cut at the samples' ends.")
+                return old, cache_format
     return today, FORMAT

@@ -116,6 +116,11 @@ def model_changes(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return list(_changes(sorted({*_keys(then), *_keys(now)}), then, now))
 
 
+def sample_changes(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """How two configs differ in the way that they cut and order samples."""
+    return list(_changes(_SAMPLES, then, now))
+
+
 def _differences(manifest: Manifest, now: dict[str, Any]) -> Iterator[str]:
     then = manifest.metadata
     yield from model_changes(then["model"], now["model"])
@@ -128,12 +133,14 @@ def _differences(manifest: Manifest, now: dict[str, Any]) -> Iterator[str]:
 
 
 def _other_samples(then: dict[str, Any], now: dict[str, Any], config: Config) -> Iterator[str]:
-    yield from _changes(_SAMPLES, then["config"], now["config"])
+    yield from (changes := sample_changes(then["config"], now["config"]))
     if then["data_fingerprint"] != now["data_fingerprint"]:
         what = "data.sources: the weights or the tokens" if config.data.sources else "data.path: the tokens"
         yield f"{what} of {config.data.name} are not those it was trained on"
         if then.get("cache_format", 1) == 1:
             yield "if the chat template prints the date, set data.template_date to the day that the run began"
+    elif not changes and then.get("best_fit", False) != now["best_fit"]:
+        yield f"an earlier ds_tp packed {config.data.name} in another way, and its rules cannot read these files"
 
 
 def _changes_to_tell(manifest: Manifest, now: dict[str, Any]) -> Iterator[str]:

@@ -20,7 +20,8 @@ from ds_tp.checkpoint.tokenizer_files import keep_tokenizer
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.config import Config
 from ds_tp.data import Dataset
-from ds_tp.data.token_file import TokenFile, TokenFileError
+from ds_tp.data.file_array import DataFileError
+from ds_tp.data.token_file import TokenFile
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.config_check import check_with_deepspeed
 from ds_tp.engine.mpu import context_of, join_job, world_size
@@ -199,7 +200,7 @@ class Trainer:
         start = time.perf_counter()
         try:
             row |= evaluate(self._backend, held_out, self.config.train.eval_samples, self._poll_stop)
-        except TokenFileError as error:
+        except DataFileError as error:
             self._data_problem, self._stopping = str(error), True
         self._poll_stop()
         if "eval/loss" in row:

@@ -51,7 +51,7 @@ def shrink(config: Config, hf_config: HfConfig, most_parameters: float) -> tuple
     length = min(seq_len, max([_MOST_LOGITS // shape.vocab, *(2 * threshold for threshold in thresholds.values())]))
     if length < seq_len:
         changes["data.seq_len"] = length
-        changes["data.overlong"] = "refuse" if config.data.pack else "split"
+        changes["data.overlong"] = "split"
         notes.append(f"Samples are cut to {length} tokens, so that the reference's logits fit.")
 
     block = next((name for name in stored if getattr(hf_config, name, None) is text), None)

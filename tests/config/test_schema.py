@@ -83,7 +83,6 @@ def test_a_nanotron_block_loads():
         ({"data.seq_len": 1}, "greater than or equal to 2"),
         ({"data.path": None}, "data.path is missing"),
         ({"data.path": " "}, "not blank"),
-        ({"data.overlong": "split"}, "set pack: false"),
         ({"train.seed": -1}, "train.seed = -1"),
         ({"train.timeout_seconds": float("inf")}, "finite number"),
         ({"train.peak_tflops": 0}, "greater than 0"),

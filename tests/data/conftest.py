@@ -72,7 +72,7 @@ def read(load, jsonl, chat_tokenizer):
 
     def read(row, template=CHATML, **options):
         folder = chat_tokenizer(template, **options)
-        dataset = load(jsonl(row), seq_len=2000, tokenizer=folder)
+        dataset = load(jsonl(row), seq_len=2**16, tokenizer=folder)
         return bracketed(dataset, load_tokenizer(folder)), list(dataset.notices)
 
     return read

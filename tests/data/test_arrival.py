@@ -64,7 +64,7 @@ def test_a_call_with_an_ending_of_its_own_is_trained_to_there(load, jsonl, read,
         ASKED + '[[tide({"port": "Brest"})<|call|>]]<|start|>tool\n{"metres": 4}<|end|>\n'
         "<|start|>assistant\n[[Four.<|end|>]]\n"
     )
-    assert load(jsonl(row), tokenizer=chat_tokenizer(source)).stop_tokens == (259, 260)
+    assert load(jsonl(row), 128, chat_tokenizer(source)).stop_tokens == (259, 260)
 
 
 LOSSES = {
@@ -305,8 +305,8 @@ def test_the_date_is_fixed_unless_it_is_set(load, jsonl, read, chat_tokenizer):
     text, (notice,) = read({"messages": HELLO}, DATED)
     assert text.startswith("01 Jan 2025<") and "data.template_date" in notice
     folder = chat_tokenizer(DATED)
-    dataset = load(jsonl({"messages": HELLO}), seq_len=11, tokenizer=folder, template_date="2030-02-03")
-    assert load_tokenizer(folder).decode(dataset.span(0).input_ids) == "03 Feb 2030"
+    dataset = load(jsonl({"messages": HELLO}), 64, folder, template_date="2030-02-03")
+    assert load_tokenizer(folder).decode(dataset.span(0).input_ids[:11]) == "03 Feb 2030"
 
 
 def test_the_renderings_grow_with_a_chats_length_and_no_faster(read, monkeypatch):

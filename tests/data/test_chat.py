@@ -76,10 +76,10 @@ def test_tool_calls_are_trained_on_and_their_results_are_not(load, jsonl, make_t
 )
 def test_a_chat_that_cannot_be_labelled_is_refused(load, jsonl, make_tokenizer, source, messages, message):
     with pytest.raises(UserError, match=message):
-        load(jsonl({"messages": messages}), tokenizer=make_tokenizer(template=source))
+        load(jsonl({"messages": messages}), 128, make_tokenizer(template=source))
 
 
 def test_the_cache_notices_another_template(load, jsonl, make_tokenizer):
     name = jsonl({"messages": CHAT})
-    first, second = (load(name, tokenizer=make_tokenizer(template=source)) for source in (CHATML, "<s>" + CHATML))
+    first, second = (load(name, 128, make_tokenizer(template=source)) for source in (CHATML, "<s>" + CHATML))
     assert second.tokens == first.tokens + 1

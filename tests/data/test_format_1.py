@@ -9,7 +9,7 @@ from ds_tp.config import DataConfig
 from ds_tp.data import Dataset, loading, open_dataset
 from ds_tp.data.cache import FORMAT
 from ds_tp.data.store import read_corpus
-from ds_tp.training.old_tokens import open_as_trained
+from ds_tp.training.old_tokens import open_as_evaluated, open_as_trained
 from tests.data.misread import CASES, write_case
 from tests.data.samples import STORED, column
 
@@ -71,6 +71,19 @@ def test_an_entry_of_format_3_opens():
         "position_ids": [[0, 1, 0, 1], [0, 1, 2, 3]],
         "reward": [0.5, 2],
     }
+    assert dataset.corpora[0].has_context[:].tolist() == [False, True]
+
+
+@pytest.mark.parametrize("answer", ["d", "d" * 9], ids=["packed anew", "too long now"])
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_run_keeps_the_rows_that_were_cut_at_a_samples_end(tmp_path, jsonl, number, answer):
+    rows = [{"input_ids": list(text.encode()), "labels": [-100, *text[1:].encode()]} for text in ("abc", f"cc{answer}")]
+    data = {"path": tmp_path / jsonl(*rows), "seq_len": 4, "cache_dir": tmp_path / "cache"}
+    open_in, notices = opener(data, None), []
+    trained = open_as_trained(open_in, number, open_in(number).fingerprint, notices)
+    for dataset, cache_format in (trained, open_as_evaluated(open_in, number, notices)):
+        assert (column(dataset)[0], cache_format) == (list(b"abcc"), number)
+    assert len(notices) == 2
 
 
 def test_a_run_of_format_2_keeps_the_rows_that_are_now_left_out_or_refused(tmp_path):

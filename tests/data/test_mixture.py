@@ -1,12 +1,16 @@
 import json
+import resource
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from ds_tp.config import DataConfig
-from ds_tp.data import open_dataset, sample_indices
-from ds_tp.data.order import interleaved
+from ds_tp.data import open_dataset, sample_indices, tokenizer
+from ds_tp.data.order import Interleaving
+from ds_tp.errors import RunError
+from tests.data.samples import write_megatron
 
 
 @pytest.fixture
@@ -34,6 +38,59 @@ def test_the_order_never_changes(mix):
     assert rows(mix(a=3, b=1), 0, 8, shuffle=False).tolist() == [0, 1, 100, 2, 3, 4, 101, 5]
 
 
+def test_the_turns_of_many_sources_never_change():
+    """Against the rule as it is stated: each source in turn takes a place if its rounded share of the places grows."""
+    weights = [Fraction(1 + number * 37 % 11, 10) for number in range(40)]
+    places, expected = range(10**12, 10**12 + 200), []
+    for place in places:
+        for source, weight in enumerate(weights):
+            had, has = (int(weight / sum(weights[source:]) * n + Fraction(1, 2)) for n in (place, place + 1))
+            if has > had:
+                expected.append((source, had))
+                break
+            place -= had
+    assert list(zip(*Interleaving(weights).at(places), strict=True)) == expected
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_without_weights_each_epoch_reads_each_sample_once(mix, shuffle):
+    dataset, every = mix(a=None, b=None, c=None), [*range(10), *range(100, 104), *range(200, 207)]
+    for first in (0, 21):
+        served = rows(dataset, first, 21, shuffle).tolist()
+        assert sorted(served) == every and (served != every) == shuffle
+    assert dataset.notices == () and dataset.fingerprint != mix(a=1, b=1, c=1).fingerprint
+
+
+def test_beside_a_weight_a_missing_one_is_1(mix):
+    assert rows(mix(a=3, b=None), 0, 20).tolist() == rows(mix(a=3, b=1), 0, 20).tolist()
+
+
+def test_many_sources_need_few_open_files_and_one_tokenizer(tmp_path, jsonl, monkeypatch):
+    names = []
+    for number in range(10):
+        np.save(tmp_path / f"{number}.npy", np.full(4, number))
+        write_megatron(tmp_path / str(number), "<i4", 4, [[[10 + number] * 4]])
+        chat = {"prompt": chr(20 + number), "completion": "ab"}
+        names += [f"{number}.npy", f"{number}.bin", jsonl(chat, chat, name=f"{number}.jsonl")]
+    loads = []
+    monkeypatch.setattr(tokenizer, "load_tokenizer", loads.append)  # None, which stands for bytes
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (16, 16))
+    sources = [{"path": tmp_path / name, "weight": 1} for name in names]
+    config, before = (
+        DataConfig(sources=sources, seq_len=4, cache_dir=tmp_path / "cache"),
+        len(list(Path("/dev/fd").iterdir())),
+    )
+    dataset = open_dataset(config, tokenizer=str(tmp_path), vocab_size=300, progress=False)
+    assert sorted(rows(dataset, 0, 30)) == list(range(30))
+    assert len(list(Path("/dev/fd").iterdir())) <= before + 4 and len(loads) == 1 and len(dataset.notices) == 3
+    np.save(tmp_path / "9.npy", np.zeros(4, dtype=int))
+    with pytest.raises(RunError, match=r"9\.npy was changed"):
+        rows(dataset, 0, 30)
+    (tmp_path / "9.npy").unlink()
+    with pytest.raises(RunError, match=r"9\.npy can no longer be read"):
+        rows(dataset, 0, 30)
+
+
 def test_each_source_goes_through_its_own_epochs(mix):
     served = rows(mix(a=1, b=2, c=1), 0, 80, seed=5)
     for number, (length, count) in enumerate([(10, 20), (4, 40), (7, 20)]):
@@ -51,7 +108,7 @@ def test_the_order_does_not_depend_on_how_it_is_cut(mix):
 def test_the_shares_hold_over_any_stretch(first):
     weights = [Fraction(text) for text in ("0.123456789", "3", "0.001", "1.5", "0.7")]
     shares = [weight / sum(weights) for weight in weights]
-    sources, before = interleaved(range(first, first + 20_000), shares)
+    sources, before = Interleaving(shares).at(range(first, first + 20_000))
     for source, share in enumerate(shares):
         assert np.abs(np.cumsum(sources == source) - float(share) * np.arange(1, 20_001)).max() < 3
         assert (np.diff(before[sources == source]) == 1).all()

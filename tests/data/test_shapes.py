@@ -189,7 +189,7 @@ def test_fields_that_are_passed_over_are_named(read):
 )
 def test_an_answer_labelled_false_is_left_out(load, jsonl, name, no, yes):
     dataset = load(
-        jsonl({"prompt": "a", "completion": "bad", name: no}, {"prompt": "a", "completion": "good", name: yes})
+        jsonl({"prompt": "a", "completion": "bad", name: no}, {"prompt": "a", "completion": "good", name: yes}), 8
     )
     assert dataset.tokens == 5 and "labelled false" in dataset.notices[0]
 

@@ -63,4 +63,4 @@ def test_an_answer_is_trained_to_its_stop_token(read, load, jsonl, chat_tokenize
     assert [turn.strip() for turn in re.findall(r"\[\[(.*?)]]", text, re.DOTALL)] == trained
     assert ["no stop token" in notice for notice in notices] == [True] * lacks_one
     folder = chat_tokenizer(source)
-    assert load_tokenizer(folder).decode(load(jsonl({"messages": messages}), tokenizer=folder).stop_tokens) == stops
+    assert load_tokenizer(folder).decode(load(jsonl({"messages": messages}), 2000, folder).stop_tokens) == stops

@@ -4,24 +4,7 @@ import numpy as np
 import pytest
 
 from ds_tp.errors import RunError, UserError
-from tests.data.samples import column
-
-DOCUMENTS = [[[100, 101], [102]], [], [[103, 104, 105, 106, 107]]]  # each a list of sequences
-
-
-def write_megatron(prefix, dtype, code, documents=DOCUMENTS):
-    sequences = [np.array(sequence, dtype) for document in documents for sequence in document]
-    edges = np.cumsum([0, *map(len, documents)])
-    np.concatenate(sequences).tofile(prefix.with_suffix(".bin"))
-    parts = [
-        np.array([1], "<u8"),
-        np.array([code], "u1"),
-        np.array([len(sequences), len(edges)], "<u8"),
-        np.array(list(map(len, sequences)), "<i4"),
-        np.cumsum([0, *(sequence.nbytes for sequence in sequences[:-1])], dtype="<i8"),
-        edges.astype("<i8"),
-    ]
-    prefix.with_suffix(".idx").write_bytes(b"MMIDIDX\0\0" + b"".join(part.tobytes() for part in parts))
+from tests.data.samples import column, write_megatron
 
 
 @pytest.mark.parametrize(("dtype", "code"), [("<i4", 4), ("<i8", 5), ("<u2", 8), ("<u2", 6), ("<u4", 7), ("<u8", 8)])

@@ -41,7 +41,7 @@ CASES = {
     ),
     "padding": (
         run_with({"real_tokens": 14}, {"data.pack": False, "data.overlong": "truncate"}),
-        "data.pack=true data.overlong=refuse",
+        "data.pack=true",
     ),
     "bubble": (run_with({"time/bubble": 0.1}, {MICRO_BATCH: 8}, cp=1, pp=2), f"{MICRO_BATCH}=2 {ACCUMULATION}=8"),
     "link of cp": (

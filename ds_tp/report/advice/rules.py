@@ -136,7 +136,7 @@ def _padding(run: Run) -> Iterator[Advice]:
             f"{share:.0%} of the tokens are padding. Packed, the same rows take fewer steps. "
             "That changes the samples, so it needs a new train.output_dir."
         )
-        overrides = as_overrides(run.config, {"data.pack": True, "data.overlong": "refuse"})
+        overrides = as_overrides(run.config, {"data.pack": True})
         yield Advice("padding", share * run.mean("step_seconds"), text, overrides)
 
 
