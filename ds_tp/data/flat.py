@@ -61,20 +61,29 @@ def open_flat(path: Path, config: DataConfig, vocab_size: int, cache: Cache, pro
 
 def _check_raw(tokens: TokenFile, *, is_guess: bool) -> None:
     """Refuse what would pass for tokens of this type, though it is something else."""
-    _, block = next(tokens.blocks())
-    head = block[:8].tobytes()
+    first = tokens[:8]
+    head = first.tobytes()
     for magic, problem in _HEADERS.items():
         if head.startswith(magic):
             raise UserError(f"{tokens.path} {problem}.")
     # Wider integers read as narrower ones show their upper parts as zeros.
-    parts = [n for n in (4, 2) if n * block.itemsize <= 8 and len(block) > n and len(tokens) % n == 0]
-    for count in parts if is_guess else ():
-        if block[::count].any() and not block.reshape(-1, count)[:, 1:].any():
+    for count in (4, 2) if is_guess else ():
+        bits = 8 * count * first.itemsize
+        if bits <= 64 and len(tokens) > count and len(tokens) % count == 0 and _is_wider(tokens, count):
             raise UserError(
-                f"{tokens.path}, read as {tokens.dtype}, gives {', '.join(map(str, block[:8]))}: it seems to hold "
-                f"{8 * count * block.itemsize}-bit integers. Set data.token_dtype to its type, "
-                f"such as int{8 * count * block.itemsize}."
+                f"{tokens.path}, read as {tokens.dtype}, gives {', '.join(map(str, first))}: it seems to hold "
+                f"{bits}-bit integers. Set data.token_dtype to its type, such as int{bits}."
             )
+
+
+def _is_wider(tokens: TokenFile, count: int) -> bool:
+    """Whether only the first of every `count` values is ever other than zero, in the whole file."""
+    has_token = False
+    for _, block in tokens.blocks():
+        if block.reshape(-1, count)[:, 1:].any():
+            return False
+        has_token |= bool(block.any())
+    return has_token
 
 
 def _scan(tokens: TokenFile, vocab_size: int, report: Report) -> str:

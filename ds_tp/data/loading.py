@@ -59,10 +59,11 @@ def _open_path(
     cache: Cache,
     progress: bool,
 ) -> Dataset:
+    text_field = config.text_field if cache.format > 2 else None
     if eval_path:
-        sources, notices = _training_sources(path, eval_path)
+        sources, notices = _training_sources(path, eval_path, text_field)
     else:
-        sources, notices = find_sources(path, format1.is_read if cache.format == 1 else None)
+        sources, notices = find_sources(path, format1.is_read if cache.format == 1 else None, text_field=text_field)
     if cache.format <= 2:
         sources = list(map(format2.without_split, sources))
     flat = [source for source in sources if isinstance(source, Path) and kind(source) in FLAT]
@@ -83,14 +84,14 @@ def _open_path(
     return dataset
 
 
-def _training_sources(path: str, eval_path: str) -> tuple[list[Source], list[str]]:
+def _training_sources(path: str, eval_path: str, text_field: str | None) -> tuple[list[Source], list[str]]:
     def identity(source: Source) -> Source:
         return source.resolve() if isinstance(source, Path) else source
 
     held_out = set()
     with suppress(UserError):  # said when that set is opened
-        held_out = set(map(identity, find_sources(eval_path)[0]))
-    sources, notices = find_sources(path, held_out=() if path == eval_path else held_out)
+        held_out = set(map(identity, find_sources(eval_path, text_field=text_field)[0]))
+    sources, notices = find_sources(path, held_out=() if path == eval_path else held_out, text_field=text_field)
     kept = [source for source in sources if identity(source) not in held_out]
     if not kept:
         notices.append("WARNING: data.eval_path holds all the training data, so the evaluation is not held out.")

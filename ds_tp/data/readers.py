@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable, Iterator, Sequence
+from operator import or_
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,7 +11,7 @@ from ds_tp.config import DataConfig
 from ds_tp.data.json_rows import json_rows
 from ds_tp.data.progress import Report
 from ds_tp.data.row import Row
-from ds_tp.data.shapes import KNOWN_FIELDS, PREFERENCE_FIELDS, no_shape, shapes_by_rank
+from ds_tp.data.shapes import KNOWN_FIELDS, MEDIA_FIELDS, PREFERENCE_FIELDS, no_shape, shapes_by_rank
 from ds_tp.data.sources import HfSource, Source, kind
 from ds_tp.data.textfile import read_blocks, read_lines
 from ds_tp.errors import UserError
@@ -63,8 +64,14 @@ def _hf_rows(source: HfSource, text_field: str, report: Report) -> Iterator[Row]
         table = _saved_split(datasets, table, source)
     columns, unread = _columns(source, table.data.schema, text_field)
     # Python's format, as only it decodes the columns that `datasets` stores as JSON.
-    batches = table.select_columns(columns).with_format(None).iter(_ROWS_AT_ONCE)
+    media = [name for name in columns if name in MEDIA_FIELDS and name != text_field]
+    batches = (
+        table.select_columns([name for name in columns if name not in media]).with_format(None).iter(_ROWS_AT_ONCE)
+    )
     rows = (dict(zip(batch, values, strict=True)) for batch in batches for values in zip(*batch.values(), strict=True))
+    if media:  # In Arrow's format, an image stays the bytes that it is stored as.
+        stored = table.select_columns(media).with_format("arrow").iter(_ROWS_AT_ONCE)
+        rows = map(or_, rows, (row for batch in stored for row in batch.to_pylist()))
     yield from _table_rows(source, rows, unread, len(table), report)
 
 
@@ -104,6 +111,8 @@ def _columns(source: Source, schema: Any, text_field: str) -> tuple[list[str], d
         return types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
 
     read = {text_field, *KNOWN_FIELDS, *PREFERENCE_FIELDS}
+    if any(set(shape) <= set(schema.names) for shape in shapes if shape != (text_field,)):
+        read |= MEDIA_FIELDS  # Chats with an image are refused, and those whose image is null are not.
     columns = [column.name for column in schema if column.name in read or is_numeric(column.type)]
     return columns, dict.fromkeys(set(schema.names) - set(columns), ...)
 

@@ -17,6 +17,14 @@ _INSTRUCTION_FIELDS = ("input", "context", "history")
 _VERDICTS = ("label", "kto_tag")  # false on an answer that the model should not give
 _ROW_MARKS = dict.fromkeys(_VERDICTS, True) | TRAINING_MARKS
 _TRUTHS = {**dict.fromkeys(("true", "1", "1.0", "yes"), True), **dict.fromkeys(("false", "0", "0.0", "no"), False)}
+MEDIA_FIELDS = frozenset(
+    {
+        medium + ending
+        for medium in ("image", "video", "audio")
+        for ending in ("", "s", "_path", "_paths", "_url", "_urls")
+    }
+    | {"pixel_values", "pixel_values_videos", "input_features"}
+)
 PREFERENCE_FIELDS = frozenset({"chosen", "rejected", "rejected_response", "rejected_messages"})
 # The fields that bear on what a row trains.
 KNOWN_FIELDS = frozenset(
@@ -69,7 +77,10 @@ def no_shape(names: list[str], text_field: str) -> str:
     """What fields of these names lack, and the cure."""
     problem = f"{text_field!r}, 'messages', 'input_ids' or the like, only {names[:12]}."
     if {"chosen", "rejected"} <= set(names):
-        return f"{problem} These are preference pairs. To train on the better answer, rename 'chosen' to 'completion'."
+        return (
+            f"{problem} These are preference pairs. To train on the better answer, rename 'chosen': to 'messages' if "
+            "it holds the question too, and else to 'completion'."
+        )
     return (
         f"{problem} Name a question and its answer 'instruction' and 'output', or 'prompt' and 'completion'; a chat "
         "'messages'; and tokens 'input_ids'. For whole documents under another name than 'text', set data.text_field."

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ds_tp.data.cache import is_cached
 from ds_tp.data.json_rows import holds_array, json_rows
+from ds_tp.data.shapes import find_shape
 from ds_tp.data.textfile import DECOMPRESSORS
 from ds_tp.errors import UserError
 
@@ -42,11 +43,15 @@ Source = Path | HfSource
 
 
 def find_sources(
-    spec: str, is_read: Callable[[Path], bool] | None = None, held_out: Collection[Source] = ()
+    spec: str,
+    is_read: Callable[[Path], bool] | None = None,
+    held_out: Collection[Source] = (),
+    text_field: str | None = None,
 ) -> tuple[list[Source], list[str]]:
     """The sources that `spec` names, in order, and a notice of any files that were passed over.
 
     Those of `held_out`, whose paths are resolved, are among them, but do not make a .json file count as metadata.
+    Given `text_field`, nor is a .json file metadata if its rows can be trained on.
     """
     if spec.startswith("hf:"):
         if not (match := _HF.fullmatch(spec)):
@@ -62,7 +67,10 @@ def find_sources(
     files = sorted({_described(file) for file in files})
     used = [file for file in files if _is_known(file) and (is_read is None or is_read(file))]
     if path.is_dir():
-        used = _without_metadata(used, held_out)
+        kept = set(_without_metadata(used, held_out))
+        if text_field and not any(kind(file) in FLAT for file in kept):
+            kept.update(file for file in set(used) - kept if _starts_with_data(file, text_field))
+        used = sorted(kept)
     if not used:
         raise UserError(
             f"{files[0]} is of no known kind. The name of a data file ends in {', '.join(_BINARY)} or "
@@ -91,6 +99,15 @@ def _holds_rows(file: Path) -> bool:
     """An array or several lines, where metadata is one object."""
     with suppress(UserError):
         return holds_array(file) or len(list(islice(json_rows(file, lambda _: None), 2))) == 2
+    return False
+
+
+def _starts_with_data(file: Path, text_field: str) -> bool:
+    """Whether the first row has a known shape. If so, a later one that has none is refused; if not, no row is read."""
+    with suppress(UserError):
+        for row in json_rows(file, lambda _: None):
+            find_shape(row, text_field)
+            return True
     return False
 
 

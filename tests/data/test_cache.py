@@ -1,7 +1,9 @@
 import errno
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,6 +54,14 @@ def test_a_changed_file_or_tokenizer_is_noticed(load, jsonl, tmp_path, make_toke
     os.utime(tmp_path / name, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert (column(before), column(load(name))) == ([list(b"abcd")], [list(b"dcba")])
     assert len({load(name, tokenizer=make_tokenizer(style)).fingerprint for style in ("gpt2", "llama")}) == 2
+
+
+def test_the_model_type_which_may_pick_the_tokenizers_class_is_noticed(load, jsonl, tmp_path, make_tokenizer):
+    name, folder = jsonl({"text": "abcd"}), make_tokenizer()
+    for model_type in ("gpt2", "llama", "gpt2"):
+        Path(folder, "config.json").write_text(json.dumps({"model_type": model_type}))
+        load(name, tokenizer=folder)
+    assert len(list((tmp_path / "cache").glob("*/tokens.bin"))) == 2
 
 
 def test_a_token_file_is_scanned_once_for_a_vocabulary(load, tmp_path, monkeypatch):

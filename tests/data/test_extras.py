@@ -29,7 +29,7 @@ def test_a_tables_numbers_are_read(load, tmp_path):
     import pyarrow
     import pyarrow.parquet
 
-    table = pyarrow.table({"input_ids": [[1, 2]], "gain": [[0.5, 2.0]], "reward": [3], "image": [b"png"]})
+    table = pyarrow.table({"input_ids": [[1, 2]], "gain": [[0.5, 2.0]], "reward": [3], "page": [b"pdf"]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     samples = load("a.parquet", seq_len=2).read([0], extras=True)
     assert (samples["gain"].tolist(), samples["reward"].tolist()) == ([[0.5, 2]], [3])

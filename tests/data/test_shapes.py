@@ -8,10 +8,12 @@ import random
 
 import pytest
 
+from ds_tp.config import DataConfig
+from ds_tp.data import open_dataset
 from ds_tp.data.textfile import zstd
 from ds_tp.errors import UserError
 from tests.data.samples import column
-from tests.data.templates import TOOLS, assistant, call, user
+from tests.data.templates import CHATML, TOOLS, assistant, call, user
 
 ANSWERED = "<|start|>user\nAdd\n2 2<|end|>\n<|start|>assistant\n[[4<|end|>]]\n"
 WORDS = ["tide", "é✓", '"quoted"', "back\\slash", "two\nlines", "<b>", "{{ x }}", "😀", "a,b", "\\ud83d", "\u2028x"]
@@ -180,7 +182,7 @@ def test_fields_that_are_passed_over_are_named(read):
     assert read({"text": "a", "url": "b", "instruction": "c"})[1] == [
         "Fields that change neither tokens nor labels: 'instruction'."
     ]
-    assert "'images'" in read({"messages": [user("a"), assistant("b")], "images": ["a.png"]})[1][0]
+    assert "'files'" in read({"messages": [user("a"), assistant("b")], "files": ["a.pdf"]})[1][0]
     assert "'train_on'" in read({"input_ids": [1, 2], "train_on": [0, 1]})[1][0]
 
 
@@ -282,7 +284,11 @@ def test_a_folder_of_json_arrays(load, jsonl, tmp_path):
     (tmp_path / "in" / "a.json").write_text('[{"text": "abcd"}]')
     assert column(load("in")) == [list(b"abcd")]
     jsonl({"text": "efgh"}, name="in/b.jsonl")
-    assert "a.json was taken for metadata" in load("in").notices[1]
+    (tmp_path / "in" / "c.json").write_text('[{"file": "a.json", "rows": 1}]')
+    assert column(load("in")) == [list(b"abcd"), list(b"efgh")]
+    assert "c.json was taken for metadata" in load("in").notices[1]
+    config = DataConfig(path=tmp_path / "in", seq_len=4, cache_dir=tmp_path / "cache")
+    assert column(open_dataset(config, tokenizer="bytes", vocab_size=256, cache_format=2)) == [list(b"efgh")]
 
 
 def test_held_out_files_are_left_out_of_the_training_data(load, jsonl, tmp_path):
@@ -323,6 +329,8 @@ def test_token_type_ids_of_plain_text_change_nothing(read):
     [
         ("<image>What is it?", {"images": ["a.png"]}, "<image> stands for the row's 'images'"),
         ("<video>", {"videos": ["a.mp4"]}, "only text can be trained on"),
+        ("What is it?", {"images": ["a.png"]}, "'messages' comes with 'images'"),
+        ("Who speaks?", {"audio_path": "a.wav"}, "only text can be trained on"),
         ("a", {"chosen": "b", "rejected": "c"}, "preference pair"),
         ("a", {"rejected_response": "c"}, "preference pair"),
     ],
@@ -332,3 +340,39 @@ def test_a_chat_with_media_or_a_rejected_answer_is_refused(read, question, field
     with pytest.raises(UserError, match=message):
         read(row | fields)
     assert read(row | dict.fromkeys(fields))[0] == read(row)[0]
+
+
+def test_an_image_beside_a_document_is_metadata_and_an_empty_one_is_none(read):
+    assert read({"text": "News.", "image": "a.png"})[0] == read({"text": "News."})[0]
+    row = {"messages": [user("a"), assistant("b")]}
+    assert read(row | {"images": "[]", "image": {"bytes": None, "path": None}, "video": False})[0] == read(row)[0]
+
+
+@pytest.mark.parametrize("name", ["rows.parquet", "saved"])
+def test_of_a_table_with_images_only_the_rows_that_have_one_are_refused(load, tmp_path, name):
+    import datasets
+
+    def save(images):
+        table = datasets.Dataset.from_dict({"prompt": ["a"] * 70, "completion": ["b"] * 70, "images": images})
+        table = table.cast_column("images", datasets.List(datasets.Image()))
+        (table.save_to_disk if name == "saved" else table.to_parquet)(tmp_path / name)
+
+    save([[]] * 69 + [[{"bytes": b"never decoded", "path": None}]])
+    with pytest.raises(UserError, match="row 70: 'completion' comes with 'images'"):
+        load(name)
+    save([[]] * 69 + [None])
+    assert load(name).tokens == 140
+
+
+def test_the_cure_for_an_sft_split_with_preference_fields_works(load, jsonl, chat_tokenizer, tmp_path, monkeypatch):
+    import datasets
+
+    good, bad = ([user("Tide?"), assistant(answer)] for answer in ("High.", "No."))
+    row, folder = {"prompt": "Tide?", "chosen": good, "rejected": bad, "messages": good}, chat_tokenizer(CHATML)
+    with pytest.raises(UserError) as refusal:
+        load(jsonl(row, name="sft.jsonl"), 64, folder)
+    monkeypatch.chdir(tmp_path)
+    assert ".remove_columns(['chosen', 'rejected']).to_json('rows.jsonl')" in str(refusal.value)
+    datasets.Dataset.from_list([row]).remove_columns(["chosen", "rejected"]).to_json("rows.jsonl")
+    plain = load(jsonl({"messages": good}, name="plain.jsonl"), 64, folder)
+    assert load("rows.jsonl", 64, folder).fingerprint == plain.fingerprint

@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 
+from ds_tp.data import token_file
 from ds_tp.errors import RunError, UserError
 from tests.data.samples import column, write_megatron
 
@@ -56,6 +57,15 @@ def test_raw_tokens_that_are_wider_than_guessed_are_refused(load, tmp_path, dtyp
     with pytest.raises(UserError, match=rf"gives 100, 0, .* data\.token_dtype .* {dtype}"):
         load("t.bin", vocab_size=vocab_size)
     assert column(load("t.bin", vocab_size=vocab_size, token_dtype=dtype))[0] == [100, 101, 102, 103]
+
+
+def test_the_width_of_raw_tokens_is_judged_by_the_whole_file(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(token_file, "_TOKENS_AT_ONCE", 8)
+    np.array([0] * 8 + [5, 6, 7, 8], dtype="<u4").tofile(tmp_path / "wide.bin")
+    np.array([5, 0] * 8 + [5, 6, 7, 8], dtype="<u2").tofile(tmp_path / "narrow.bin")
+    with pytest.raises(UserError, match="seems to hold 32-bit integers"):
+        load("wide.bin")
+    assert column(load("narrow.bin"))[-1] == [5, 6, 7, 8]
 
 
 def test_a_header_is_not_read_as_tokens(load, tmp_path):
