@@ -1,8 +1,10 @@
 """Every causal model type on real ranks and DeepSpeed's engines, against one untouched process.
 
 python -m tests.census [TYPE ...]     rewrites these types' rows of the table that `ds-tp models` shows
+python -m tests.census --export-only  only whether each type's export loads as it was trained; it starts no rank
 """
 
+import argparse
 import json
 import os
 import sys
@@ -19,6 +21,7 @@ from ds_tp.models.hf_config import check_hf_config, shape_of
 from ds_tp.models.spec import Sharding, Tier
 from ds_tp.models.stage import stage_of
 from ds_tp.sharding.fit import check_fit
+from tests.census_export import export_problem
 from tests.ranks import SHARED
 from tests.tiny import deepspeed_config, random_samples, shared_context, world_of
 from tests.zoo import TOKENS, TYPES, model_of, zoo_config
@@ -74,19 +77,40 @@ def measure(model_type):
             detail = f"{str(result).splitlines()[-1]} The probe took {seconds:.1f} s."
             row |= {"share": round(share, 2), "runs": how} if axes == "tp x cp" else {}
         print(f"{model_type}, {axes}: {row[axes]}. {detail}", flush=True)
-    return row
+    return row | measure_export(model_type)
+
+
+def measure_export(model_type):
+    try:
+        problem = export_problem(zoo_config(model_type))
+    except ds_tp.UserError as error:
+        result, problem = "refused", error
+    except Exception as error:
+        result, problem = "CRASH", repr(error)[-600:]
+    else:
+        result = "WRONG" if problem else "exact"
+    print(f"{model_type}, export: {result}. {problem or ''}", flush=True)
+    return {"export": result}
 
 
 def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("types", nargs="*", default=TYPES)
+    parser.add_argument("--export-only", action="store_true")
+    args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     os.environ["OMP_NUM_THREADS"] = "1"  # for the ranks
     torch.set_num_threads(1)
     types = json.loads(TABLE.read_text())["types"] if TABLE.exists() else {}
-    for model_type in sys.argv[1:] or TYPES:
-        types[model_type] = measure(model_type)
+    for model_type in args.types:
+        if not args.export_only:
+            types[model_type] = measure(model_type)
+        elif types[model_type]["pp"] != "untried":
+            types[model_type] |= measure_export(model_type)
         rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in sorted(types.items()))
         TABLE.write_text(f'{{"transformers": "{transformers.__version__}", "types": {{\n{rows}\n}}}}\n')
     SHARED.close()
-    return any(row.get(axes) in ("WRONG", "CRASH") for row in types.values() for axes in WITH_EXPERTS)
+    return any(row.get(axes) in ("WRONG", "CRASH") for row in types.values() for axes in (*WITH_EXPERTS, "export"))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from ds_tp.models.probe import randomized
 from ds_tp.models.reference import per_document_loss
 from ds_tp.models.weights import initial_weights
 from ds_tp.verification.reference import untouched_model
+from tests.census_export import export_problem
 from tests.exports import exported
 from tests.plugin_model import TemperedConfig
 from tests.ranks import SHARED
@@ -21,6 +22,7 @@ from tests.test_experts import NAMED
 from tests.tiny import (
     column,
     deepspeed_config,
+    describe,
     make_workspace,
     random_samples,
     read_rows,
@@ -133,15 +135,43 @@ def test_so_do_frozen_weights_and_routing_biases_that_are_parameters(tmp_path, p
     assert all(torch.equal(written[key], source[key]) for key in (bias, "model.norm.weight"))
 
 
-@pytest.mark.parametrize("init", ["pretrained", "random"])
-def test_multi_token_prediction_is_copied_from_a_pretrained_source(tmp_path, init):
+@pytest.mark.parametrize(
+    ("changes", "copied"),
+    [({}, 2), ({"model.overrides": {"rms_norm_eps": 1e-3}}, 1), ({"model.init": "random"}, 0)],
+    ids=describe,
+)
+def test_what_the_model_does_not_load_is_copied_where_it_still_fits(tmp_path, changes, copied):
     folder = make_workspace(tmp_path, model_type="qwen3_5_text", layer_types=["full_attention"] * 2)
     source = load_file(file := folder / "model" / "model.safetensors")
-    extra = {"mtp.fc.weight": torch.randn(4, 8).bfloat16()}
-    save_file(source | extra | {"model.layers.2.stray": torch.ones(1)}, file)
-    train_on_ranks(run_config(folder, folder / "run", steps=1, **{"model.init": init}))
+    extra = {"mtp.fc.weight": torch.randn(4, 8).bfloat16(), "model.layers.2.stray": torch.ones(1)}
+    save_file(source | extra, file)
+    train_on_ranks(run_config(folder, folder / "run", steps=1, **changes))
     written = load_file(exported(folder / "run", folder / "out") / "model.safetensors")
-    assert_close({key: written[key] for key in written.keys() - source}, extra if init == "pretrained" else {})
+    assert_close({key: written[key] for key in written.keys() - source}, dict(list(extra.items())[:copied]))
+
+
+def test_an_export_has_the_source_s_own_names_and_types(tmp_path):
+    """This source leaves out the prefix, stores its tied head too, and has tensors of three types."""
+    folder = _workspace(tmp_path, zoo_model("gpt2"))
+    stored = load_file(file := folder / "model" / "model.safetensors")
+    source = {
+        key.removeprefix("transformer."): each.bfloat16() if each.ndim > 1 else each for key, each in stored.items()
+    }
+    source |= {"lm_head.weight": source["wte.weight"].clone(), "ln_f.bias": source["ln_f.bias"].half()}
+    save_file(source, file)
+    frozen = ["wpe.weight", "ln_f.bias", "ln_f.weight"]
+    train_on_ranks(
+        run_config(folder, folder / "run", steps=1, **SGD, **{"model.freeze": [f"*.{key}" for key in frozen]})
+    )
+    written = load_file(exported(folder / "run", folder / "out") / "model.safetensors")
+    assert {key: each.dtype for key, each in written.items()} == {key: each.dtype for key, each in source.items()}
+    assert sorted(key for key, each in source.items() if torch.equal(written[key], each)) == sorted(frozen)
+    assert torch.equal(written["lm_head.weight"], written["wte.weight"])
+
+
+@pytest.mark.parametrize("model_type", ["marian", "qwen3_5_moe"])
+def test_a_sample_of_the_census_of_exports(model_type):
+    assert export_problem(zoo_config(model_type)) is None
 
 
 def _buffers_held(folder):

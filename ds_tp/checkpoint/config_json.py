@@ -32,7 +32,7 @@ def config_fields(hf_config: Any, source: dict[str, Any]) -> dict[str, Any]:
             fields = {name: value for name, value in trained.items() if name != _ROPE or name in changed} | fields
     # Types that transformers 4 never had may misread its spellings.
     for spelling in (_with_legacy_rope(fields, hf_config), fields):
-        if (read := _read(spelling, hf_config)) is not None and not differing_fields(read, hf_config):
+        if reads_as(spelling, hf_config):
             return spelling
     return trained
 
@@ -40,6 +40,11 @@ def config_fields(hf_config: Any, source: dict[str, Any]) -> dict[str, Any]:
 def differing_fields(read: Any, trained: Any) -> list[str]:
     """The dotted names of the settings in which two transformers configs differ."""
     return sorted(_differences(*(json.loads(json.dumps(config.to_dict())) for config in (read, trained))))
+
+
+def reads_as(fields: dict[str, Any], hf_config: Any) -> bool:
+    """Whether the fields of a config.json give the same settings."""
+    return (read := _read(fields, hf_config)) is not None and not differing_fields(read, hf_config)
 
 
 def check_reads_back(folder: Path, hf_config: Any) -> None:

@@ -15,7 +15,14 @@ from ds_tp.checkpoint.origin import Origin, fitting_model, read_origin
 from ds_tp.checkpoint.processor_files import write_processor
 from ds_tp.checkpoint.reading import find_weights, stored_tensors
 from ds_tp.checkpoint.series import Found
-from ds_tp.checkpoint.source_weights import prediction_layers, source_weights, tower_names, unrounded
+from ds_tp.checkpoint.source_weights import (
+    keys_to_copy,
+    source_dtype,
+    source_keys,
+    source_weights,
+    tower_names,
+    unrounded,
+)
 from ds_tp.checkpoint.special_tokens import SpecialTokens, special_tokens, token_id
 from ds_tp.checkpoint.staging import staged
 from ds_tp.checkpoint.tokenizer_files import find_tokenizer, write_tokenizer
@@ -25,17 +32,17 @@ from ds_tp.models.conversion import StoredForm
 from ds_tp.models.empty import kept_in_fp32
 from ds_tp.models.hf_config import import_plugins, meta_model
 from ds_tp.models.lora.peft_config import CONFIG_FILE
-from ds_tp.sharding.source import TensorSource, read_whole
+from ds_tp.models.weights import PretrainedWeights
+from ds_tp.sharding.source import SAFETENSORS_DTYPES, TensorSource, read_whole
 
-_SAFETENSORS_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.float64: "F64"}
-_SAFETENSORS_NAMES |= {torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL"}  # for buffers
+_SAFETENSORS_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
 FILE_BYTES = 5 * 10**9
 
 
 def export(
     run: Path,
     target: Path,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     *,
     plugins: list[str],
     say: Callable[[str], None],
@@ -45,6 +52,7 @@ def export(
 ) -> None:
     """`model` and `tokenizer` stand in for those that the checkpoint names.
 
+    With no `dtype`, each tensor has the one that it has in the source, and an adapter has fp32.
     A LoRA checkpoint gives a peft adapter, or with `merge` a whole model.
     """
     import_plugins(plugins)  # the caller's, never those that the checkpoint names: reading one runs no code
@@ -59,7 +67,7 @@ def export(
     try:
         with staged(target, last=CONFIG_FILE if lora and not merge else "config.json") as folder:
             if lora and not merge:
-                write_adapter(directory, manifest, lora, origin, folder, dtype)
+                write_adapter(directory, manifest, lora, origin, folder, dtype or torch.float32)
                 _write_companions(
                     found, origin, meta_model(origin.hf_config), folder, dtype, say, tokenizer is not None
                 )
@@ -90,7 +98,7 @@ def _write_companions(
     origin: Origin,
     model: Any,
     folder: Path,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     say: Callable[[str], None],
     needs_tokenizer: bool,
 ) -> None:
@@ -104,7 +112,7 @@ def _write_companions(
     tokens = special_tokens(origin, tokenizer)
     fields = config_fields(origin.hf_config, origin.source_config)
     ids = {key: value for key, value in tokens.config.items() if value != token_id(origin.hf_config, key)}
-    dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype or source_dtype(origin)).removeprefix("torch."))
     for block in origin.hf_config.sub_configs:  # a nested config has a dtype of its own
         if fields.get(block):
             fields[block] = fields[block] | dtypes | (ids if block == "text_config" else {})
@@ -142,33 +150,65 @@ def _write_json(path: Path, fields: dict[str, Any]) -> None:
 
 
 def _stored_form(
-    found: Found, origin: Origin, model: Any, weights: TensorSource, dtype: torch.dtype, say: Callable[[str], None]
+    found: Found,
+    origin: Origin,
+    model: Any,
+    weights: TensorSource,
+    dtype: torch.dtype | None,
+    say: Callable[[str], None],
 ) -> tuple[dict[str, Tensor], Callable[[str], Tensor]]:
     """The files' tensors on the meta device, and what reads them."""
-    shapes, buffers = {name: tuple(each.shape) for name, each in model.named_parameters()}, _buffers(found)
-    source, towers, in_fp32 = source_weights(origin.source, model), tower_names(model), kept_in_fp32(model, dtype)
-    if towers and origin.source and source is None:
+    source = source_weights(origin.source, model)
+    if tower_names(model) and origin.source and source is None:
         say(f"The weights of {origin.source} are not here, so the towers are the checkpoint's. A bf16 run rounds them.")
     pretrained = None if origin.is_from_scratch else source
+    # To take the source's types, tensors stay in fp32 until they have the form in which it stores them.
+    common = dtype or (torch.float32 if pretrained else source_dtype(origin))
+    tensors, read = _model_tensors(found, model, weights, pretrained, common)
+    form = StoredForm(model, tensors, read, source.transforms if source else None)
+    if pretrained is None:
+        return form.tensors, form.read
+
+    files, keys = pretrained.files, source_keys(form, pretrained, model)
+    entries = {key: form.tensors[own] for key, own in keys.items()}
+    for key in entries if dtype is None else ():
+        if key in files.shapes or entries[key].is_floating_point():
+            entries[key] = entries[key].to(files.mapped(key).dtype if key in files.shapes else source_dtype(origin))
+    if copied := set(keys_to_copy(pretrained, model, origin)) - keys.keys():
+        say(f"The model has no use for {len(copied)} tensors of the source, such as {min(copied)}. They are copied.")
+    entries |= {key: files.mapped(key).to("meta") for key in sorted(copied)}
+    return entries, lambda key: files.mapped(key) if key in copied else _cast(form.read(keys[key]), entries[key], key)
+
+
+def _model_tensors(
+    found: Found, model: Any, weights: TensorSource, pretrained: PretrainedWeights | None, dtype: torch.dtype
+) -> tuple[dict[str, Tensor], Callable[[str], Tensor]]:
+    """The parameters and persistent buffers under the model's names, on the meta device, and what reads them."""
+    buffers, in_fp32 = _buffers(found), kept_in_fp32(model, dtype)
+    if pretrained:  # A 16-bit run has rounded some.
+        buffers = {name: unrounded(buffer, name, pretrained) for name, buffer in buffers.items()}
     tensors = {name: buffer.to("meta") for name, buffer in buffers.items()}
-    for name, shape in shapes.items():
-        tensors[name] = torch.empty(shape, dtype=torch.float32 if name in in_fp32 else dtype, device="meta")
+    for name, parameter in model.named_parameters():
+        tensors[name] = torch.empty(parameter.shape, dtype=torch.float32 if name in in_fp32 else dtype, device="meta")
 
     def read(name: str) -> Tensor:
         if name in buffers:
             return buffers[name]
-        tensor = read_whole(weights, name, shapes[name])
-        tensor = (unrounded(tensor, name, pretrained) if pretrained else tensor).to(tensors[name].dtype)
-        if not torch.stack(tensor.aminmax()).isfinite().all():
-            raise UserError(f"{name} has values too large for {dtype}. Export in another dtype.")
-        return tensor
+        tensor = read_whole(weights, name, tuple(tensors[name].shape))
+        return _cast(unrounded(tensor, name, pretrained) if pretrained else tensor, tensors[name], name)
 
-    form = StoredForm(model, tensors, read, source.transforms if source else None)
-    if not (pretrained and (keys := prediction_layers(pretrained, model))):
-        return form.tensors, form.read
-    say(f"The source's multi-token prediction was not trained. Its {len(keys)} tensors are copied unchanged.")
-    copied = {key: pretrained.files.mapped(key).to("meta") for key in keys}
-    return form.tensors | copied, lambda key: pretrained.files.mapped(key) if key in copied else form.read(key)
+    return tensors, read
+
+
+def _cast(tensor: Tensor, like: Tensor, name: str) -> Tensor:
+    result = tensor.to(like.dtype)
+    if result is not tensor and not _is_finite(result) and _is_finite(tensor):
+        raise UserError(f"{name} has values too large for {like.dtype}. Export with another --dtype.")
+    return result
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def _write_weights(entries: dict[str, Tensor], read: Callable[[str], Tensor], folder: Path) -> None:

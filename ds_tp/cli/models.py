@@ -7,7 +7,7 @@ from ds_tp.config import ModelConfig, ParallelismConfig
 from ds_tp.errors import UserError
 from ds_tp.models.census import read_census
 
-_AXES = ("tp x cp", "pp", "ep")
+_AXES = ("tp x cp", "pp", "ep", "export")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _list(census: dict) -> None:
     types = census["types"]
-    print(f"{'type':<28}{'tp x cp':<9}{'pp':<9}{'ep':<9}{'share':<7}runs")
+    print(f"{'type':<28}{'tp x cp':<9}{'pp':<9}{'ep':<9}{'export':<9}{'share':<7}runs")
     for name, row in types.items():
         share = f"{row['share']:.2f}" if "share" in row else ""
         results = "".join(f"{row.get(axes, ''):<9}" for axes in _AXES)
@@ -40,6 +40,7 @@ def _list(census: dict) -> None:
     print(
         f"\nOf the {len(types)} types of transformers {census['transformers']}, a tiny model of {exact['tp x cp']} "
         f"equals one process at tp 2 x cp 2, of {exact['pp']} at pp 2, and of {exact['ep']} at ep 2.\n"
+        "`export` says whether an export has its source's tensors and types, and gives the trained logits.\n"
         "`rounding` misses 1e-4, but by no more than the model's own rounding. `untried` has no tiny default model.\n"
         "`share` is the part of its parameters that a rank holds at tp 2. `ds-tp models NAME` probes one model."
     )

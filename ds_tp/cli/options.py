@@ -7,15 +7,15 @@ from ds_tp.engine.devices import SHARE_GPUS_HELP, share_gpus
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def add_dtype(parser: argparse.ArgumentParser) -> None:
+def add_dtype(parser: argparse.ArgumentParser, default: str | None = "fp32") -> None:
     """`--dtype`, parsed to torch's name for it."""
     parser.add_argument(
         "--dtype",
         type=lambda name: _DTYPES.get(name, name),
         choices=_DTYPES.values(),
-        default="fp32",
+        default=default,
         metavar="|".join(_DTYPES),
-        help="default: fp32",
+        help=f"default: {default or 'those of the model that training started from'}",
     )
 
 

@@ -49,6 +49,7 @@ class _Conversion:
     def __init__(self, model: Any, stored: Shapes, origin: str) -> None:
         self.model, self._stored = model, stored
         self.renamed: dict[str, str] = {}  # the key of each tensor that is stored as it is
+        self.unused_keys: list[str] = []
         transforms, names = get_model_conversion_mapping(model), model.state_dict()
         renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
@@ -62,6 +63,8 @@ class _Conversion:
                 self.renamed.setdefault(name, key)
             elif name in names and pattern is not None:
                 matches[name].append((pattern, key))
+            else:
+                self.unused_keys.append(key)
         groups = {name: _Group(name, by_pattern[keys[0][0]], tuple(keys)) for name, keys in matches.items()}
         for group in groups.values():
             try:
@@ -109,6 +112,16 @@ class ConvertedSource:
         """Those of transformers' conversions that these files need."""
         return self._conversion.used
 
+    @property
+    def keys(self) -> Mapping[str, str]:
+        """By the model's name, the key of each tensor that is stored as it is."""
+        return self._conversion.renamed
+
+    @property
+    def unused_keys(self) -> list[str]:
+        """Those of the stored tensors that are no part of the model."""
+        return self._conversion.unused_keys
+
     def alias(self, name: str, stored_name: str) -> None:
         self.shapes[name], self._aliases[name] = self.shapes[stored_name], stored_name
 
@@ -154,14 +167,15 @@ class StoredForm:
         loading = _Conversion(model, shapes, "The export")
         if lost := own.keys() - {*loading.renamed, *loading.converted}:
             raise UserError(f"transformers would not find {min(lost)} again in the form in which it saves this model.")
-        self._names = {key: name for name, key in loading.renamed.items()} | {name: name for name in added}
+        # By key, the name of each tensor that is stored as it is.
+        self.names = {key: name for name, key in loading.renamed.items()} | {name: name for name in added}
         self._groups = {key: group for group in loading.converted.values() for _, key in group.keys}
         stored = stored | {name: tensors[name] for name in added}
         # Read in this order, each group is converted once.
-        self.tensors: dict[str, Tensor] = {key: stored[key] for key in (*self._names, *self._groups)}
+        self.tensors: dict[str, Tensor] = {key: stored[key] for key in (*self.names, *self._groups)}
 
     def read(self, key: str) -> Tensor:
-        return self._read(self._names[key]) if key in self._names else self._revert(self._groups[key])[key]
+        return self._read(self.names[key]) if key in self.names else self._revert(self._groups[key])[key]
 
     def _read_reverted(self, group: _Group) -> dict[str, Tensor]:
         return revert_weight_conversion(self._model, {name: self._read(name) for name in group.shapes})
