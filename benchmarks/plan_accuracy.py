@@ -1,7 +1,7 @@
 """Calibrate, plan for two ranks, then time the layouts in turn: how good is the first choice, and the estimate?
 
-This is a rank script: `torchrun --nproc-per-node 2 benchmarks/plan_accuracy.py`, or any launcher that sets RANK,
-WORLD_SIZE and MASTER_ADDR. Both ranks must see one temporary folder.
+This is a rank script: `deepspeed --num_gpus 2 --no_local_rank benchmarks/plan_accuracy.py`, or any launcher that sets
+RANK, WORLD_SIZE and MASTER_ADDR. Both ranks must see one temporary folder.
 """
 
 import argparse

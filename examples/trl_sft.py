@@ -1,6 +1,6 @@
 """An ordinary TRL script, but for one base class and one argument. It takes every option of `SFTConfig`.
 
-torchrun --nproc-per-node 6 examples/trl_sft.py --tp 3 --cp 2 --data chats.jsonl --output_dir runs/sft
+deepspeed --num_gpus 6 examples/trl_sft.py --tp 3 --cp 2 --data chats.jsonl --output_dir runs/sft
 On CPUs, add --use_cpu --bf16 false.
 """
 

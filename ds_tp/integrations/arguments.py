@@ -77,7 +77,7 @@ def completed_layout(layout: ParallelismConfig, args: Any, ranks: int) -> Parall
     if (needed := layout.tp * layout.cp * dp) != ranks:
         raise UserError(
             f"tp {layout.tp} x cp {layout.cp} x dp {dp} = {needed} ranks, but the job has {ranks}. "
-            f"Change `parallelism`, or start the script with torchrun --nproc-per-node {needed}."
+            f"Change `parallelism`, or start the script with deepspeed --num_gpus {needed}."
         )
     recomputes = layout.recompute_layer or _checkpointing(args, "")
     fields: dict[str, Any] = layout.model_dump(exclude_unset=True) | {"dp": dp, "recompute_layer": recomputes}
@@ -118,7 +118,7 @@ def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
     if args.save_only_model and args.load_best_model_at_end:
         yield "save_only_model with load_best_model_at_end", "the best model is read from the sharded state"
     if args.n_gpu > 1:
-        yield f"one process on {args.n_gpu} GPUs", "start one per GPU, with torchrun, deepspeed or accelerate launch"
+        yield f"one process on {args.n_gpu} GPUs", "start one per GPU, with deepspeed --num_gpus N"
     for name in ("dispatch_batches", "gradient_accumulation_kwargs"):
         if getattr(args.accelerator_config, name):
             yield f"accelerator_config.{name}", "each dp rank reads its own batches, and the engine accumulates them"

@@ -49,6 +49,34 @@ def test_the_example_trains_alike_under_every_launcher(llama, tmp_path, alone, l
     assert max(relative_error(updates[name], update) for name, update in alone.items()) < 1e-4
 
 
+SCRIPT = """
+import os, psutil, transformers, ds_tp
+
+class Trainer(ds_tp.ParallelTrainerMixin, transformers.Trainer): ...
+
+transformers.TrainingArguments("out", use_cpu=True).device
+context = ds_tp.ParallelContext(2, 1, 1)
+sockets = psutil.Process().net_connections("tcp") + psutil.Process().parent().net_connections("tcp")
+hosts = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+assert hosts == {"127.0.0.1"}, hosts
+ds_tp.comm.control.on_every_rank("Ending", os.getpid)
+"""
+OFF_THE_NETWORK = {
+    "deepspeed": LAUNCHERS["deepspeed"],
+    "torchrun": "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-conf store_type=file "
+    "--local-addr 127.0.0.1",
+}
+
+
+@pytest.mark.parametrize("launcher", OFF_THE_NETWORK)
+def test_the_manual_s_commands_listen_on_the_loopback_alone(tmp_path, launcher):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [sys.executable, *OFF_THE_NETWORK[launcher].format(port=free_port()).split(), "script.py"]
+    environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def _train_with_wandb(model, output):
     import wandb
 
