@@ -277,8 +277,9 @@ def test_a_source_that_moves_or_changes_after_training_changes_no_export(tmp_pat
     assert "WARNING" not in capsys.readouterr().out
 
     alone = rewritten(run, tmp_path / "checkpoint")  # away from the run's copy of the tokenizer
-    exported(alone, tmp_path / "warned")
-    assert "have changed since training" in capsys.readouterr().out
+    assert main(["export", str(alone), str(tmp_path / "named")]) == 2
+    assert "have changed since training" in capsys.readouterr().err
+    assert same_files(exported(alone, tmp_path / "named", "--tokenizer", source), source)
     shutil.rmtree(source)
     assert same_files(exported(alone, tmp_path / "bare"), first, ["config.json", "generation_config.json"])
     assert "The export has no tokenizer" in capsys.readouterr().out

@@ -43,7 +43,7 @@ def exports(tmp_path_factory):
         folders[name] = exported(tune(folder, model, steps=12), folder / "out")
     folder = tmp_path_factory.mktemp("smollm2")
     run_ranks(1, _save_unchanged, folder / "checkpoint", timeout=900)
-    return folders | {SMOL: exported(folder / "checkpoint", folder / "out")}
+    return folders | {SMOL: exported(folder / "checkpoint", folder / "out", "--dtype=fp32")}
 
 
 @pytest.fixture(scope="module")

@@ -102,7 +102,7 @@ def _write_companions(
     say: Callable[[str], None],
     needs_tokenizer: bool,
 ) -> None:
-    name, tokenizer = find_tokenizer(origin, found.directory, say), None
+    name, tokenizer = find_tokenizer(origin, found.directory), None
     try:
         tokenizer = None if name is None or name == BYTES else load_tokenizer(name)
     except UserError:

@@ -37,7 +37,7 @@ def keep_tokenizer(run_dir: Path, provenance: dict[str, Any]) -> None:
     disk.commit(kept)
 
 
-def find_tokenizer(origin: Origin, checkpoint: Path, say: Callable[[str], None]) -> str | None:
+def find_tokenizer(origin: Origin, checkpoint: Path) -> str | None:
     """Its own name while its files are as they were in training, or else the run's copy."""
     name, stamp = origin.tokenizer, origin.tokenizer_stamp
     if stamp is None or (now := stamp_of_files(name)) == stamp:
@@ -45,7 +45,9 @@ def find_tokenizer(origin: Origin, checkpoint: Path, say: Callable[[str], None])
     if (kept := _kept_path(checkpoint.absolute().parent.parent, stamp)).is_dir():
         return str(kept)
     if now is not None:
-        say(f"WARNING: the tokenizer files of {name} have changed since training. --tokenizer names another.")
+        raise UserError(
+            f"The tokenizer files of {name} have changed since training. Name the tokenizer to take with --tokenizer."
+        )
     return name
 
 

@@ -79,7 +79,7 @@ def job_from_arguments(args: argparse.Namespace) -> GenerationJob:
     shape = shape_of(source.hf_config)
     if reasons := list(layout_errors(shape, tp=args.tp, pp=1, ulysses=1)):
         raise UserError(f"{'; '.join(reasons)}.")
-    tokenizer = find_tokenizer(source.origin, Path(location), say) if source.origin else args.tokenizer or location
+    tokenizer = find_tokenizer(source.origin, Path(location)) if source.origin else args.tokenizer or location
     if not tokenizer:
         raise UserError(f"{args.model} was trained with no tokenizer. Name one with --tokenizer.")
     codec = Codec(tokenizer)

@@ -72,9 +72,8 @@ def _check_transformers_schedule(block: Mapping[str, Any] | None, train: TrainCo
     if not train.lr_scheduler_type:
         findings.notices.append("train.lr_scheduler_type is not given, so the rate is constant after the warm-up.")
     elif train.lr_scheduler_type == "constant":
-        findings.notices.append(
-            "WARNING: the constant schedule has no warm-up, as in transformers. See constant_with_warmup."
-        )
+        fix = "this schedule has no warm-up; use constant_with_warmup, or remove the warm-up"
+        findings.refuse("train.lr_scheduler_type", "constant", fix)
     elif train.steps and (warmup := train.warmup(train.steps)) >= train.steps:
         findings.notices.append(
             f"The warm-up has {warmup} steps and the run {train.steps}, so it never reaches its peak."

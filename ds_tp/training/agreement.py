@@ -2,12 +2,16 @@
 
 import uuid
 from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ds_tp import __version__
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.config import Config
 from ds_tp.errors import UserError
+from ds_tp.models.hf_config import meta_model
+from ds_tp.models.source_code import code_hash
 from ds_tp.models.weights import weights_fingerprint
 from ds_tp.training.inputs import Inputs
 
@@ -29,6 +33,9 @@ def describe_job(config: Config, inputs: Inputs, *, resumes: bool, extras: bool 
         **{f"the field {name!r} of data.path": fingerprint for name, fingerprint in fields.items()},
         "the tokens of data.eval_path": None if inputs.held_out is None else inputs.held_out.fingerprint,
         WEIGHTS: weights,
+        "the code of model.plugins": code_hash(meta_model(inputs.hf_config)) if config.model.plugins else None,
+        "the version of ds_tp": __version__,
+        **{f"the version of {name}": version(name) for name in ("transformers", "deepspeed")},
     }
 
 
@@ -40,7 +47,7 @@ def check_same_job(job: dict[str, Any]) -> None:
             raise UserError(
                 f"Rank {rank} does not run the same job as rank 0:\n"
                 + "".join(f"  {key}: {other.get(key)!r}, but {jobs[0].get(key)!r} on rank 0\n" for key in keys)
-                + "Give every node the same command, config, data, model and train.output_dir, "
+                + "Give every node the same command, packages, config, data, model and train.output_dir, "
                 + "and no file that is still being written."
             )
 

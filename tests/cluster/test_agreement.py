@@ -1,14 +1,19 @@
 """Ranks whose nodes hold different things. Each rank works in a folder of its own, as if on its own disk."""
 
+import importlib
 import os
 import shutil
+import sys
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import ds_tp
+from ds_tp.training import agreement
 from ds_tp.training.agreement import describe_job
+from ds_tp.training.inputs import load_inputs
 from tests.ranks import run_ranks
 from tests.tiny import make_workspace, run_config, tiny_model
 
@@ -96,6 +101,21 @@ def test_a_difference_is_refused_with_the_rank_and_the_key(outcomes, name):
 def test_a_file_that_is_being_written_and_a_rank_that_would_not_save_are_refused(outcomes, name, key):
     steps, message = outcomes[name]
     assert (steps, message.startswith("Rank 1 does not run the same job"), key in message) == (0, True, True)
+
+
+def test_the_code_of_a_plugin_and_the_packages_are_compared(workspace, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    config = run_config(workspace, tmp_path / "run", **{"model.plugins": ["node_plugin"]})
+    jobs = []
+    for slope in (1, 20):
+        (tmp_path / "node_plugin.py").write_text(f"def forward(self, x): return {slope} * x")
+        sys.modules.pop("node_plugin", None)
+        importlib.invalidate_caches()
+        monkeypatch.setattr(LlamaMLP, "forward", importlib.import_module("node_plugin").forward)
+        monkeypatch.setattr(agreement, "version", lambda _, slope=slope: slope)
+        jobs.append(describe_job(config, load_inputs(config), resumes=False))
+    differing = {key for key in jobs[0] if jobs[0][key] != jobs[1][key]}
+    assert differing == {"the code of model.plugins", "the version of transformers", "the version of deepspeed"}
 
 
 def test_equal_copies_may_lie_anywhere(outcomes):

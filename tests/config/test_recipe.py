@@ -25,6 +25,7 @@ FIXED = {"type": "WarmupLR", "params": {"warmup_num_steps": 3}}
         ({"train": {"steps": 5, "no_decay": ["norms"]}}, "each item should be 'norm', 'bias' or 'embedding'"),
         ({"train": {"steps": 5, "lr_scheduler_type": "cosine"}, "deepspeed": {"scheduler": FIXED}}, "a schedule too"),
         ({"train": {"steps": 5, "warmup_steps": 2}, "deepspeed": {"scheduler": FIXED}}, "a warm-up of 2 steps"),
+        ({"train": {"steps": 5, "warmup_steps": 2, "lr_scheduler_type": "constant"}}, "use constant_with_warmup"),
         ({"data": {"seq_len": 8}}, "data.path is missing"),
         ({"data": {"seq_len": 8, "path": "a", "sources": [{"path": "b"}]}}, "keep one of them"),
         ({"data": {"seq_len": 8, "sources": []}}, "at least 1 item"),
@@ -71,7 +72,6 @@ def test_transformers_schedule_replaces_an_auto_scheduler():
     ("train", "message"),
     [
         ({"warmup_steps": 2}, "constant after the warm-up"),
-        ({"warmup_steps": 2, "lr_scheduler_type": "constant"}, "has no warm-up"),
         ({"warmup_steps": 9, "lr_scheduler_type": "linear"}, "never reaches its peak"),
     ],
 )
