@@ -211,6 +211,18 @@ def test_the_default_tolerance_follows_the_reference_s_own_rounding_but_a_given_
     assert (faulty.passed, faulty.first_difference) == (False, "model.norm.weight")
 
 
+def _with_a_weight_frozen_by_mistake():
+    context, model = shared_context({"tp": 2}), tiny_model()
+    model.model.layers[1].input_layernorm.requires_grad_(False)
+    config, batches = deepspeed_config(micro=1, accumulation=1), [random_samples(1, 8)]
+    return ds_tp.verify(ds_tp.parallelize(model, context), tiny_model(), context, config, batches, tolerance=0.05)
+
+
+def test_a_weight_that_only_the_reference_trains_fails_though_the_norm_hardly_shows_it():
+    result = SHARED.run(2, _with_a_weight_frozen_by_mistake)[0]
+    assert (result.passed, result.first_difference) == (False, "model.layers.1.input_layernorm.weight")
+
+
 def test_a_large_mixture_shrinks_to_experts_and_layers_that_its_layout_can_hold(workspace, tmp_path):
     large = AutoConfig.for_model("qwen3_moe", num_experts=96)
     large.save_pretrained(tmp_path / "large")

@@ -124,7 +124,10 @@ class _RecordingSGD(torch.optim.Optimizer):
 def _squares(backend: Backend, held: list[Fragment], expected: Tensor, unclip: float) -> Tensor:
     """The squared error and the squared size of what this rank holds, copies included."""
     squares = expected.new_zeros(2, dtype=torch.float64)
-    for fragment in (fragment for fragment in held if fragment.trained):
+    for fragment in held:
+        if not fragment.trained:  # all the gradient that the reference has is missed
+            squares += expected.square().sum()
+            continue
         # The optimizer has no record of a step that was skipped as non-finite.
         gradient = backend.optimizer.state[fragment.master_buffer].get("gradient")
         gradient = torch.full_like(fragment.master_buffer, math.nan) if gradient is None else gradient
