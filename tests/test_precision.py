@@ -1,14 +1,20 @@
 """What a 16-bit run holds in fp32: the sums of its gradients, and the tensors that transformers keeps so."""
 
+import deepspeed
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 import ds_tp
+from ds_tp.engine.allocate import pack
 from ds_tp.engine.backend import Backend
+from ds_tp.generation.source import open_source
 from tests.parity import swept
 from tests.ranks import SHARED
 from tests.tiny import deepspeed_config, describe, random_samples, relative_error, shared_context, tiny_model, world_of
+from tests.zoo import TOKENS, zoo_model
 
 SGD = {"type": "SGD", "params": {"lr": 1.0}}
 PRECISIONS = {"bf16": {"bf16": {"enabled": True}}, "fp16": {"fp16": {"enabled": True, "loss_scale": 1}}}
@@ -16,10 +22,10 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 LARGE = 4096  # adding 1 to it changes nothing in either 16-bit type
 
 
-def engine_for(model, context, precision, zero, accumulation, zero_keys=None, clip=0, **others):
+def engine_for(model, context, precision, zero, accumulation, zero_keys=None, *, clip=0, weights=None, **others):
     settings = deepspeed_config(zero, 1, accumulation, clip, optimizer=SGD, **PRECISIONS[precision], **others)
     settings["zero_optimization"] |= zero_keys or {}
-    return ds_tp.initialize(model, context, settings)
+    return ds_tp.initialize(model, context, settings, weights=weights)
 
 
 def masters(engine):
@@ -66,7 +72,7 @@ def _sums_of_two_steps(precision, zero, zero_keys, named):
         *(swept("fp16", zero, OFFLOAD) for zero in (1, 2, 3)),
         *(
             swept("bf16", zero, {key: value})
-            for zero in (2, 3)
+            for zero in (1, 2, 3)
             for key, value in {"contiguous_gradients": False, "reduce_scatter": False, "reduce_bucket_size": 4}.items()
         ),
     ],
@@ -141,3 +147,129 @@ def test_the_update_does_not_depend_on_the_number_of_micro_batches(layout, zero,
     """Each of n copies has exactly 1/n of the gradient, so only their sum can round. In bf16 it would, by 2e-3."""
     for few, many in SHARED.run(world_of(layout), _updates_from_one_sample_repeated, layout, zero, fields, has_lora):
         assert relative_error(torch.cat([*many.values()]), torch.cat([*few.values()])) < 1e-5
+
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+ERNIE = {"model_type": "ernie4_5_moe", "moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16}
+ERNIE |= {"moe_layer_start_index": 1, "pad_token_id": 0}  # so the first of two stages has no router
+BIAS, ROUTER = (f"model.layers.1.mlp.gate.{name}" for name in ("moe_statics.e_score_correction_bias", "weight"))
+
+
+@pytest.fixture(scope="module")
+def ernie(tmp_path_factory):
+    """Its routing biases differ by less than bf16 could show."""
+    model, folder = tiny_model(**ERNIE), tmp_path_factory.mktemp("ernie")
+    model.get_parameter(BIAS).detach().copy_(64 + 0.05 * torch.arange(4))
+    model.save_pretrained(folder)
+    return folder, {name: model.get_parameter(name).detach() for name in (BIAS, ROUTER)}
+
+
+def working_weights(model, names):
+    """As the model computes with them."""
+    held = {name: parameter for name, parameter in model.named_parameters() if name in names}
+    with deepspeed.zero.GatheredParameters(list(held.values())):
+        return {name: parameter.detach().clone() for name, parameter in held.items()}
+
+
+def engine_from(folder, layout, *settings, only=None):
+    """`only` names the one weight that is to be trained."""
+    context, (model, weights) = shared_context(layout), ds_tp.open_model(str(folder))
+    if only:
+        model.requires_grad_(False).get_parameter(only).requires_grad_()
+    model = ds_tp.parallelize(model, context, ds_tp.ParallelismConfig(**layout))
+    return engine_for(model, context, *settings, weights=weights)
+
+
+def _router_before_and_after_a_step(folder, checkpoint, layout, *settings, only=None):
+    engine, resumed = (engine_from(folder, layout, *settings, only=only) for _ in range(2))
+    backend, names = Backend(engine), (BIAS, ROUTER)
+    before = working_weights(backend.model, names)
+    samples = random_samples(backend.samples_per_step, 8, seed=backend.context.dp_rank)
+    ds_tp.train_step(engine, samples)
+    ds_tp.save_checkpoint(engine, checkpoint)
+    ds_tp.load_checkpoint(resumed, checkpoint)
+    return before, working_weights(backend.model, names), working_weights(Backend(resumed).model, names)
+
+
+@pytest.mark.parametrize(
+    ("layout", "precision", "zero", "zero_keys", "accumulation"),
+    [
+        ({"tp": 2, "tp_mode": "reduce_scatter"}, "bf16", 0, {}, 2),
+        ({"pp": 2}, "bf16", 1, {}, 2),
+        ({"dp": 2, "ep": 2}, "fp16", 2, {}, 2),
+        ({"dp": 2}, "bf16", 3, {}, 2),
+        *(swept({"dp": 2}, "bf16", zero, keys, 1) for zero in range(4) for keys in ({}, OFFLOAD)),
+        *(swept({"dp": 2}, "bf16", zero, OFFLOAD, 2) for zero in (1, 2, 3)),
+        *(
+            swept({"dp": 2}, "bf16", 2, keys, 1)
+            for keys in ({"contiguous_gradients": False}, {"reduce_bucket_size": 4})
+        ),
+        swept({"pp": 2, "dp": 2, "ep": 2}, "fp16", 1, {}, 2),
+        swept({"pp": 2, "dp": 2, "ep": 2}, "bf16", 0, {}, 2),
+    ],
+    ids=describe,
+)
+def test_a_router_and_its_bias_stay_in_fp32(ernie, tmp_path, layout, precision, zero, zero_keys, accumulation):
+    folder, source = ernie
+    case = folder, tmp_path / "saved", layout, precision, zero, accumulation, zero_keys
+    before, after, resumed = SHARED.run(world_of(layout), _router_before_and_after_a_step, *case)[-1]
+    assert_close(before, source, rtol=0, atol=0)
+    assert_close(resumed, after, rtol=0, atol=0)
+    assert torch.equal(after[BIAS], source[BIAS])
+
+    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[precision])
+    tokens = torch.cat([random_samples(accumulation, 8, seed)["input_ids"] for seed in range(layout.get("dp", 1))])
+    stock(tokens, labels=tokens).loss.backward()
+    assert relative_error(source[ROUTER] - after[ROUTER], stock.get_parameter(ROUTER).grad) < 5e-2
+
+
+@pytest.mark.parametrize(
+    ("zero", "zero_keys", "only"), [(3, {"offload_param": {"device": "cpu"}}, None), swept(2, {}, ROUTER)]
+)
+def test_where_zero_cannot_train_a_weight_in_fp32_it_still_holds_frozen_ones_so(ernie, tmp_path, zero, zero_keys, only):
+    folder, source = ernie
+    case = folder, tmp_path / "saved", {"dp": 2}, "fp16", zero, 2, zero_keys
+    before, after, _ = SHARED.run(2, _router_before_and_after_a_step, *case, only=only)[0]
+    assert_close(before, source | {ROUTER: source[ROUTER].half()}, rtol=0, atol=0)
+    assert torch.equal(after[BIAS], source[BIAS]) and not torch.equal(after[ROUTER], before[ROUTER])
+
+
+def dtypes_of(model):
+    return {name: tensor.dtype for name, tensor in model.state_dict().items()}
+
+
+def _dtypes_and_step(folder, precision, tokens):
+    engine = engine_from(folder, {"tp": 2, "tp_mode": "reduce_scatter"}, precision, 1, len(tokens))
+    loss, norm = map(float, ds_tp.train_step(engine, {"input_ids": tokens}))
+    generating = open_source(str(folder), []).load(engine.parallel_context, DTYPES[precision]).model
+    return [dtypes_of(engine.module), dtypes_of(generating)], loss, norm
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "precision"),
+    [
+        *((name, "bf16") for name in ("laguna", "afmoe", "deepseek_v3", "deepseek_v4", "hy_v4", "olmo_hybrid")),
+        *((name, "fp16") for name in ("afmoe", "gpt_oss")),
+    ],
+)
+def test_training_and_generation_have_the_dtypes_of_from_pretrained(tmp_path, model_type, precision):
+    model = zoo_model(model_type)
+    model.save_pretrained(tmp_path)
+    stock = type(model).from_pretrained(tmp_path, dtype=DTYPES[precision], attn_implementation="eager")
+    expected = dtypes_of(stock) | {name: torch.float32 for name in stock.state_dict() if "correction_bias" in name}
+    tokens = torch.randint(TOKENS, (2, 8), generator=torch.Generator().manual_seed(0))
+    dtypes, loss, norm = SHARED.run(2, _dtypes_and_step, tmp_path, precision, tokens)[0]
+    assert dtypes == [expected, expected]
+    assert loss == pytest.approx(stock(tokens, labels=tokens, use_cache=False).loss.item(), rel=2e-2)
+    assert 0 < norm < torch.inf
+
+
+@pytest.mark.parametrize(("model_type", "name"), [("laguna", "e_score_correction_bias"), ("afmoe", "expert_bias")])
+def test_a_loaded_model_keeps_its_routing_biases_when_it_is_cast(model_type, name):
+    """As the mixin casts its model and DPO's reference."""
+    model = zoo_model(model_type)
+    biases = {key: each.detach().normal_().clone() for key, each in model.named_parameters() if key.endswith(name)}
+    pack(model, torch.device("cpu"), torch.bfloat16)
+    assert biases and model.dtype == torch.bfloat16
+    assert_close({key: model.get_parameter(key).data for key in biases}, biases, rtol=0, atol=0)

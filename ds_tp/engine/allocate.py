@@ -1,6 +1,7 @@
 """Laying a model's weights out in flat buffers on its device."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
 from typing import Any
 
 import deepspeed
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ds_tp.comm.topology import Topology
+from ds_tp.models.empty import parameter_dtypes
+
+Dtypes = Mapping[nn.Parameter, torch.dtype]
 
 
 def fusable_order(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
@@ -15,22 +19,22 @@ def fusable_order(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
     return sorted(parameters, key=lambda parameter: len(getattr(parameter, "ds_shape", parameter.shape)) < 2)
 
 
-def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Give zeroed memory to a model on the meta device."""
-    for parameter, memory in _flat_memory(model, device, dtype):
+def allocate(dtypes: Dtypes, device: torch.device) -> None:
+    """Give zeroed memory to parameters on the meta device."""
+    for parameter, memory in _flat_memory(dtypes, device):
         _adopt(parameter, memory)
 
 
 def pack(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Move the weights that a model has already into the same layout."""
-    for parameter, memory in _flat_memory(model, device, dtype):
+    for parameter, memory in _flat_memory(parameter_dtypes(model, dtype), device):
         parameter.data = memory.copy_(parameter.data)
 
 
-def _flat_memory(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[nn.Parameter, Tensor]]:
+def _flat_memory(dtypes: Dtypes, device: torch.device) -> Iterator[tuple[nn.Parameter, Tensor]]:
     """The trained weights get a buffer of their own: ZeRO frees it, and no adapter comes between q, k and v."""
-    for is_trained in (False, True):
-        parameters = fusable_order(each for each in model.parameters() if each.requires_grad == is_trained)
+    for is_trained, dtype in product((False, True), dict.fromkeys(dtypes.values())):
+        parameters = fusable_order(each for each in dtypes if (each.requires_grad, dtypes[each]) == (is_trained, dtype))
         sizes = [parameter.numel() for parameter in parameters]
         flat = torch.zeros(sum(sizes), device=device, dtype=dtype)
         for parameter, memory in zip(parameters, flat.split(sizes) if sizes else (), strict=True):
@@ -38,7 +42,7 @@ def _flat_memory(model: nn.Module, device: torch.device, dtype: torch.dtype) -> 
 
 
 def allocate_partitioned(
-    model: nn.Module, topology: Topology, dtype: torch.dtype, offload: Mapping[str, Any] | None = None
+    model: nn.Module, topology: Topology, dtypes: Dtypes, offload: Mapping[str, Any] | None = None
 ) -> None:
     """For ZeRO-3: one module at a time, children first, so that no rank ever holds more.
 
@@ -48,8 +52,9 @@ def allocate_partitioned(
     for module in reversed(list(model.modules())):
         empty = [parameter for parameter in module.parameters(recurse=False) if parameter.is_meta]
         for parameter in empty:
-            _adopt(parameter, torch.zeros(parameter.shape, device=topology.device, dtype=dtype))
+            _adopt(parameter, torch.zeros(parameter.shape, device=topology.device, dtype=dtypes[parameter]))
         if empty:
+            dtype = empty[0].dtype  # each parameter keeps its own
             deepspeed.zero.Init(
                 module, data_parallel_group=topology.dp_cp_pg, dtype=dtype, mem_efficient_linear=False, **place
             )

@@ -198,6 +198,12 @@ class _Zero1And2(OptimizerAdapter):
             for parameter, start in zip(*group, strict=True)
         }
 
+    def patch(self) -> None:
+        """Its buckets take gradients of one dtype, also from the weights that stay in fp32."""
+        for parameter in self._offsets:
+            if parameter.dtype != self._wrapper.dtype:
+                parameter.grad_dtype = self._wrapper.dtype
+
     def update_weights(self) -> None:
         self._wrapper.update_lp_params()
 

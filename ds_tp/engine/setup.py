@@ -20,11 +20,12 @@ from ds_tp.config import ParallelismConfig, resolve_deepspeed
 from ds_tp.config.deepspeed_block import check_zero_with_experts
 from ds_tp.config.precision import gradient_format, precision_of
 from ds_tp.engine.accumulation import allowing_fp32_accumulation
-from ds_tp.engine.allocate import allocate, allocate_partitioned, fusable_order
+from ds_tp.engine.allocate import Dtypes, allocate, allocate_partitioned, fusable_order
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.config_check import check_with_deepspeed
 from ds_tp.engine.decay import separate_spared, spared_parameters
 from ds_tp.engine.experts import announcing_experts, ep_of, mark_experts, separate_experts
+from ds_tp.engine.fp32_weights import engine_dtypes, separate_fp32, without_casting
 from ds_tp.engine.loss_scale import allowing_fp16
 from ds_tp.engine.mpu import ParallelContext
 from ds_tp.engine.pipeline import add_placeholder, keep_backward_going, staged_module
@@ -85,7 +86,8 @@ def initialize(
     elements = sum(parameter.numel() for parameter in model.parameters())
     dtype = DTYPES[precision_of(settings)]
     spared = spared_parameters(model, no_decay)
-    own_kinds = {(ep_of(each), each in spared) for each in model.parameters() if each.requires_grad}  # of their groups
+    dtypes = engine_dtypes(model, dtype, settings["zero_optimization"], layout.pp)
+    own_kinds = {(ep_of(each), each in spared, dtypes[each]) for each in dtypes if each.requires_grad}  # of groups
     kinds = own_kinds.union(*on_every_rank("Building the engine", lambda: own_kinds)) if layout.pp > 1 else own_kinds
     if not kinds:
         raise UserError("The model has nothing to train: none of its parameters requires a gradient.")
@@ -93,24 +95,26 @@ def initialize(
         load_buffers(model, weights)
     if isinstance(stage, InPlaceStage):
         cast_buffers(model, dtype)
-    _place(model, context, dtype, settings["zero_optimization"], has_weights=weights is not None)
+    _place(model, context, dtypes, settings["zero_optimization"], has_weights=weights is not None)
     if stage is not None and layout.pp > 1:
         model = staged_module(stage)
-    for its_ep, is_spared in sorted(kinds - own_kinds):
-        placeholder = add_placeholder(model, context, dtype, its_ep)
+    for its_ep, is_spared, its_dtype in sorted(kinds - own_kinds, key=str):
+        placeholder = add_placeholder(model, context, its_dtype, its_ep)
         spared.update([placeholder] * is_spared)
     if layout.pp > 1 and context.pp_rank == 0:  # a later stage's input needs a gradient already
         keep_backward_going(model)
     trained = fusable_order(parameter for parameter in model.parameters() if parameter.requires_grad)
     basic_optimizer = optimizer(trained) if optimizer else _fused_optimizer(trained, settings["optimizer"])
     separate_spared(basic_optimizer, spared)
-    if trains_experts := any(its_ep for its_ep, _ in kinds):
+    if trains_experts := any(its_ep for its_ep, *_ in kinds):
         separate_experts(basic_optimizer, ep)
+    separate_fp32(basic_optimizer)
     announcing = announcing_experts(model) if trains_experts and not is_zero_3 else nullcontext()
     with (
         announcing,
         allowing_fp16(),
         allowing_fp32_accumulation(),
+        without_casting(),
         checking_duplicates_quickly(),
         without_memory_reports(),
     ):
@@ -132,25 +136,25 @@ def initialize(
 
 
 def _place(
-    model: nn.Module, context: ParallelContext, dtype: torch.dtype, zero: Mapping[str, Any], *, has_weights: bool
+    model: nn.Module, context: ParallelContext, dtypes: Dtypes, zero: Mapping[str, Any], *, has_weights: bool
 ) -> None:
     on_meta = [parameter.is_meta for parameter in model.parameters()]
     if not any(on_meta):
         # DeepSpeed makes the data ranks agree, but not the tp ranks' copies of a weight.
         for parameter in model.to(context.device).parameters():
-            parameter.data = parameter.data.to(dtype)
+            parameter.data = parameter.data.to(dtypes[parameter])
             if placement_of(parameter) is None:
                 collectives.broadcast(parameter.data, 0, context.tp_pg)
         _copy_from_owners(model, context)
     elif not (has_weights and all(on_meta)):
         raise UserError("A model on the meta device must be so wholly, and needs `weights`: see ds_tp.open_model.")
     elif zero["stage"] == 3:
-        allocate_partitioned(model, context, dtype, zero.get("offload_param"))
+        allocate_partitioned(model, context, dtypes, zero.get("offload_param"))
         for module in model.modules():  # DeepSpeed does not move a model that is partitioned already
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(context.device))
     else:
-        allocate(model, context.device, dtype)
+        allocate(dtypes, context.device)
 
 
 def _copy_from_owners(model: nn.Module, context: ParallelContext) -> None:
@@ -214,7 +218,7 @@ def _engine_config(
         }  # a stage takes token ids, in a tuple that it would break
     return config | {
         "zero_optimization": bucket | leaves | settings["zero_optimization"],
-        "data_types": {"grad_accum_dtype": gradients.accumulated},
+        "data_types": {"grad_accum_dtype": gradients.accumulated, "keep_in_fp32_modules": []},
         "communication_data_type": gradients.sent,
         # `BF16_Optimizer` then frees each 16-bit gradient as soon as it has added it to its accumulator.
         "bf16": {"immediate_grad_update": True} | settings["bf16"],

@@ -16,7 +16,7 @@ from ds_tp.comm.control import on_first_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
-from ds_tp.models.empty import cast_buffers, load_buffers
+from ds_tp.models.empty import cast_buffers, load_buffers, parameter_dtypes
 from ds_tp.models.families import HfConfig
 from ds_tp.models.hf_config import check_hf_config, import_plugins, read_generation_settings, read_hf_config
 from ds_tp.models.in_place.inference import InferenceModel
@@ -42,7 +42,7 @@ class Source(NamedTuple):
         sharded = InferenceModel(
             model, on_first_rank("Probing the model", lambda: inference_form(model, pg.size())), pg
         )
-        allocate(model, topology.device, dtype)
+        allocate(parameter_dtypes(model, dtype), topology.device)
         for name, parameter in model.named_parameters():
             read_into(parameter, name, self.weights)
         load_buffers(model, self.weights)

@@ -16,7 +16,7 @@ def rms_norm(hidden_states: Tensor, weight: Tensor, eps: float, offset: float = 
     """Scales by `offset + weight`, in fp32: in bf16, 1 + weight would lose the weight's bits."""
     if hidden_states.shape[-1] != len(weight):
         raise RuntimeError(f"A norm of size {len(weight)} was given a tensor of shape {tuple(hidden_states.shape)}.")
-    if hidden_states.is_cuda and not (offset or compiles(hidden_states.device)):
+    if hidden_states.is_cuda and hidden_states.dtype == weight.dtype and not (offset or compiles(hidden_states.device)):
         return F.rms_norm(hidden_states, weight.shape, weight, eps)  # torch has a fused kernel there
     return _RMSNorm.apply(hidden_states.reshape(-1, len(weight)), weight, eps, offset).view(hidden_states.shape)
 

@@ -97,7 +97,8 @@ class _SumGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        bucket = _sum_among(torch.cat([grad.flatten() for grad in grads]), ctx.pg, ctx.ranks)
+        dtype = max(grads, key=Tensor.numel).dtype  # a router in fp32 must not widen a shared expert's bytes
+        bucket = _sum_among(torch.cat([grad.flatten().to(dtype) for grad in grads]), ctx.pg, ctx.ranks)
         sums = bucket.split([grad.numel() for grad in grads])
         return None, None, *(summed.view_as(grad) for summed, grad in zip(sums, grads, strict=True))
 

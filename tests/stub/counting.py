@@ -21,7 +21,7 @@ from ds_tp.comm.topology import Topology
 from ds_tp.engine.allocate import allocate
 from ds_tp.expert_parallel import dispatch
 from ds_tp.kernels import choice
-from ds_tp.models.empty import empty_model
+from ds_tp.models.empty import empty_model, parameter_dtypes
 from ds_tp.models.stage import stage_of
 from tests.stub.library import counts
 
@@ -62,7 +62,7 @@ def count_ours(job, layers):
         stage = stage_of(ds_tp.parallelize(_with_lora(empty_model(_config(job, layers)), job), topology, layout))
         for parameter in stage.model.parameters():
             torch.utils.swap_tensors(parameter, _on_meta(parameter))
-        allocate(stage.model, GPU, torch.bfloat16)
+        allocate(parameter_dtypes(stage.model, torch.bfloat16), GPU)
         stage.model.to(GPU).train()
         stage.head._is_fitted = stage._seed_checked = True  # the first micro-batch's checks read values
         samples = _samples(job)
