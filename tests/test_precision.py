@@ -83,6 +83,18 @@ def test_micro_batches_are_summed_in_fp32_unless_the_config_names_16_bits(precis
     assert SHARED.run(2, _sums_of_two_steps, precision, zero, zero_keys, precision) == [{2 * LARGE}] * 2
 
 
+def _reductions_at_stage_1(zero_keys):
+    context = shared_context({"dp": 2})
+    engine = engine_for(Weights(), context, "bf16", 1, 2, zero_keys)
+    with ds_tp.Meter(context.device) as meter:
+        step(engine, [{"first": 1, "second": 1} for _ in range(2)])
+    return sum(cost.calls for key, cost in meter.costs.items() if key.phase == "backward")
+
+
+def test_stage_1_with_fp32_sums_honours_a_bucket_size():
+    assert [SHARED.run(2, _reductions_at_stage_1, keys)[0] for keys in ({}, {"reduce_bucket_size": 8})] == [1, 2]
+
+
 def _mean_over_ranks(zero):
     context = shared_context({"dp": 2, "cp": 2})
     engine = engine_for(Weights(), context, "bf16", zero, 1)

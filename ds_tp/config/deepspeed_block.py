@@ -63,6 +63,7 @@ def normalise_deepspeed(
     if block.get("wall_clock_breakdown"):
         block.setdefault("steps_per_print", 10)  # the pipeline engine's timers fail without it
     normalise_precision(block, findings)
+    _raise_stage_0_if_needed(block, findings)
     if needs_optimizer or "optimizer" in block:
         block["optimizer"] = normalise_optimizer(block.get("optimizer", {}), findings)
     lr = block.get("optimizer", {}).get("params", {}).get("lr")
@@ -93,6 +94,16 @@ def _without_what_is_off(given: object) -> object:
     if isinstance(zero := block.get("zero_optimization"), Mapping):
         block["zero_optimization"] = {key: zero[key] for key in zero if key not in OFFLOADS or not is_off(zero[key])}
     return block
+
+
+def _raise_stage_0_if_needed(block: dict[str, Any], findings: Findings) -> None:
+    """At stage 0, DeepSpeed offloads nothing, and divides fp16's gradients by a loss scale that it has not applied."""
+    zero = block["zero_optimization"]
+    offload = {key: zero[key] for key in zero if key == "offload_optimizer"}
+    needs = ["fp16"] * ("fp16" in block) + list(offload)
+    if needs and zero["stage"] == 0 and findings.is_valid("deepspeed.zero_optimization.stage"):
+        block["zero_optimization"] = {"stage": 1, **offload}
+        findings.notices.append(f"deepspeed: {needs[0]} needs ZeRO, so stage 0 runs as a plain stage 1.")
 
 
 def _check_offloads(zero: Mapping[str, Any], findings: Findings) -> None:

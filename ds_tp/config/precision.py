@@ -30,6 +30,12 @@ def gradient_format(settings: Mapping[str, Any], accumulation: int, data_ranks: 
     return GradientFormat(accumulated, sent, DEFAULT_BUCKET_ELEMENTS // (1 + is_widened))
 
 
+def asks_for_buckets(zero: Mapping[str, Any]) -> bool:
+    """Whether a `zero_optimization` block has settings that only ZeRO's reduction in buckets reads."""
+    keys = ("reduce_bucket_size", "contiguous_gradients", "reduce_scatter", "use_multi_rank_bucket_allreduce")
+    return any(key in zero for key in keys) or any(map(zero.get, ("overlap_comm", "round_robin_gradients")))
+
+
 def normalise_precision(block: dict[str, Any], findings: Findings) -> None:
     """Afterwards there is always a `bf16` block, and an `fp16` block only if it is enabled."""
     block.setdefault("bf16", {}).setdefault("enabled", False)
@@ -38,13 +44,8 @@ def normalise_precision(block: dict[str, Any], findings: Findings) -> None:
     model = precision_of(block)
     if model == "fp16" and block["bf16"]["enabled"]:
         findings.refuse("deepspeed.fp16.enabled", True, "bf16.enabled is true too; choose one")
-    if not findings.is_valid("deepspeed.bf16.enabled", "deepspeed.fp16.enabled", "deepspeed.zero_optimization.stage"):
-        return
-    if model == "fp16" and block["zero_optimization"]["stage"] == 0:
-        # At stage 0, DeepSpeed divides the gradients by a loss scale that it has not applied.
-        block["zero_optimization"] = {"stage": 1}
-        findings.notices.append("deepspeed: fp16 needs ZeRO to scale its loss, so stage 0 runs as a plain stage 1.")
-    _check_gradient_dtypes(block, model, findings)
+    if findings.is_valid("deepspeed.bf16.enabled", "deepspeed.fp16.enabled"):
+        _check_gradient_dtypes(block, model, findings)
 
 
 def _check_gradient_dtypes(block: dict[str, Any], model: Precision, findings: Findings) -> None:

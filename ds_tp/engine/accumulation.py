@@ -3,11 +3,11 @@
 | ZeRO stage | Where the fp32 sum is kept |
 |---|---|
 | 0 | in each weight's `grad`; with pp, as at stage 1 |
-| 1 | in `BF16_Optimizer`'s flat buffer; with fp16, offload or `overlap_comm`, in each weight's `grad_accum` |
+| 1 | in `BF16_Optimizer`'s flat buffer; with fp16, offload or bucket settings, in each weight's `grad_accum` |
 | 2, 3 | in this rank's partition, to which each micro-batch's reduced gradient is added |
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,17 +16,18 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.engine import BFLOAT16, DDP_BFLOAT16, ZERO_OPTIMIZATION
 from torch import nn
 
+from ds_tp.config.precision import asks_for_buckets
 from ds_tp.engine.replacing import replacing
 
 
-def allowing_fp32_accumulation() -> AbstractContextManager[None]:
-    """Choose the optimizer wrapper where DeepSpeed would refuse fp32 sums (stage 0) or drop `overlap_comm` for them."""
+def allowing_fp32_accumulation(zero: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """Choose the optimizer wrapper where DeepSpeed would refuse fp32 sums (stage 0), or ignore settings for them."""
     original = DeepSpeedEngine._do_optimizer_sanity_check
 
     def choose(engine: DeepSpeedEngine, optimizer: Any) -> str | None:
         if engine.bfloat16_enabled() and not engine.zero_optimization():
             return BFLOAT16 if engine.pipeline_parallelism else DDP_BFLOAT16
-        if engine.zero_optimization() and engine.zero_overlap_comm():
+        if engine.zero_optimization() and asks_for_buckets(zero):
             return ZERO_OPTIMIZATION
         return original(engine, optimizer)
 

@@ -113,7 +113,7 @@ def initialize(
     with (
         announcing,
         allowing_fp16(),
-        allowing_fp32_accumulation(),
+        allowing_fp32_accumulation(settings["zero_optimization"]),
         without_casting(),
         checking_duplicates_quickly(),
         without_memory_reports(),

@@ -4,6 +4,7 @@ import math
 from functools import cache
 from typing import NamedTuple
 
+from ds_tp.config.precision import asks_for_buckets
 from ds_tp.planner.job import Job, Layout
 from ds_tp.planner.parts import Fetch, Trace
 from ds_tp.planner.slices import Holding
@@ -33,9 +34,8 @@ def uses_bf16_optimizer(job: Job, layout: Layout) -> bool:
         return False
     if layout.zero == 0:
         return layout.pp > 1
-    needs_zero = "offload_optimizer" in job.offloads or (
-        layout.pp == 1 and job.deepspeed["zero_optimization"].get("overlap_comm")
-    )
+    settings = job.deepspeed["zero_optimization"] | ({"overlap_comm": False} if layout.pp > 1 else {})
+    needs_zero = "offload_optimizer" in job.offloads or asks_for_buckets(settings)
     return layout.zero == 1 and job.gradients(layout).accumulated_bytes == 4 and not needs_zero
 
 

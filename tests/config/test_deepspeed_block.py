@@ -189,6 +189,11 @@ def test_an_offload_that_the_stage_lacks_gets_a_notice():
     assert notice.endswith("stage 2 does not use zero_optimization.offload_param.device.")
 
 
+def test_an_offloaded_optimizer_without_zero_runs_as_stage_1():
+    offload = {"offload_optimizer": {"device": "cpu"}}
+    assert make(deepspeed={"zero_optimization": offload}).deepspeed["zero_optimization"] == {"stage": 1, **offload}
+
+
 def test_fp16_without_zero_runs_as_stage_1():
     config = make(deepspeed={"fp16": {"enabled": True}, "zero_optimization": {"stage": 0, "overlap_comm": True}})
     assert config.deepspeed["zero_optimization"] == {"stage": 1}
