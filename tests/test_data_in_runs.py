@@ -53,6 +53,17 @@ def test_a_run_of_the_second_release_ends_on_its_cut_chats_and_equal_shares(tmp_
     assert rows[-1]["eval/loss"] == pytest.approx(expected[-1]["eval/loss"], rel=1e-5)
 
 
+def test_an_old_run_whose_packing_cannot_be_repeated_is_refused(tmp_path, monkeypatch):
+    """The rows are the same, but in a file that the old rules take for metadata."""
+    monkeypatch.chdir(folder := shutil.copytree(STORED / "run-format-2-sources", tmp_path / "copy"))
+    (folder / "in").mkdir()
+    shutil.copy("large.jsonl", "in/large.json")
+    (folder / "in" / "empty.jsonl").touch()
+    sources = [{"path": "in", "weight": 1}, {"path": "small.jsonl", "weight": 1}]
+    with pytest.raises(ds_tp.UserError, match=r"an earlier ds_tp packed in \+ small\.jsonl in another way"):
+        preflight(ds_tp.Config.from_file("run.json").updated({"data.sources": sources}).resolved())
+
+
 def test_a_new_stage_of_an_old_run_gets_todays_samples(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "run-format-2-sources", tmp_path / "copy"))
     stage = ["train.resume=run", "train.output_dir=next", "data.seq_len=9"]
