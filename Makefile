@@ -30,7 +30,7 @@ lint: $(DEV)
 
 # the cases that `test` and `test-stub` leave out, and 200 random ones
 sweep: $(DEV) $(STUB)
-	$(SLOW) $(addprefix tests/test_,exact.py any_model.py trainer.py checkpoint.py kernels.py property.py verify.py) tests/planner
+	$(SLOW) $(addprefix tests/test_,exact.py own_loss.py any_model.py trainer.py checkpoint.py kernels.py property.py verify.py) tests/planner
 	$(SLOW) $(addprefix tests/test_,weights.py round_trip.py experts.py dualpipev.py lora.py lora_runs.py fp16.py offload.py precision.py) tests/integrations
 	$(SLOW) tests/test_generate.py -k greedy_tokens
 	$(ON_STUB) -m pytest -m slow -q tests/stub

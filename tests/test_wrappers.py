@@ -41,11 +41,13 @@ def test_a_wrapper_over_all_ranks_is_refused_before_it_overwrites_a_shard(layout
 def _samples_by_global_rank():
     context = shared_context({"cp": 2})
     model = DistributedDataParallel(ds_tp.parallelize(tiny_model(), context))
+    with torch.no_grad():
+        model(**random_samples(2, 8))
     with pytest.raises(ds_tp.UserError, match=r"different samples.*context\.dp_rank"):
         model(**random_samples(2, 8, seed=context.rank))
 
 
-def test_cp_ranks_that_are_dealt_different_samples_are_refused():
+def test_cp_ranks_that_are_dealt_different_samples_in_any_call_are_refused():
     SHARED.run(2, _samples_by_global_rank)
 
 

@@ -1,9 +1,13 @@
 """Bookkeeping among all ranks. It is not part of training, so the meter leaves it out."""
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ds_tp.comm.meter import naming_failures
 from ds_tp.errors import RunError, UserError
@@ -31,3 +35,30 @@ def on_every_rank(task: str, action: Callable[[], Result]) -> list[Result]:
 
 def on_first_rank(task: str, action: Callable[[], Result]) -> Result:
     return on_every_rank(task, action if dist.get_rank() == 0 else lambda: None)[0]  # type: ignore[return-value]
+
+
+def all_equal(value: Any, ranks: Sequence[int], timeout: timedelta) -> bool:
+    """Whether these ranks, which must all call it, hold the same value. They meet in the job's store, on the host."""
+    if len(ranks) == 1:
+        return True
+    assert dist.group.WORLD is not None
+    store = dist.PrefixStore(f"ds_tp/{ranks[0]}-{ranks[-1]}/{len(ranks)}", dist.group.WORLD.get_group_store())
+    with naming_failures("Comparing the ranks' inputs"):
+        turn, place = divmod(store.add("arrivals", 1) - 1, len(ranks))
+        keys, verdict = [f"{turn}/{each}" for each in range(len(ranks))], f"{turn}/verdict"
+        store.set(keys[place], str(_checksum(value)))
+        if place == len(ranks) - 1:  # the last to arrive judges, and tidies up
+            store.set(verdict, str(len(set(store.multi_get(keys)))))
+            for key in (*keys, f"{turn - 1}/verdict"):
+                store.delete_key(key)
+        store.wait([verdict], timeout)
+        return store.get(verdict) == b"1"
+
+
+def _checksum(value: Any) -> int:
+    """Of tensors, and of mappings and lists of them. Any other value goes by its `repr`."""
+    if isinstance(value, Tensor):
+        value = value.shape, zlib.crc32(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    elif isinstance(value, Mapping | list | tuple):
+        value = list(map(_checksum, sorted(value.items()) if isinstance(value, Mapping) else value))
+    return zlib.crc32(repr(value).encode())

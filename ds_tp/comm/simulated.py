@@ -79,6 +79,9 @@ class SimulatedTopology(NamedTuple):
     def tensor_parallel_size(self) -> int:
         return self.tp_pg.size()
 
+    def all_equal(self, _value: Any, *_axes: str) -> bool:
+        return True
+
     def expert_groups(self, _ep: int) -> tuple[Any, Any]:
         return SimulatedGroup(), SimulatedGroup()
 

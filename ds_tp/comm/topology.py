@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from ds_tp.comm.control import all_equal
 from ds_tp.conventions import AXES
 from ds_tp.errors import UserError
 
@@ -65,6 +66,12 @@ class Topology:
                     _split_world(members.reshape(-1, size).tolist(), self.timeout, axis) if size > 1 else self._along()
                 )
         return ExpertGroups(self._groups["ep", ep], self._groups["edp", ep])
+
+    def all_equal(self, value: Any, *axes: str) -> bool:
+        """Whether the ranks that differ from this one only on these axes hold the same value. All must call it."""
+        here = zip(_GRID_ORDER, (self.pp_rank, self.dp_rank, self.cp_rank, self.tp_rank), strict=True)
+        peers = np.arange(self.world_size).reshape(self._sizes)[*(slice(None) if a in axes else at for a, at in here)]
+        return all_equal(value, peers.flatten().tolist(), self.timeout)
 
     def axis_of_group(self, group: ProcessGroup) -> str:
         """The axis that DeepSpeed's traffic on this group is metered under."""

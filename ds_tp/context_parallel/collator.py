@@ -67,17 +67,22 @@ class ContextParallelCollator:
                 pad_sequence([row[field][0] for row in rows], batch_first=True, padding_value=filler)
                 for field, filler in enumerate((0, IGNORE_INDEX, 1, 0))
             )
+        # A document's first token is not a target.
+        targets = F.pad(labels.masked_fill(position_ids == 0, IGNORE_INDEX)[:, 1:], (0, 1), value=IGNORE_INDEX)
+        return self.shard(input_ids, targets, position_ids, is_real.sum(1))
+
+    def shard(self, input_ids: Tensor, targets: Tensor, position_ids: Tensor, real_lengths: Tensor) -> Batch:
+        """From rows on the host, with what each position is to predict."""
         length, cp = input_ids.shape[1], self._pg.size()
         ring = cp // self._ulysses_size
         padding = padded_length(length, cp=cp, ring=ring, sequence_shards=self._sequence_shards) - length
-        # A document's first token is not a target. Padding comes last, so no real token attends to it.
-        targets = labels.masked_fill(position_ids == 0, IGNORE_INDEX)[:, 1:]
-        targets = F.pad(targets, (0, padding + 1), value=IGNORE_INDEX)
+        # Padding comes last, so no real token attends to it.
+        targets = F.pad(targets, (0, padding), value=IGNORE_INDEX)
         input_ids, position_ids = F.pad(input_ids, (0, padding)), F.pad(position_ids, (0, padding), value=1)
         split = SequenceSplit(position_ids, self._pg, self._ulysses_size)
         own = to_device(torch.stack([split.take(whole) for whole in (input_ids, targets, position_ids)]), self._device)
         counted = int((targets != IGNORE_INDEX).sum())
-        return Batch(own[0], own[1], own[2], split, counted, length, input_ids, position_ids, is_real.sum(1))
+        return Batch(own[0], own[1], own[2], split, counted, length, input_ids, position_ids, real_lengths)
 
 
 def real_tokens(input_ids: Tensor, labels: Tensor) -> Tensor:
@@ -86,29 +91,32 @@ def real_tokens(input_ids: Tensor, labels: Tensor) -> Tensor:
 
 
 def _completed(samples: Samples) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    fields = _on_host(_given_fields(samples))
+    fields = on_host({name: samples.get(name) for name in ("input_ids", "labels", "attention_mask", "position_ids")})
     input_ids = fields["input_ids"]
     labels, kept = fields.get("labels", input_ids), fields.get("attention_mask", torch.ones_like(input_ids))
     if (kept[:, 1:] > kept[:, :-1]).any():
         raise UserError("attention_mask hides tokens before the end of a row. Pad on the right.")
     position_ids = fields.get("position_ids", torch.arange(input_ids.shape[1]).expand_as(input_ids))
-    return input_ids, labels.masked_fill(kept == 0, IGNORE_INDEX), position_ids, kept * real_tokens(input_ids, labels)
+    # Where the pad token is the EOS, the mask hides the token that ends a row, and its label must count all the same.
+    # Labels that go on into the padding mark no such token.
+    follows_kept = F.pad(kept[:, :-1], (1, 0), value=1) != 0
+    are_padded = "labels" in fields and bool((labels[~follows_kept] == IGNORE_INDEX).all())
+    is_real = kept * real_tokens(input_ids, labels)
+    return input_ids, labels if are_padded else labels.masked_fill(kept == 0, IGNORE_INDEX), position_ids, is_real
 
 
-def _given_fields(samples: Samples) -> dict[str, Tensor]:
-    optional = [name for name in ("labels", "attention_mask", "position_ids") if samples.get(name) is not None]
+def on_host(samples: Samples) -> dict[str, Tensor]:
+    """The fields that are not None, as `[batch, length]` integers on the host. `input_ids` must come first."""
     fields = {}
-    for name in ("input_ids", *optional):
-        if isinstance(value := samples[name], list):
+    for name, value in samples.items():
+        if value is None and name != "input_ids":
+            continue
+        if isinstance(value, list):
             value = torch.stack([torch.as_tensor(row) for row in value])
-        fields[name] = tensor = torch.as_tensor(value).long()
+        fields[name] = tensor = torch.as_tensor(() if value is None else value).long()
         if tensor.ndim != 2 or 0 in tensor.shape or tensor.shape != fields["input_ids"].shape:
             raise UserError(f"{name} has shape {tuple(tensor.shape)}; all fields must be [batch, length], alike.")
-    return fields
-
-
-def _on_host(fields: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers' trainers put a batch on the device. Each copy back waits for it, so all fields go in one."""
+    # transformers' trainers put a batch on the device. Each copy back waits for it, so all fields go in one.
     if not (on_device := {name: tensor for name, tensor in fields.items() if not tensor.is_cpu}):
         return fields
     return fields | dict(zip(on_device, torch.stack(list(on_device.values())).cpu(), strict=True))

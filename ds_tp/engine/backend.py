@@ -50,7 +50,7 @@ def train_step(engine: Engine, samples: Samples, loss_fn: LossFunction | None = 
     The loss is the sum of token losses over the counted tokens of the whole step. With `loss_fn` it is the mean
     of that function over all the step's micro-batches.
     """
-    return Backend(engine).train_step(samples, loss_fn)
+    return _checked(engine, samples).train_step(samples, loss_fn)
 
 
 def token_logprobs(engine: Engine, samples: Samples) -> Tensor:
@@ -58,7 +58,13 @@ def token_logprobs(engine: Engine, samples: Samples) -> Tensor:
 
     All dp ranks must call it, with as many samples each.
     """
-    return Backend(engine).token_logprobs(samples)
+    return _checked(engine, samples).token_logprobs(samples)
+
+
+def _checked(engine: Engine, samples: Samples) -> "Backend":
+    backend = Backend(engine)
+    backend.stage().check_same_samples({name: torch.as_tensor(values) for name, values in samples.items()})
+    return backend
 
 
 class Backend:
@@ -78,9 +84,11 @@ class Backend:
         self.scaler = LossScaler(engine.optimizer) if engine.fp16_enabled() else None
 
     def train_step(self, samples: Samples, loss_fn: LossFunction | None = None) -> StepResult:
-        stage, pieces = self._stage(), self._by_micro_batch(samples)
+        stage, pieces = self.stage(), self._by_micro_batch(samples)
         if (given := len(samples["input_ids"])) != self.samples_per_step:
             raise UserError(f"A step takes {self.samples_per_step} samples on each dp rank, not {given}.")
+        if loss_fn is None:
+            stage.check_loss()
         batches = [stage.collate(piece) for piece in pieces]
         objective = Objective(batches, self.context, loss_fn, self.loss_scale)
         micro_batches = list(map(MicroBatch, batches, (partial(objective.term, piece) for piece in pieces)))
@@ -126,7 +134,7 @@ class Backend:
 
     @torch.no_grad()
     def token_logprobs(self, samples: Samples) -> Tensor:
-        engine, context, stage = self.engine, self.context, self._stage()
+        engine, context, stage = self.engine, self.context, self.stage()
         batches = [stage.collate(piece) for piece in self._by_micro_batch(samples)]
         scored: list[Tensor] = []
 
@@ -155,7 +163,7 @@ class Backend:
 
     def step_metrics(self) -> dict[str, float]:
         """What the model says of the last step, such as its experts' loads. All ranks must call it."""
-        return self._stage().step_metrics()
+        return self.stage().step_metrics()
 
     def _feed(self, micro_batches: Sequence[MicroBatch]) -> Iterator[tuple[Tensor, Tensor]]:
         """The placeholders that DeepSpeed reads in place of data."""
@@ -164,7 +172,7 @@ class Backend:
         placeholder = torch.empty(0, device=self.context.device)
         return repeat((placeholder, placeholder))
 
-    def _stage(self) -> Stage:
+    def stage(self) -> Stage:
         if (stage := stage_of(self.model)) is None:
             raise UserError("This needs a parallelized transformers model. Drive your own model through its engine.")
         return stage

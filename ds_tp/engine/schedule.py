@@ -1,7 +1,9 @@
 """Any learning-rate schedule, in the form of DeepSpeed's own."""
 
 from collections.abc import Callable
+from typing import Any
 
+from deepspeed.runtime import lr_schedules
 from torch.optim import Optimizer
 
 Schedule = Callable[[int], float]
@@ -31,3 +33,8 @@ class FactorLR:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.step(state["last_batch_iteration"])
+
+
+def deepspeed_schedule(optimizer: Optimizer, block: dict[str, Any]) -> Any:
+    """The schedule that a resolved `scheduler` block describes."""
+    return getattr(lr_schedules, block["type"])(optimizer, **block["params"])

@@ -26,10 +26,10 @@ def router_sums(logits: Tensor, choices: Tensor, membership: Tensor) -> Tensor:
         return choice_and_probability_sums(logits, choices, membership)
 
 
-def balancing_terms(sums: Tensor, top_k: int, tp_pg: ProcessGroup, cp_pg: ProcessGroup) -> Tensor:
-    """This cp rank's term of each sequence's loss. With even loads, the terms add up to `top_k`."""
+def balancing_terms(sums: Tensor, top_k: int, tp_pg: ProcessGroup, sequence_pg: ProcessGroup) -> Tensor:
+    """This rank's term of each sequence's loss. With even loads, the terms of `sequence_pg` add up to `top_k`."""
     counts, probabilities = leave_parallel(sums, tp_pg, "all_reduce")
-    counts = collectives.all_reduce(counts.detach().clone(), cp_pg)()
+    counts = collectives.all_reduce(counts.detach().clone(), sequence_pg)()
     decisions = (counts.sum(1) / top_k).clamp(min=1)  # tokens x layers
     return counts.shape[1] * (counts * probabilities).sum(1) / decisions.square()
 

@@ -1,34 +1,40 @@
-"""The `Accelerator` of a parallel trainer. Its processes are the dp ranks, and its backward pass is the engine's."""
+"""The `Accelerator` of a parallel trainer. To the trainer, the whole job is one process."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import GradientAccumulationPlugin, patch_environment, recursively_apply
+from accelerate.utils import GradientAccumulationPlugin, patch_environment
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ds_tp.comm import collectives
 from ds_tp.comm.topology import Topology
 from ds_tp.engine.backend import Backend
+from ds_tp.errors import UserError
+from ds_tp.integrations.guards import ModelGuard
+from ds_tp.integrations.loaders import for_one_process
 from ds_tp.integrations.optimizer import copy_settings
-from ds_tp.integrations.padding import RightPadding
 from ds_tp.integrations.step_meter import StepMeter
 
 
 class ParallelAccelerator(Accelerator):
-    """Ranks that differ only in tp or cp get the same batches, and count as one process. Rank 0 is the main one."""
+    """All ranks get the same batches and the same results from the model, so there is nothing to gather.
+
+    Attributes:
+        batch_factor: a batch has this many times the rows that the arguments give for a device.
+    """
 
     def __init__(self, args: Any, context: Topology, prepare_reference: Callable[[nn.Module], None]) -> None:
         self._context, self._prepare_reference = context, prepare_reference
         self._grad_norm = torch.zeros(())
-        self._is_each_main = False
+        self._is_each_main = self._has_gradients = False
         loading, on_cpu = args.accelerator_config, context.device.type == "cpu"
+        self.batch_factor = 1 if loading.split_batches else context.data_parallel_size
         # Accelerate has looked at the job already. It takes CPU ranks for lone processes unless it is told otherwise,
         # and in its DeepSpeed mode it would build an engine of its own, over all ranks.
         AcceleratorState._reset_state(reset_partial_state=True)
@@ -48,26 +54,31 @@ class ParallelAccelerator(Accelerator):
                 ),
             )
 
-    def drive(self, backend: Backend, optimizer: Optimizer, meter: StepMeter) -> None:
+    def drive(self, backend: Backend, optimizer: Optimizer, meter: StepMeter, guard: ModelGuard) -> None:
         """From now on, `backward` and this optimizer's `step` are the engine's."""
 
         def step(*_: object) -> None:
+            if not self._has_gradients:
+                raise UserError("This step has no gradients. Call self.accelerator.backward, not loss.backward.")
+            self._has_gradients = False
+            guard.hide_gradients(False)
             copy_settings(optimizer, backend.optimizer)
             with meter.recording():
                 backend.optimizer_step()
             meter.end_step()
+            guard.accept_weights()
             self._grad_norm.copy_(backend.grad_norm)
 
-        self._backend = backend
+        self._backend, self._guard = backend, guard
         optimizer.register_step_pre_hook(step)
 
     @property
     def num_processes(self) -> int:
-        return self._context.data_parallel_size
+        return 1
 
     @property
     def process_index(self) -> int:
-        return self._context.dp_rank
+        return 0
 
     @property
     def is_main_process(self) -> bool:
@@ -85,13 +96,10 @@ class ParallelAccelerator(Accelerator):
     def optimizer_step_was_skipped(self) -> bool:
         return self._backend.has_overflowed
 
-    def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> DataLoader:
-        if not isinstance(data_loader.collate_fn, RightPadding):
-            data_loader.collate_fn = RightPadding(data_loader.collate_fn)
-        seed_worker = data_loader.worker_init_fn
-        if isinstance(seed_worker, partial) and "rank" in seed_worker.keywords:
-            data_loader.worker_init_fn = partial(seed_worker, rank=self.process_index)
-        return super().prepare_data_loader(data_loader, *args, **kwargs)
+    def prepare_data_loader(self, data_loader: DataLoader, *_: Any, **__: Any) -> DataLoader:
+        if not getattr(data_loader, "_is_accelerate_prepared", False):
+            data_loader = for_one_process(data_loader, self.batch_factor, self._context.timeout)
+        return super().prepare_data_loader(data_loader, device_placement=True)
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
         """The trained model never comes here, so this is one that only scores tokens."""
@@ -106,22 +114,27 @@ class ParallelAccelerator(Accelerator):
         """The engine knows when its ZeRO stage must reduce."""
         yield
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        if self._has_gradients or any(options.values()):
+            raise UserError("A micro-batch takes one plain backward pass here. Add up its losses, and call it once.")
+        self._guard.check_loss(loss)
         self._backend.backward(loss, is_last=self.sync_gradients)
+        if self.sync_gradients:
+            self._has_gradients = True
+            self._guard.hide_gradients(True)
 
-    def clip_grad_norm_(self, *_: object) -> Tensor:
+    def clip_grad_norm_(self, _parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
         """The engine clips in its step. That fills in this norm, before the trainer reads it."""
+        if norm_type != 2 or max_norm != (self._backend.clip_norm or math.inf):
+            raise UserError(
+                f"The script clips gradients to {max_norm}, but the engine clips their 2-norm to the max_grad_norm "
+                f"that it was built with, {self._backend.clip_norm}."
+            )
         self._grad_norm = torch.zeros((), device=self.device)
         return self._grad_norm
 
     def gather(self, tensor: Any) -> Any:
-        def gathered(own: Tensor) -> Tensor:
-            return collectives.all_gather(torch.atleast_1d(own.detach()), self._context.dp_pg)()
-
-        return recursively_apply(gathered, tensor, error_on_other_type=True)
+        return tensor
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        def reduced(own: Tensor) -> Tensor:
-            return getattr(self.gather(own[None]), {"max": "amax"}.get(reduction, reduction))(0) * scale
-
-        return tensor if reduction == "none" else recursively_apply(reduced, tensor, error_on_other_type=True)
+        return tensor

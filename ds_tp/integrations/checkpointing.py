@@ -14,6 +14,7 @@ from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.mpu import ParallelContext
 from ds_tp.errors import UserError
+from ds_tp.integrations.guards import ModelGuard
 from ds_tp.integrations.skeleton import Skeleton
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Checkpointing(Trainer):
 
     model: Any
     parallel_context: ParallelContext
+    _guard: ModelGuard
     _skeleton: Skeleton
     _backend: Backend
 
@@ -64,6 +66,7 @@ class Checkpointing(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         load_checkpoint(self._backend.engine, Path(checkpoint, _STATE_FOLDER))
+        self._guard.accept_weights()
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str) -> None:
@@ -74,3 +77,4 @@ class Checkpointing(Trainer):
 
     def _load_best_model(self) -> None:
         load_checkpoint(self._backend.engine, Path(self.state.best_model_checkpoint, _STATE_FOLDER))
+        self._guard.accept_weights()

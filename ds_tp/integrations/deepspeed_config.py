@@ -5,8 +5,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from deepspeed.runtime import lr_schedules
-from torch.optim import Optimizer
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_hf_deepspeed_config
 
 from ds_tp.config import ParallelismConfig, resolve_deepspeed
@@ -39,11 +37,6 @@ def engine_settings(args: Any, model: Any, layout: ParallelismConfig, steps: int
     finally:
         unset_hf_deepspeed_config()  # or the next model would be loaded partitioned
     return resolve_deepspeed(filled.config, layout, needs_optimizer=False)
-
-
-def deepspeed_schedule(optimizer: Optimizer, block: dict[str, Any]) -> Any:
-    """The schedule that a resolved `scheduler` block describes."""
-    return getattr(lr_schedules, block["type"])(optimizer, **block["params"])
 
 
 def _given_config(args: Any, layout: ParallelismConfig) -> dict[str, Any]:

@@ -1,28 +1,35 @@
-"""A parallel model's `forward` as the trainers call it."""
+"""A parallel model's `forward` as the trainers call it.
 
+Every rank is given the batch of one process, and returns that process's result. In between, each dp rank computes only
+its own rows. So whatever a trainer or a script makes of the result does not depend on dp.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutput
 from transformers.utils import ModelOutput
 
-from ds_tp.config import TensorParallelLinearMode
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
-from ds_tp.models.objective import LazyLogits, MicroBatch
-from ds_tp.models.stage import Stage
+from ds_tp.integrations.rows import LocalRows
+from ds_tp.models.objective import LazyLogits, MicroBatch, mean_over
+from ds_tp.models.own_loss import OwnLoss
+from ds_tp.models.stage import Stage, kept_logits
 from ds_tp.tensor_parallel.loss import TokenStatistics
-from ds_tp.tensor_parallel.mappings import leave_parallel
 
 # What a packing collator adds for other attention kernels. `position_ids` says the same.
 _DOCUMENT_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_IS_MODEL_OUTPUT = "ds_tp_model_output"
 
 
 @dataclass
 class TokenScores(ModelOutput):
-    """What TRL asks for in place of logits: `[batch, length - 1]`, whole, and 0 where the next token is no target."""
+    """What TRL asks for in place of logits: `[batch, length - 1]`, and 0 where the next token is no target."""
 
     log_probs: Tensor | None = None
     label_mask: Tensor | None = None
@@ -30,7 +37,7 @@ class TokenScores(ModelOutput):
     mean_logits: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
     is_top1: Tensor | None = None
-    aux_loss: Tensor | None = None  # a scalar
+    aux_loss: Tensor | None = None  # a scalar, without its coefficient
 
 
 class TrainerForward:
@@ -38,38 +45,94 @@ class TrainerForward:
 
     def __init__(self, stage: Stage, *, with_statistics: bool) -> None:
         self._stage, self._with_statistics = stage, with_statistics
+        self._data_pg = stage.topology.dp_cp_pg
 
-    def __call__(self, input_ids: Tensor, *args: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
-        if inputs.get("position_ids") is not None:
-            inputs = {name: value for name, value in inputs.items() if name not in _DOCUMENT_BOUNDS}
-        if not fused_lm_head:
-            return self._stage.forward(input_ids, *args, **inputs)
-        wants_aux_loss = inputs.pop("output_router_logits", False)
-        inputs.pop("return_dict", None)
-        batch = self._stage.checked_batch(input_ids, *args, **inputs)
-        scores = self._stage.forward(MicroBatch(batch, self._scores))
-        if wants_aux_loss and scores.aux_loss is None:
-            raise UserError("This model has no balancing loss. Set router_aux_loss_coef=0.")
-        return scores
+    def __call__(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        shift_labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        logits_to_keep: Tensor | int = 0,
+        fused_lm_head: bool = False,
+        output_router_logits: bool | None = None,
+        return_dict: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        stage = self._stage
+        if position_ids is not None:
+            options = {name: value for name, value in options.items() if name not in _DOCUMENT_BOUNDS}
+        if output_router_logits and stage.balancing_coefficient is None:
+            raise UserError(
+                "This model computes no balancing loss. Set output_router_logits in its config, or under TRL set "
+                "router_aux_loss_coef=0."
+            )
+        given = {"attention_mask": attention_mask, "position_ids": position_ids, "labels": labels}
+        fields = stage.host_fields({"input_ids": input_ids, "shift_labels": shift_labels, **given}, options)
+        if not stage.topology.all_equal(fields, "dp", "cp", "tp"):
+            raise UserError(
+                "The ranks gave the model different batches. Under ParallelTrainerMixin every rank gets the whole "
+                "batch, and the model shares out its rows. Build your DataLoader with no DistributedSampler, return "
+                "self.accelerator.prepare(loader), and seed any random change to a batch alike on all ranks."
+            )
+        rows = LocalRows(fields, stage)
+        if fused_lm_head:
+            objective = partial(self._scores, rows, 1 if shift_labels is None else 0)
+        elif labels is None:
+            objective = partial(self._logits, rows, logits_to_keep)
+        else:
+            stage.check_loss(OwnLoss.NEXT_TOKEN)
+            objective = partial(self._loss, rows, num_items_in_batch, output_router_logits is not False)
+        output = stage.forward(MicroBatch(rows.batch, objective))
+        return output.to_tuple() if return_dict is False else output
 
-    def _scores(self, logits: LazyLogits) -> Any:
+    def _loss(self, rows: LocalRows, targets: Tensor | int | None, with_balancing: bool, logits: LazyLogits) -> Any:
+        targets = torch.as_tensor(rows.counted if targets is None else targets)
+        loss = (logits if with_balancing else logits._replace(balancing=None)).mean_loss(targets, self._data_pg)
+        # As in transformers, a mean over no targets is NaN with no gradient. The Trainer leaves it out of its log.
+        return CausalLMOutput(loss=_marked(loss) + 0 / targets)
+
+    def _logits(self, rows: LocalRows, logits_to_keep: Tensor | int, logits: LazyLogits) -> Any:
+        gathered = rows.gather(_marked(logits.logits()))
+        if gathered.requires_grad:
+            gathered.register_hook(rows.check_padding_is_unused)
+        return CausalLMOutput(logits=kept_logits(gathered, logits_to_keep))
+
+    def _scores(self, rows: LocalRows, unscored: int, logits: LazyLogits) -> Any:
+        """`unscored` positions at the end of a row have no next token."""
         batch, reports = logits.batch, list[TokenStatistics]()
         if self._with_statistics:
             logits = logits._replace(head=partial(logits.head, report=reports.append))
-        log_probs, is_target = logits.token_logprobs()[:, 1:], batch.labels != IGNORE_INDEX
-        own = {"label_mask": is_target}
+        is_target = batch.labels != IGNORE_INDEX
+        local = {"log_probs": logits.local_logprobs(), "label_mask": is_target}
         for statistics in reports:
-            own |= {name: value.view_as(is_target) for name, value in statistics._asdict().items()}
-            own["is_top1"] = own.pop("prediction") == batch.labels
-        stacked = torch.stack([value.masked_fill(~is_target, 0).float() for value in own.values()], -1)
-        gathered = batch.split.gather(stacked)[:, : batch.length - 1].unbind(-1)
-        whole = {name: value.to(own[name].dtype) for name, value in zip(own, gathered, strict=True)}
-        return TokenScores(log_probs=log_probs, aux_loss=_balancing_loss(logits), **whole)
+            local |= {name: value.view_as(is_target) for name, value in statistics._asdict().items()}
+            local["is_top1"] = local.pop("prediction") == batch.labels
+        stacked = torch.stack([value.masked_fill(~is_target, 0).float() for value in local.values()], -1)
+        gathered = rows.gather(_marked(logits.gather(stacked)))
+        columns = gathered[:, : gathered.shape[1] - unscored].unbind(-1)
+        scores = {name: value.detach().to(local[name].dtype) for name, value in zip(local, columns, strict=True)}
+        scores["log_probs"] = columns[0].contiguous()
+        if logits.balancing is not None:
+            scores["aux_loss"] = _marked(mean_over(self._data_pg.size() * logits.balancing, self._data_pg))
+        return TokenScores(**scores)
 
 
-def _balancing_loss(logits: LazyLogits) -> Tensor | None:
-    """The sum of the cp ranks' terms. Its gradient is scaled by cp, since DeepSpeed averages over those ranks."""
-    term, pg = logits.balancing, logits.batch.split.pg
-    if term is None:
-        return None
-    return leave_parallel(term.detach() + pg.size() * (term - term.detach()), pg, TensorParallelLinearMode.ALL_REDUCE)
+def read_beside_the_model(loss: Tensor) -> Iterator[Tensor]:
+    """The weights that a loss depends on other than through the model's outputs."""
+    waiting, seen = list[Any]([loss.grad_fn]), set()
+    while waiting:
+        if (node := waiting.pop()) and node not in seen and _IS_MODEL_OUTPUT not in node.metadata:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            yield from [node.variable] if hasattr(node, "variable") else []
+
+
+def _marked(output: Tensor) -> Tensor:
+    node: Any = output.grad_fn
+    if node:
+        node.metadata[_IS_MODEL_OUTPUT] = True
+    return output

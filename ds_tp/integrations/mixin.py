@@ -13,16 +13,19 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.engine.allocate import pack
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.mpu import ParallelContext, world_size
+from ds_tp.engine.schedule import deepspeed_schedule
 from ds_tp.engine.setup import initialize
 from ds_tp.engine.unpartition import is_partitioned, unpartition
 from ds_tp.errors import UserError
 from ds_tp.integrations import arguments, models
 from ds_tp.integrations.checkpointing import Checkpointing
-from ds_tp.integrations.deepspeed_config import deepspeed_schedule, dtype_of, engine_settings
+from ds_tp.integrations.deepspeed_config import dtype_of, engine_settings
+from ds_tp.integrations.guards import ModelGuard
 from ds_tp.integrations.optimizer import check_optimizer, hand_over
 from ds_tp.integrations.skeleton import Skeleton
 from ds_tp.integrations.step_meter import StepMeter
 from ds_tp.kernels import choice
+from ds_tp.models import hooks
 from ds_tp.models.hub_kernels import remove_hub_kernels, without_hub_kernels
 from ds_tp.training import host
 
@@ -51,6 +54,7 @@ class ParallelTrainerMixin(Checkpointing):
         for given in (*args, *kwargs.values()):
             if isinstance(given, nn.Module):
                 remove_hub_kernels(given)
+                hooks.refuse_attached(hooks.replaced_forwards(given.named_modules()))  # before TRL wraps the root's
         with without_hub_kernels():  # TRL loads a model that is given by name, and DPO's reference
             super().__init__(*args, **kwargs)
         arguments.check_trainer_arguments(self)
@@ -115,11 +119,15 @@ class ParallelTrainerMixin(Checkpointing):
     def _backend(self) -> Backend:
         """Built on first use, since TRL and the user's script may change the model until then."""
         context = self.parallel_context
+        arguments.check_arguments(self.args)
+        arguments.check_trainer_arguments(self)
+        models.check_model(self.model)
+        self._settings = engine_settings(self.args, self.model, self.parallelism)
         self._set_signature_columns_if_needed()  # it reads the model's own `forward`
         check_optimizer(self.create_optimizer(), self.model)
         self._skeleton, given = Skeleton(self.model), models.parameters_by_name(self.model)
         is_trl = arguments.trl_trainer_of(type(self)) is not None
-        with models.unweighted_balancing(self.model) if getattr(self, "aux_loss_enabled", False) else nullcontext():
+        with models.with_balancing_loss(self.model) if getattr(self, "aux_loss_enabled", False) else nullcontext():
             self._stage = models.shard(self.model, context, self.parallelism, with_statistics=is_trl)
         if self._settings["zero_optimization"]["stage"] < 3:
             pack(self.model, context.device, dtype_of(self.args))
@@ -127,7 +135,8 @@ class ParallelTrainerMixin(Checkpointing):
         settings = {key: value for key, value in self._settings.items() if key != "optimizer"}
         engine = initialize(self.model, context, settings, optimizer=partial(hand_over, self.optimizer, successors))
         self.model_wrapped, backend = engine, Backend(engine)
-        self.accelerator.drive(backend, self.optimizer, self._meter)
+        self._guard = ModelGuard(self._stage.model)
+        self.accelerator.drive(backend, self.optimizer, self._meter, self._guard)
         return backend
 
     # Training and logging
@@ -138,8 +147,21 @@ class ParallelTrainerMixin(Checkpointing):
         with self._meter.recording():
             return super().training_step(*args, **kwargs)
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer weighs a batch's loss by the size of a device's batch, which here is that of all dp ranks."""
+        size = self.args.per_device_eval_batch_size
+        self.args.per_device_eval_batch_size *= self.accelerator.batch_factor
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self.args.per_device_eval_batch_size = size
+
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        """The Trainer would look at the gradients for DTensors."""
+        return False
+
     def get_total_train_batch_size(self, args: Any) -> int:
-        return self._train_batch_size * args.gradient_accumulation_steps * self.accelerator.num_processes
+        return self._train_batch_size * args.gradient_accumulation_steps * self.accelerator.batch_factor
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> float:
         """This rank's share of the whole model's: the Trainer adds up all ranks'."""
@@ -148,7 +170,7 @@ class ParallelTrainerMixin(Checkpointing):
     @cached_property
     def _parameters_per_rank(self) -> float:
         whole = self._skeleton.model.num_parameters(exclude_embeddings=True)
-        return whole / (self.parallelism.tp * self.parallelism.cp)
+        return whole / self.parallelism.world_size
 
     def _get_learning_rate(self) -> float:
         """DeepSpeed's schedules do not know their last rate after a resume."""

@@ -13,6 +13,7 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.engine.allocate import pack
 from ds_tp.errors import UserError
 from ds_tp.integrations.forward import TrainerForward
+from ds_tp.models import hooks
 from ds_tp.models.empty import cast_buffers
 from ds_tp.models.lora.peft_model import is_peft_model, parameters_of
 from ds_tp.models.parallelize import parallelize
@@ -29,11 +30,14 @@ def check_model(model: Any) -> None:
         raise UserError("The model has weights on the meta device. Load it whole, with no device_map.")
     if len(set(getattr(inner, "hf_device_map", {}).values())) > 1:
         raise UserError("The model is spread over several devices. Load it with no device_map.")
+    below_root = list(inner.named_modules())[1:]
+    hooks.refuse_attached(hooks.replaced_forwards(model.named_modules()), hooks.module_hooks(below_root))
 
 
 def shard(model: Any, context: Topology, layout: ParallelismConfig, *, with_statistics: bool) -> Stage:
     stage = stage_of(parallelize(model, context, layout))
     assert stage is not None
+    stage.pool_balancing()
     stage.model.forward = TrainerForward(stage, with_statistics=with_statistics)
     if model is not stage.model:
         model.forward = stage.model.__call__  # with ZeRO-3's hooks
@@ -57,15 +61,14 @@ def shard_reference(model: Any, context: Topology, layout: ParallelismConfig, dt
 
 
 @contextmanager
-def unweighted_balancing(model: Any) -> Iterator[None]:
-    """A model that is sharded in this block computes its balancing loss, and leaves the coefficient to its caller."""
-    config, settings = model.config.get_text_config(), {"output_router_logits": True, "router_aux_loss_coef": 1.0}
-    before = {name: getattr(config, name) for name in settings if hasattr(config, name)}
-    config.update({name: settings[name] for name in before})
+def with_balancing_loss(model: Any) -> Iterator[None]:
+    """A model that is sharded in this block computes its balancing loss, whatever its config says."""
+    config = model.config.get_text_config()
+    before, config.output_router_logits = config.output_router_logits, True
     try:
         yield
     finally:
-        config.update(before)
+        config.output_router_logits = before
 
 
 def drop_reference_adapter(model: Any) -> None:

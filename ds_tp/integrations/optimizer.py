@@ -28,6 +28,8 @@ def check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
     given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     if left_out := [name for name, each in model.named_parameters() if each.requires_grad and each not in given]:
         raise UserError(f"The optimizer lacks {left_out[0]}. Add it, or set its requires_grad to False.")
+    if any(each.requires_grad for each in given - set(model.parameters())):
+        raise UserError("The optimizer has a parameter that the model has not, and only the model's are trained.")
 
 
 def hand_over(

@@ -50,6 +50,7 @@ def balancing_of(model: Any) -> Balancing | None:
     recorder = (model.get_decoder()._can_record_outputs or {}).get("router_logits")
     router, index = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 0)
     coefficient, top_k = (getattr(text, name, None) for name in ("router_aux_loss_coef", "num_experts_per_tok"))
+    coefficient = getattr(model, "router_aux_loss_coef", coefficient)  # many copy it when they are built
     if not (own_loss and isinstance(router, type) and top_k) or coefficient is None:
         raise UserError(
             f"output_router_logits is set, but {type(model).__name__} has no balancing loss. {NO_BALANCING}"

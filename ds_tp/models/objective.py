@@ -1,7 +1,7 @@
 """The loss, and its scaling.
 
-DeepSpeed averages gradients over a step's micro-batches and over dp x cp. Where those hold terms of one sum,
-the factors here undo that.
+DeepSpeed averages gradients over dp x cp. So a rank's term of the loss is multiplied by the number of those ranks, and
+the loss is the mean of their terms.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ds_tp.comm import collectives
 from ds_tp.comm.host import to_device
 from ds_tp.comm.topology import Topology
 from ds_tp.config import TensorParallelLinearMode
 from ds_tp.context_parallel.collator import Batch
-from ds_tp.tensor_parallel.mappings import leave_parallel
+from ds_tp.tensor_parallel.mappings import all_reduced, leave_parallel
 
 _SUM = TensorParallelLinearMode.ALL_REDUCE
 
@@ -30,42 +31,60 @@ class LazyLogits(NamedTuple):
     hidden_states: Tensor
     head: Any
     batch: Batch
-    balancing: Tensor | None = None  # this cp rank's term of the sequences' mean balancing loss, with its coefficient
+    balancing: Tensor | None = None  # this rank's term of the balancing loss
+    balancing_coefficient: float = 0.0
 
     def own_loss_sum(self, scale: Tensor | float = 1.0) -> Tensor:
         """The summed loss of this cp rank's tokens, times `scale`."""
         return self.head(self.hidden_states, self.batch.labels.flatten(), scale=scale)
 
-    def mean_loss(self, targets: Tensor | int | None = None) -> Tensor:
-        """As transformers' `loss`, which includes the balancing term."""
-        scale = 1 / (max(self.batch.counted, 1) if targets is None else targets)
-        if self.hidden_states.dtype == torch.float16:  # Gradients taken now, without the loss scale, would underflow.
-            own = self.head(self.hidden_states, self.batch.labels.flatten(), "none").sum() * scale
-        else:
-            own = self.own_loss_sum(scale)
-        own = own if self.balancing is None else own + self.balancing
-        return leave_parallel(self._summed_over_cp(own), self.batch.split.pg, _SUM)
+    def cross_entropy_term(self, targets: Tensor, ranks: int, loss_scale: float | None = None) -> Tensor:
+        """This rank's term of the mean cross-entropy of `targets` tokens, which are spread over `ranks` ranks.
+
+        The head takes its gradients at once, so it is given their whole scale, fp16's included, and rounds them once.
+        """
+        scale = ranks / targets.clamp(min=1)
+        if loss_scale is None and self.hidden_states.dtype == torch.float16:  # With no loss scale they would underflow.
+            return -scale * self.local_logprobs().sum()
+        return self.own_loss_sum(scale * (loss_scale or 1.0)) / (loss_scale or 1.0)
+
+    def weighted_balancing(self) -> Tensor | float:
+        return 0.0 if self.balancing is None else self.balancing_coefficient * self.balancing
+
+    def mean_loss(self, targets: Tensor, pg: ProcessGroup) -> Tensor:
+        """As transformers' `loss`, with the balancing loss, for a batch that is spread over this group."""
+        return mean_over(self.cross_entropy_term(targets, pg.size()) + pg.size() * self.weighted_balancing(), pg)
+
+    def local_logprobs(self) -> Tensor:
+        """`[batch, tokens]`: the log-probability of what each of this cp rank's tokens predicts, or 0."""
+        return -self.head(self.hidden_states, self.batch.labels.flatten(), "none").view(self.batch.labels.shape)
 
     def token_logprobs(self) -> Tensor:
         """`[batch, length]`, whole and lined up with the labels: 0 where a token is no target."""
-        losses = self.head(self.hidden_states, self.batch.labels.flatten(), "none").view(self.batch.labels.shape)
-        return F.pad(-self._whole(losses)[:, :-1], (1, 0))
+        return F.pad(self.gather(self.local_logprobs())[:, :-1], (1, 0))
 
     def logits(self) -> Tensor:
         """`[batch, length, vocabulary]`, whole: for a look at a small model, since training never needs them."""
         span = self.head.span
         own = F.pad(self.head(self.hidden_states), (span.start, self.head.vocab_size - span.stop))
-        return self._whole(leave_parallel(own, self.head.pg, _SUM).unflatten(0, self.batch.labels.shape))
+        return self.gather(leave_parallel(own, self.head.pg, _SUM).unflatten(0, self.batch.labels.shape))
 
-    def _whole(self, own: Tensor) -> Tensor:
-        return self.batch.split.gather(self._summed_over_cp(own))[:, : self.batch.length]
+    def gather(self, local: Tensor) -> Tensor:
+        """From a value for each of this cp rank's tokens to those of the whole rows."""
+        split = self.batch.split
+        return split.gather(scale_gradient(local, split.pg.size()))[:, : self.batch.length]
 
-    def _summed_over_cp(self, own: Tensor) -> Tensor:
-        """For a result that is whole on every cp rank, each of which then holds one term of its gradient."""
-        ranks = self.batch.split.pg.size()
-        if own.requires_grad and ranks > 1:
-            own.register_hook(lambda grad: grad * ranks)
-        return own
+
+def scale_gradient(tensor: Tensor, ranks: int) -> Tensor:
+    """For a part of a result that `ranks` ranks go on to use alike. Each then holds one term of its gradient."""
+    if tensor.requires_grad and ranks > 1:
+        tensor.register_hook(lambda grad: grad * ranks)
+    return tensor
+
+
+def mean_over(term: Tensor, pg: ProcessGroup) -> Tensor:
+    """The mean of the ranks' terms. Its gradient is this rank's term's, since DeepSpeed takes the mean of those."""
+    return term if pg.size() == 1 else all_reduced(term.detach(), pg) / pg.size() + (term - term.detach())
 
 
 class MicroBatch(NamedTuple):
@@ -89,12 +108,12 @@ class Objective:
         self._batches, self._loss_fn, self._loss_scale = batches, loss_fn, loss_scale
         if loss_fn is None:
             targets = to_device(torch.tensor(sum(batch.counted for batch in batches)), topology.device)
-            self._scale = topology.dp_cp_pg.size() / collectives.all_reduce(targets, topology.dp_pg)().clamp(min=1)
+            self._targets, self._ranks = collectives.all_reduce(targets, topology.dp_pg)(), topology.dp_cp_pg.size()
 
     def term(self, samples: dict[str, Tensor], logits: LazyLogits) -> Tensor:
         if self._loss_fn is None:
-            # The first factor cancels in backward, so the head's gradients are rounded once, with their whole scale.
-            own = len(self._batches) / self._loss_scale * logits.own_loss_sum(self._scale * self._loss_scale)
+            # The first factor cancels in backward, which takes the mean over the micro-batches.
+            own = len(self._batches) * logits.cross_entropy_term(self._targets, self._ranks, self._loss_scale)
             return _guarded(_balanced(own, logits))
         logprobs = logits.token_logprobs()
         loss = self._loss_fn(logprobs, {name: values.to(logprobs.device) for name, values in samples.items()})
@@ -103,8 +122,8 @@ class Objective:
 
 
 def _balanced(loss: Tensor, logits: LazyLogits) -> Tensor:
-    term = logits.balancing
-    return loss if term is None else loss + logits.batch.split.pg.size() * (term - term.detach())
+    term = logits.weighted_balancing()
+    return loss if isinstance(term, float) else loss + logits.batch.split.pg.size() * (term - term.detach())
 
 
 def _guarded(loss: Tensor, *inputs: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from ds_tp.comm.control import on_first_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.errors import UserError
+from ds_tp.models import hooks
 from ds_tp.models.admission import check_experts, family_findings, findings_for
 from ds_tp.models.hf_config import check_hf_config, shape_of
 from ds_tp.models.hub_kernels import remove_hub_kernels
@@ -22,9 +23,11 @@ from ds_tp.models.in_place.state import wrap_forward
 from ds_tp.models.lora.adapter import Adapter, attach, disabled
 from ds_tp.models.lora.peft_model import is_peft_model, unwrap
 from ds_tp.models.lora.record import Lora
+from ds_tp.models.own_loss import OwnLoss, own_loss_of
 from ds_tp.models.plan import Plan, apply_plan
 from ds_tp.models.plan_stage import PlanStage
-from ds_tp.models.recurrence import avoid_unusable_kernels
+from ds_tp.models.probe import undisturbed
+from ds_tp.models.recurrence import avoid_unusable_kernels, torch_form
 from ds_tp.models.spec import ModelSpec, find_layers
 from ds_tp.models.stage import Stage, refuse, stage_of
 from ds_tp.sharding.fit import check_fit
@@ -80,8 +83,10 @@ def parallelize(
             wrap_forward(layer, partial(checkpoint, use_reentrant=False))
         vars(model)[_PLAN_LAYOUT] = layout
     elif is_peft_model(model):
+        _refuse_bypassed_code(model)
         _shard_peft_model(model, parallel_context, layout, seq_len)
     elif isinstance(model, PreTrainedModel) and model.can_generate():
+        _refuse_bypassed_code(model)
         _shard_in_place(model, parallel_context, layout, seq_len).take_over()
     else:
         raise UserError(f"{type(model).__name__} is not a transformers causal language model, so it needs a plan.")
@@ -129,6 +134,10 @@ def _shard_in_place(
         raise UserError(f"tie_word_embeddings is {shape.tied} in the model's config, but its weights say otherwise.")
     findings = family_findings(model, layout.tp)
     findings = findings or on_first_rank("Probing the model", lambda: findings_for(model, layout))
+    is_of_script = not type(model).forward.__module__.startswith("transformers.")
+    if is_of_script and not any(parameter.is_meta for parameter in model.parameters()):
+        own_loss = on_first_rank("Probing the model's loss", partial(_own_loss_as_given, model))
+        findings = replace(findings, own_loss=max(own_loss, findings.own_loss))
     spec = ModelSpec.of(model, findings, layout.tp, topology.tp_rank)
     check_experts(spec, layout)
     if layout.recompute_layer and not spec.layers:
@@ -136,6 +145,29 @@ def _shard_in_place(
     spans = stage_layers(replace(shape, layers=len(spec.layers)), layout.pp * layout.chunks_per_rank, seq_len)
     attach(model, adapters or {})  # only now, since the spec and the probe go by the model's own modules
     return InPlaceStage(spec, topology, layout, chunks_of(spans, layout.pp, topology.pp_rank), lora)
+
+
+def _own_loss_as_given(model: Any) -> OwnLoss:
+    """A script's class may keep the weight of a term in an attribute, which the probe's tiny copy does not have."""
+    modes = {module: module.training for module in model.modules()}
+    with undisturbed(), torch_form(model):
+        found = own_loss_of(model.train())
+    for module, was_training in modes.items():
+        module.training = was_training
+    return found
+
+
+def _refuse_bypassed_code(model: Any) -> None:
+    """Layers and their blocks are still called, so their hooks run, on this rank's tokens."""
+    layers = find_layers(model)
+    called = {*layers, *(block for layer in layers for block in layer.children())}
+    called |= {module for module in model.modules() if layers in module.modules()}
+    inner = [(name, module) for name, module in model.named_modules() if module not in called]
+    hooks.refuse_attached(
+        hooks.replaced_forwards(model.named_modules()),
+        hooks.module_hooks(inner),
+        hooks.parameter_hooks(model.named_parameters()),
+    )
 
 
 def _is_tied(model: Any) -> bool:

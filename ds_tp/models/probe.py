@@ -1,6 +1,7 @@
 """The parity probe: a tiny copy of a model is parallelised in several ways, and checked against itself untouched."""
 
 import copy
+import inspect
 import math
 import warnings
 from collections import Counter
@@ -22,9 +23,11 @@ from ds_tp.models.in_place.stage import InPlaceStage
 from ds_tp.models.in_place.state import hidden_of
 from ds_tp.models.moe import NO_BALANCING, balancing_of
 from ds_tp.models.objective import LazyLogits
+from ds_tp.models.own_loss import own_loss_of
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.reference import logits_of, per_document_loss
 from ds_tp.models.spec import Findings, ModelSpec, Sharding, find_layers, pattern_of
+from ds_tp.models.stage import TOKEN_TYPES
 from ds_tp.models.tiny import LONG_DOCUMENT, ORDINARY_TOKENS, brief, probed_config
 from ds_tp.sharding.placement import placement_of
 from ds_tp.sharding.shape import Chunk
@@ -238,7 +241,8 @@ class Trial:
         logits_of(reference, self._samples["input_ids"][:1], torch.arange(sum(_DOCUMENTS[0]))[None])
         for hook in hooks:
             hook.remove()
-        findings = Findings(is_random=not torch.equal(state, torch.get_rng_state()))
+        findings = Findings(is_random=not torch.equal(state, torch.get_rng_state()), own_loss=own_loss_of(reference))
+        findings = replace(findings, ignores_token_types=_ignores_token_types(reference, self._samples["input_ids"]))
         if not outputs:
             return findings
         in_layers = set(layers.parameters())
@@ -258,7 +262,7 @@ class Trial:
             output = stage.run(batch, output, stage.chunks[0])
         assert isinstance(output, LazyLogits)
         loss = output.own_loss_sum(1 / batch.counted)
-        (loss if output.balancing is None else loss + output.balancing).backward()
+        (loss + output.weighted_balancing()).backward()
         return loss.item()
 
     def _difference(self, loss: float, models: Any, of_all_ranks: Any = ()) -> str | None:
@@ -279,6 +283,21 @@ class Trial:
                 if not (error <= TOLERANCE * size or (is_close and error <= _ROUNDING_MARGIN * self._rounding[name])):
                     return f"the gradient of {name} is off by {float(error / true.norm()):.1e}"
         return None
+
+
+@torch.no_grad()
+def _ignores_token_types(model: Any, input_ids: Tensor) -> bool:
+    """Types of 0 mean text to Gemma 3, but GPT-2 embeds them."""
+
+    def logits(**types: Tensor) -> Tensor:
+        with torch.random.fork_rng([]):
+            return model(input_ids=input_ids[:1, :8], use_cache=False, **types).logits
+
+    taken = inspect.signature(model.forward).parameters.keys() & TOKEN_TYPES
+    try:
+        return not taken or torch.allclose(logits(), logits(**dict.fromkeys(taken, 0 * input_ids[:1, :8])), atol=1e-5)
+    except Exception:  # the model's own code may raise anything
+        return False
 
 
 @torch.no_grad()

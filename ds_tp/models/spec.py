@@ -14,6 +14,7 @@ from ds_tp.models.in_place.known import is_known_mlp, norm_offset
 from ds_tp.models.in_place.splits import Split, split_attention, split_mlp
 from ds_tp.models.lora.record import parse_factor
 from ds_tp.models.moe import find_experts
+from ds_tp.models.own_loss import OwnLoss
 
 _MIXES_TOKENS = re.compile(r"Attention|Attn|Mixer|Mamba|Delta|Conv|Recurrent|LSTM|Indexer")
 _HAS_EXPERTS = re.compile(r"Mo[Ee]|Experts")
@@ -49,6 +50,8 @@ class Findings:
     prologue: tuple[str, ...] = ()  # the parameters that are used before the first layer
     unused: tuple[str, ...] = ()  # those that text never reaches
     is_random: bool = False  # it draws random numbers in training, even without dropout
+    own_loss: OwnLoss = OwnLoss.NEXT_TOKEN
+    ignores_token_types: bool = True  # as far as they are all 0
 
 
 class Block(NamedTuple):

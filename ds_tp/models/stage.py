@@ -4,16 +4,18 @@ from abc import ABC, abstractmethod
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
-from ds_tp.context_parallel.collator import Batch, ContextParallelCollator
+from ds_tp.context_parallel.collator import Batch, ContextParallelCollator, Samples, on_host
 from ds_tp.errors import UserError
 from ds_tp.models.objective import LazyLogits, MicroBatch
+from ds_tp.models.own_loss import OwnLoss, check_own_loss
 from ds_tp.sharding.shape import Chunk
+
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 class Stage(ABC):
@@ -23,12 +25,18 @@ class Stage(ABC):
         head: gives the loss of the last hidden states, as `TensorParallelHead` does.
         ep: the ranks that share out the experts; 0 if no weight of the model has a data group of its own.
         tied_weight: the weight that the embedding and the head share, on the stages that hold it.
+        own_loss: what the untouched model computes from labels.
+        ignores_token_types: whether token types that are all 0 leave the untouched model's result as it is.
+        balancing_coefficient: None if no balancing loss is computed.
     """
 
     head: Any
     ep = 0
     is_tied: bool
     tied_weight: nn.Parameter | None
+    own_loss = OwnLoss.NEXT_TOKEN
+    ignores_token_types = False
+    balancing_coefficient: float | None = None
 
     def __init__(self, model: Any, topology: Topology, layout: ParallelismConfig, chunks: list[Chunk]) -> None:
         self.model, self.topology, self.chunks = model, topology, chunks
@@ -36,7 +44,6 @@ class Stage(ABC):
         self.is_first, self.is_last = chunks[0].is_first, chunks[-1].is_last
         self.layout, self.is_whole = layout, layout.pp == 1
         self.collate = ContextParallelCollator(topology, layout.tp_mode, layout.cp_mode, layout.ulysses_size)
-        self._samples_checked = False
 
     @abstractmethod
     def run(self, batch: Batch, hidden_states: Tensor | None, chunk: Chunk) -> Tensor | LazyLogits:
@@ -49,6 +56,9 @@ class Stage(ABC):
     def irregular_blocks(self) -> list[nn.Module]:
         """For ZeRO-3: the blocks whose parts the ranks may call unequally often."""
         return []
+
+    def pool_balancing(self) -> None:  # noqa: B027
+        """From now on, take the balancing loss over all dp ranks' rows together, as transformers does over a batch."""
 
     def begin_step(self) -> None:  # noqa: B027
         """`step_metrics` covers what follows."""
@@ -82,48 +92,49 @@ class Stage(ABC):
             return self._run(input_ids, hidden_states)
         if not self.is_whole:
             raise UserError("This rank holds one pipeline stage. Use ds_tp.train_step or ds_tp.token_logprobs.")
-        batch = self.checked_batch(input_ids, attention_mask, position_ids, labels, **options)
+        given = {"attention_mask": attention_mask, "position_ids": position_ids, "labels": labels}
+        fields = self.host_fields({"input_ids": input_ids, **given}, options)
+        self.check_same_samples(fields)
+        batch = self.collate(fields)
         if labels is None:
-            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            output = CausalLMOutput(logits=self._run(MicroBatch(batch, LazyLogits.logits), None)[:, kept])
+            logits = self._run(MicroBatch(batch, LazyLogits.logits), None)
+            output = CausalLMOutput(logits=kept_logits(logits, logits_to_keep))
         else:
-            loss = self._run(MicroBatch(batch, lambda logits: logits.mean_loss(num_items_in_batch)), None)
+            self.check_loss()
+            targets = torch.as_tensor(batch.counted if num_items_in_batch is None else num_items_in_batch)
+            loss = self._run(MicroBatch(batch, lambda logits: logits.mean_loss(targets, batch.split.pg)), None)
             output = CausalLMOutput(loss=loss)
         return output.to_tuple() if return_dict is False else output
 
-    def checked_batch(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        labels: Tensor | None = None,
-        **options: Any,
-    ) -> Batch:
-        """This rank's part of the inputs of a transformers `forward`."""
-        if given := [name for name, value in options.items() if value is not None and value is not False]:
+    def host_fields(self, samples: Samples, options: dict[str, Any]) -> dict[str, Tensor]:
+        """The inputs of a transformers `forward`, on the host. Any of its other `options` that matters is refused."""
+        given = {name: value for name, value in options.items() if value is not None and value is not False}
+        types = {name: given.pop(name) for name in TOKEN_TYPES if name in given and self.ignores_token_types}
+        if not given:
+            fields = on_host({**samples, **types})
+            given = {name: marks for name in types if (marks := fields.pop(name)).any()}
+        if given:
             raise UserError(f"A parallelized model's forward cannot honour {', '.join(given)}.")
-        if not self._samples_checked:
-            self._check_same_samples(input_ids)
-        fields = {"attention_mask": attention_mask, "position_ids": position_ids, "labels": labels}
-        return self.collate({"input_ids": input_ids, **fields})
+        return fields
 
-    def _check_same_samples(self, input_ids: Tensor) -> None:
-        """Once is enough to catch a sampler that deals out samples by global rank."""
-        seen = {hash(tuple(torch.as_tensor(input_ids).flatten().tolist()))}
-        for pg in (self.topology.tp_pg, self.topology.cp_pg):
-            gathered: list[Any] = [None] * pg.size()
-            dist.all_gather_object(gathered, seen, pg)
-            seen = seen.union(*gathered)
-        if len(seen) > 1:
+    def check_same_samples(self, samples: Samples) -> None:
+        if not self.topology.all_equal(samples, "pp", "cp", "tp"):
             raise UserError(
-                "Ranks that differ only in tp or cp were given different samples, as transformers.Trainer would do. "
-                "Train with ds_tp.Trainer or ds_tp.ParallelTrainerMixin, or key your sampler on context.dp_rank."
+                "Ranks that differ only in tp, cp or pp were given different samples. Seed your shuffles, and key your "
+                "sampler on context.dp_rank. For transformers.Trainer, use ds_tp.ParallelTrainerMixin."
             )
-        self._samples_checked = True
+
+    def check_loss(self, accepted: OwnLoss = OwnLoss.UNSHIFTED) -> None:
+        """Refuse to compute cross-entropy in place of another loss of the model's."""
+        check_own_loss(self.model, self.own_loss, accepted)
 
     def _run(self, micro_batch: MicroBatch, hidden_states: Tensor | None) -> Tensor:
         output = self.run(micro_batch.batch, hidden_states, self.chunks[micro_batch.chunk])
         return micro_batch.objective(output) if isinstance(output, LazyLogits) else output
+
+
+def kept_logits(logits: Tensor, logits_to_keep: Tensor | int) -> Tensor:
+    return logits[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
 
 
 def stage_of(model: nn.Module) -> Stage | None:

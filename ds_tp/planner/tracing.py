@@ -113,7 +113,7 @@ class _Tracer:
         batch = self._stage.collate({"input_ids": torch.zeros(1, self._tokens, dtype=torch.long)})
         logits = self._stage.run(batch, None, self._stage.chunks[0])
         assert isinstance(logits, LazyLogits)
-        return logits.own_loss_sum() + (0 if logits.balancing is None else logits.balancing)
+        return logits.own_loss_sum() + logits.weighted_balancing()
 
     def _estimate_all(self, spec: ModelSpec) -> None:
         """In place of a pass that failed. A split block is taken to sum the hidden states once each way."""

@@ -12,10 +12,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import ds_tp
+from ds_tp.engine.workarounds import without_shared_memory_op
 from tests.ranks import Pool, Ranks
 from tests.tiny import SHAPE, relative_error, reuse_groups, tiny_model
 
-RANKS, ROWS = 4, 12
+RANKS, ROWS = 4, 13
 
 
 class _KeptRanks(Ranks):
@@ -28,7 +29,8 @@ class _KeptRanks(Ranks):
 # Not the shared ranks: a trainer changes its process's seeds and Accelerate's state.
 PARALLEL, STOCK = Pool(_KeptRanks), Pool(_KeptRanks)
 _STOCK_RUNS = {}
-# A step of 8 rows, so an epoch ends with a shorter one. With a large epsilon, Adam does not magnify rounding.
+# A step of 8 rows, so an epoch ends with a shorter one, whose last micro-batch has one row.
+# With a large epsilon, Adam does not magnify rounding.
 ARGUMENTS = {
     "per_device_train_batch_size": 4,
     "per_device_eval_batch_size": 4,
@@ -57,9 +59,9 @@ def save_model(folder, **fields):
     return folder
 
 
-def texts(seed, count=ROWS, shortest=3):
+def texts(seed, count=ROWS):
     generator = torch.Generator().manual_seed(seed)
-    lengths = torch.randint(shortest, 12, (count,), generator=generator).tolist()
+    lengths = torch.randint(3, 12, (count,), generator=generator).tolist()
     rows = (torch.randint(3, SHAPE["vocab_size"], (length,), generator=generator).tolist() for length in lengths)
     return ["".join(f" w{token}" for token in row) for row in rows]
 
@@ -77,6 +79,8 @@ class Script:
     by_name: bool = False  # TRL loads the model
     resume: Path | None = None
     extras: object = None  # a function from the model to further arguments of the trainer
+    methods: type | None = None  # a class of the script's own methods for the trainer
+    rows: tuple = (ROWS, 5)  # to train on, and to evaluate
 
     def without_deepspeed(self):
         return replace(self, arguments={key: value for key, value in self.arguments.items() if key not in zero(0)})
@@ -87,6 +91,12 @@ class Script:
 
 def build(script, output, layout=None):
     """A stock trainer if there is no layout."""
+    # With ZeRO-3, loading a model starts DeepSpeed. A rank that is killed as it builds this op leaves a lock behind.
+    with without_shared_memory_op():
+        return _build(script, output, layout)
+
+
+def _build(script, output, layout):
     os.environ["CI"] = "1"  # TRL sends no telemetry
     import transformers
 
@@ -109,10 +119,9 @@ def build(script, output, layout=None):
         trainer = type("Parallel", (ds_tp.ParallelTrainerMixin, trainer), {})
         options["parallelism"], dp = ds_tp.ParallelismConfig(**layout), dp_of(layout)
         for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
-            if settings[name] >= dp:
-                settings[name] //= dp
-            elif "train" in name:
-                settings["gradient_accumulation_steps"] //= dp
+            assert settings[name] % dp == 0
+            settings[name] //= dp
+    trainer = type("Scripted", (script.methods, trainer), {}) if script.methods else trainer
     args = getattr(library, configs[script.kind])(**settings)
     tokenizer = AutoTokenizer.from_pretrained(script.model, padding_side=script.padding_side)
     model = str(script.model) if script.by_name else AutoModelForCausalLM.from_pretrained(script.model)
@@ -131,15 +140,14 @@ def _data(script, tokenizer):
     if script.kind == "Trainer":
         from transformers import DataCollatorForLanguageModeling
 
-        train, held_out = ([dict(tokenizer(text)) for text in rows] for rows in (texts(0), texts(1, 4)))
+        train, held_out = ([dict(tokenizer(text)) for text in rows] for rows in map(texts, (0, 1), script.rows))
         collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
         return {"train_dataset": train, "eval_dataset": held_out, "data_collator": collator}
     from datasets import Dataset
 
     columns = ("prompt", "completion") if script.kind == "SFTTrainer" else ("prompt", "chosen", "rejected")
-    train = {name: texts(seed) for seed, name in enumerate(columns)}
-    # TRL's eval_loss is a mean of the micro-batches' means. With equal lengths, it does not depend on their size.
-    held_out = {name: texts(seed, 4, shortest=11) for seed, name in enumerate(columns, 10)}
+    train = {name: texts(seed, script.rows[0]) for seed, name in enumerate(columns)}
+    held_out = {name: texts(seed, script.rows[1]) for seed, name in enumerate(columns, 10)}
     return {"train_dataset": Dataset.from_dict(train), "eval_dataset": Dataset.from_dict(held_out)}
 
 
@@ -205,8 +213,6 @@ def assert_alike(actual, expected, tolerance=1e-4, ignoring=()):
 
 def assert_exact(script, folder, layout, tolerance=1e-4, ignoring=(), stock=None):
     parallel = run(script, folder, layout)
-    if dp_of(layout) > 1:
-        ignoring = ("total_flos", *ignoring)  # it counts padding, of which smaller micro-batches have less
     assert_alike(parallel, run((stock or script).without_deepspeed(), folder), tolerance, ignoring)
     return parallel
 

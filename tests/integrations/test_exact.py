@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, DataCollatorWithFlattening
+from transformers import AutoModelForCausalLM
 
 from ds_tp.config.deepspeed_keys import OFFLOADS
-from tests.integrations.runs import Script, assert_exact, run, save_model, texts, weights_in, zero
+from tests.integrations.runs import Script, assert_exact, run, save_model, weights_in, zero
+from tests.integrations.scripts import frozen_embedding, other_reference, packed, streaming
 from tests.parity import swept
 from tests.tiny import describe, relative_error
 
@@ -15,10 +16,6 @@ TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
 TP_DP, CP_DP = {"tp": 2}, {"cp": 2}
 # Before the first step, DPO's margins are 0 but for rounding, and their signs mean nothing.
 SIGNS = ("rewards/accuracies",)
-
-
-def other_reference(model):
-    return {"ref_model": AutoModelForCausalLM.from_pretrained(f"{model.name_or_path}/reference")}
 
 
 @pytest.mark.parametrize(
@@ -76,7 +73,8 @@ def test_dpo_with_the_first_weights_as_its_reference(llama, tmp_path, arguments,
 @pytest.mark.parametrize(
     ("kind", "layout", "stage"),
     [
-        ("SFTTrainer", TP_CP | {"ep": 4}, 1),
+        ("SFTTrainer", TP_DP | {"ep": 4}, 1),
+        swept("SFTTrainer", TP_CP | {"ep": 4}, 1),
         swept("DPOTrainer", TP_CP | {"ep": 2}, 2),
         swept("Trainer", TP_DP | {"ep": 4}, 3),
         swept("Trainer", CP_DP | {"ep": 2}, 0),
@@ -84,23 +82,20 @@ def test_dpo_with_the_first_weights_as_its_reference(llama, tmp_path, arguments,
     ids=describe,
 )
 def test_experts(mixtral, tmp_path, kind, layout, stage):
-    """SFT adds the balancing loss. Ours is per sequence, so it is transformers' for micro-batches of one."""
-    sizes = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "max_steps": 2}
-    arguments = {"SFTTrainer": sizes, "DPOTrainer": {"router_aux_loss_coef": 0.0}, "Trainer": {}}[kind]
-    parallel = assert_exact(Script(mixtral, kind, arguments | zero(stage)), tmp_path, layout, ignoring=SIGNS)
+    """TRL adds the balancing loss, pooled over a micro-batch."""
+    script = Script(mixtral, kind, {"max_steps": 2} | zero(stage))
+    parallel = assert_exact(script, tmp_path, layout, ignoring=SIGNS)
     assert min(parallel.column("comm/ep/bytes")) > 0
     assert min(parallel.column("moe/max_load")) >= 1
-    assert bool(parallel.column("aux_loss")) == (kind == "SFTTrainer")
+    assert bool(parallel.column("aux_loss")) == (kind != "Trainer")
     config = AutoModelForCausalLM.from_pretrained(parallel.folder).config
     assert (config.output_router_logits, config.router_aux_loss_coef) == (False, 0.1)
 
 
-@pytest.mark.slow
 def test_the_balancing_loss_that_a_config_asks_for(tmp_path):
     fields = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48, "router_aux_loss_coef": 0.1}
     model = save_model(tmp_path / "model", model_type="mixtral", output_router_logits=True, **fields)
-    sizes = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "gradient_accumulation_steps": 4}
-    assert_exact(Script(model, arguments=sizes), tmp_path, TP_DP | {"ep": 4}, ignoring=("eval_loss",))
+    assert_exact(Script(model, arguments={"max_steps": 2}), tmp_path, CP_DP | {"ep": 2})
 
 
 @pytest.mark.slow
@@ -125,26 +120,10 @@ def test_left_padding_trains_as_right_padding_does(llama, tmp_path):
     assert_exact(Script(llama, padding_side="left"), tmp_path, TP_DP, stock=Script(llama))
 
 
-def flattening(_model):
-    return {"data_collator": DataCollatorWithFlattening(return_flash_attn_kwargs=True)}
-
-
-def streaming(_model):
-    from datasets import Dataset
-
-    rows = [{"input_ids": [int(word[1:]) for word in text.split()]} for text in texts(0, 24)]
-    return {"train_dataset": Dataset.from_list(rows).to_iterable_dataset()}
-
-
 def own_optimizer(model):
     matrices, vectors = ([each for each in model.parameters() if each.ndim == dims] for dims in (2, 1))
     optimizer = torch.optim.SGD([{"params": matrices}, {"params": vectors, "lr": 0.3}], lr=0.1, momentum=0.9)
     return {"optimizers": (optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.2, 0.6], total_steps=8))}
-
-
-def frozen_embedding(model):
-    model.get_input_embeddings().requires_grad_(False)
-    return {}
 
 
 @pytest.mark.parametrize(
@@ -153,7 +132,7 @@ def frozen_embedding(model):
         ({"max_grad_norm": 0, "include_num_input_tokens_seen": "non_padding"}, own_optimizer),
         swept({"optim": "rmsprop", "optim_args": "eps=0.001", "warmup_steps": 1}, None),
         swept({"optim": "adamw_torch", "adam_beta1": 0.5, "adam_beta2": 0.6, "data_seed": 3}, frozen_embedding),
-        swept({"activation_checkpointing": True, "eval_on_start": True, "dataloader_num_workers": 1}, flattening),
+        swept({"activation_checkpointing": True, "eval_on_start": True, "dataloader_num_workers": 1}, packed),
         swept({"train_sampling_strategy": "group_by_length", "max_steps": -1, "num_train_epochs": 2}, None),
         swept(
             {

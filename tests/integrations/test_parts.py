@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 import ds_tp
 from ds_tp.integrations.models import shard
-from ds_tp.integrations.padding import right_padded
 from ds_tp.kernels import choice
 from ds_tp.models.in_place.vocabulary import WholeHead
 from ds_tp.sharding import pieces
@@ -22,24 +21,6 @@ from tests.test_hub_kernels import recording_kernelized
 from tests.tiny import SHAPE, random_samples, shared_context, tiny_model
 
 TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
-
-
-def test_rows_are_moved_left_with_all_their_fields_and_lose_the_labels_that_are_no_targets():
-    batch = {
-        "input_ids": [[0, 0, 5, 6], [7, 8, 9, 4], [0, 3, 2, 0]],
-        "attention_mask": [[0, 0, 1, 1], [1, 1, 1, 1], [0, 1, 1, 0]],
-        "position_ids": [[1, 1, 0, 1], [0, 1, 0, 1], [1, 0, 1, 1]],
-        "labels": [[0, 0, 5, 6], [7, 8, 9, 4], [0, 3, 2, 0]],
-        "reward": [1, 2, 3],
-    }
-    moved = right_padded({name: torch.tensor(rows) for name, rows in batch.items()})
-    assert {name: rows.tolist() for name, rows in moved.items()} == {
-        "input_ids": [[5, 6, 0, 0], [7, 8, 9, 4], [3, 2, 0, 0]],
-        "attention_mask": [[1, 1, 0, 0], [1, 1, 1, 1], [1, 1, 0, 0]],
-        "position_ids": [[0, 1, 1, 1], [0, 1, 0, 1], [0, 1, 1, 1]],
-        "labels": [[-100, 6, -100, -100], [-100, 8, -100, 4], [-100, 2, -100, -100]],
-        "reward": [1, 2, 3],
-    }
 
 
 def _token_scores(fields, samples):
@@ -123,21 +104,40 @@ def _random_collator(_samples):
     return {"draw": torch.tensor(random.random())}
 
 
-def _as_dp_ranks(model, output):
+def _as_one_process(model, output):
     script = Script(
         model, arguments={"dataloader_num_workers": 1}, extras=lambda _: {"data_collator": _random_collator}
     )
     trainer = build(script, output, {"tp": 2})
-    accelerator, own = trainer.accelerator, torch.tensor(1.0 + trainer.parallel_context.dp_rank)
-    collected = accelerator.gather(own).tolist(), *(accelerator.reduce(own, how).item() for how in ("sum", "mean"))
-    return collected, accelerator.is_main_process, next(iter(trainer.get_train_dataloader()))["draw"].item()
+    accelerator = trainer.accelerator
+    collected = accelerator.num_processes, accelerator.gather(torch.ones(2)).tolist()
+    with mock.patch("torch.distributed.broadcast_object_list", side_effect=AssertionError("the batches differ")):
+        return collected, accelerator.is_main_process, next(iter(trainer.get_train_dataloader()))["draw"].item()
 
 
-def test_tp_peers_count_as_one_process_and_their_loader_workers_draw_alike(llama, tmp_path):
-    collected, is_main, draws = zip(*PARALLEL.run(RANKS, _as_dp_ranks, llama, tmp_path), strict=True)
-    assert collected == (([1, 2], 3, 1.5),) * RANKS
+def test_all_ranks_count_as_one_process_and_their_loader_workers_draw_alike(llama, tmp_path):
+    collected, is_main, draws = zip(*PARALLEL.run(RANKS, _as_one_process, llama, tmp_path), strict=True)
+    assert collected == ((1, [1, 1]),) * RANKS
     assert is_main == (True, False, False, False)
-    assert draws[0] == draws[1] != draws[2] == draws[3]
+    assert len(set(draws)) == 1
+
+
+def _local_tokens(batches):
+    model, computed = tiny_model(), []
+    shard(model, shared_context({"dp": RANKS}), ds_tp.ParallelismConfig(), with_statistics=False)
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: computed.append(args[0].flatten().tolist()))
+    for batch in batches:
+        model(**{name: torch.tensor(rows) for name, rows in batch.items()})
+    return computed
+
+
+def test_each_dp_rank_computes_only_its_rows_or_documents_without_their_padding():
+    padded = {"input_ids": [[9, 9, 1, 2], [3, 4, 5, 9], [6, 7, 8, 9]]}
+    padded["attention_mask"] = [[0, 0, 1, 1], [1, 1, 1, 0], [1, 1, 1, 1]]
+    packed = {"input_ids": [list(range(1, 11))], "position_ids": [[0, 1] * 5]}
+    of_padded, of_packed = zip(*PARALLEL.run(RANKS, _local_tokens, [padded, packed]), strict=True)
+    assert of_padded == ([1, 2], [3, 4, 5], [6, 7, 8, 9], [0, 0])
+    assert of_packed == ([1, 2, 3, 4], [5, 6], [7, 8], [9, 10])
 
 
 def _even_rows(_model):

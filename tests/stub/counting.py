@@ -69,7 +69,7 @@ def count_ours(job, layers):
 
         def micro_batch():
             logits = stage.run(stage.collate(samples), None, stage.chunks[0])
-            (logits.own_loss_sum() + (0 if logits.balancing is None else logits.balancing)).backward()
+            (logits.own_loss_sum() + logits.weighted_balancing()).backward()
 
         return _count(micro_batch)
 

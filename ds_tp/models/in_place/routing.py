@@ -25,6 +25,7 @@ class Routing:
     def __init__(self, spec: ModelSpec, topology: Topology) -> None:
         blocks, self._topology = spec.dispatched_blocks(), topology
         self.balancing = balancing_of(spec.model)
+        self.is_pooled = False  # whether all dp ranks' rows count as one sequence
         self._sizes = [len(block.experts.down_proj) for block in blocks]
         self._numbers = {block.experts: number for number, block in enumerate(blocks)}
         self._sums: list[Tensor] = []  # of the chunk that is running
@@ -60,14 +61,14 @@ class Routing:
         return balancing.attach(hidden_states, self._take_sums()) if self.balancing else hidden_states
 
     def loss(self) -> Tensor | None:
-        """After the last chunk: this cp rank's term of the sequences' mean balancing loss, with its coefficient."""
+        """After the last chunk: this rank's term of the sequences' mean balancing loss."""
         if not self.balancing:
             return None
-        topology = self._topology
-        terms = balancing.balancing_terms(self._take_sums(), self.balancing.top_k, topology.tp_pg, topology.cp_pg)
+        sums = self._take_sums().sum(1, keepdim=True) if self.is_pooled else self._take_sums()
+        terms = balancing.balancing_terms(sums, self.balancing.top_k, self._topology.tp_pg, self._sequence_pg)
         if torch.is_grad_enabled():
             self._losses.append(terms.detach())
-        return self.balancing.coefficient * terms.mean()
+        return terms.mean()
 
     def add_choices(self, experts: nn.Module, choices: Tensor) -> None:
         if torch.is_grad_enabled() and not in_autograd():
@@ -92,12 +93,17 @@ class Routing:
             loads[number].copy_(counts.sum(0))
         for terms in self._losses:
             loss += terms.sum()
-            sequences += len(terms) / self._topology.cp_pg.size()
+            sequences += len(terms) / self._sequence_pg.size()
         with naming_failures("all_reduce of the experts' loads, over all axes,"):
             dist.all_reduce(totals)
         *loads, loss, sequences = totals.cpu().split([*self._sizes, 1, 1])
         metrics = {"moe/max_load": max(float(each.max() / each.mean().clamp(min=1e-9)) for each in loads)}
         return metrics | ({"moe/aux_loss": float(loss / sequences)} if self.balancing else {})
+
+    @property
+    def _sequence_pg(self) -> dist.ProcessGroup:
+        """The ranks over which a sequence is spread, besides tp."""
+        return self._topology.dp_cp_pg if self.is_pooled else self._topology.cp_pg
 
     def _add_scores(self, _router: nn.Module, _inputs: Any, output: Any) -> None:
         membership = current_state().membership

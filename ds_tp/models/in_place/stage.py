@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ds_tp.comm import collectives
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.context_parallel.collator import Batch
@@ -60,7 +59,8 @@ class InPlaceStage(OwnForwardStage):
         overlap, regather = layout.tp_linear_async_communication, layout.tp_recompute_allgather
         self._tp = TensorParallel(topology.tp_pg, can_split and findings.sharding >= Sharding.LAYERS, overlap, regather)
         self._ends = replace(self._tp, sequence_parallel=can_split and findings.sharding is Sharding.EVERYWHERE)
-        self._is_random, self._seed_checked = findings.is_random or _has_dropout(model), False
+        self._is_random = findings.is_random or _has_dropout(model)
+        self.own_loss, self.ignores_token_types = findings.own_loss, findings.ignores_token_types
         self._has_recurrence = Tier.PER_DOCUMENT in findings.tiers.values()
 
         if findings.sharding or findings.needs_eager:
@@ -71,6 +71,7 @@ class InPlaceStage(OwnForwardStage):
             if spec.is_unused(name):
                 parameter.requires_grad_(False)
         self._routing = Routing(spec, topology)
+        self.balancing_coefficient = self._routing.balancing.coefficient if self._routing.balancing else None
         if spec.dispatched_blocks():
             self.ep = layout.ep if layout.ep * layout.tp > 1 else 0
             self._ep_pg = topology.expert_groups(layout.ep)[0]
@@ -101,7 +102,10 @@ class InPlaceStage(OwnForwardStage):
                 hidden_states = self._by_document(batch, hidden_states, chunk)
         if not chunk.is_last:
             return self._routing.hand_on(hidden_states)
-        return LazyLogits(hidden_states, self.head, batch, self._routing.loss())
+        return LazyLogits(hidden_states, self.head, batch, self._routing.loss(), self.balancing_coefficient or 0.0)
+
+    def pool_balancing(self) -> None:
+        self._routing.is_pooled = True
 
     def begin_step(self) -> None:
         self._routing.reset()
@@ -235,11 +239,11 @@ class InPlaceStage(OwnForwardStage):
             return None
         topology = self.topology
         seed = derive_seed(draw_seed(), topology.pp_rank, topology.dp_rank, topology.cp_pg.rank())
-        if not self._seed_checked:
-            seeds = collectives.all_gather(torch.tensor([seed], device=topology.device), topology.tp_pg)()
-            if len(set(seeds.tolist())) > 1:
-                raise UserError("tp ranks would drop different elements. Call torch.manual_seed alike on all ranks.")
-            self._seed_checked = True
+        if not topology.all_equal(seed, "tp"):
+            raise UserError(
+                "tp ranks would drop different elements. Call torch.manual_seed alike on all ranks, and let no rank "
+                "draw from torch's CPU generator alone."
+            )
         return seed
 
 

@@ -1,0 +1,86 @@
+"""Refusing what a script does to a sharded model that would not have the effect that it has on a whole one."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ds_tp.errors import UserError
+from ds_tp.integrations.forward import read_beside_the_model
+from ds_tp.models import hooks
+from ds_tp.sharding.placement import placement_of
+
+_EARLIER = "Do that before the trainer first trains, evaluates or saves, since that shards the model."
+
+
+class ModelGuard:
+    """Watches a model from the moment that its engine is built. Every call of the model checks it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules, self._parameters = list(model.named_modules()), list(model.named_parameters())
+        self._structures = [_structure(module) for _, module in self._modules]
+        self._is_trained = [parameter.requires_grad for _, parameter in self._parameters]
+        self.accept_weights()
+        model.register_forward_pre_hook(self._check)
+
+    def accept_weights(self) -> None:
+        """The engine has set the weights, and until the next step they must stay as they are."""
+        self._norms: Tensor | None = self._weight_norms()
+
+    def check_loss(self, loss: Tensor) -> None:
+        for weight in read_beside_the_model(loss):
+            placement = placement_of(weight)
+            if hasattr(weight, "ds_tensor") or (placement and placement.shape != weight.shape):
+                name = next(name for name, parameter in self._parameters if parameter is weight)
+                raise UserError(
+                    f"The loss reads {name} directly, and this rank holds only a shard of it. Compute the loss from "
+                    "the model's outputs. For a penalty on the weights, use weight_decay."
+                )
+
+    def hide_gradients(self, is_hidden: bool) -> None:
+        """Between backward and the update, `grad` is empty or a term of a shard. The engine has the gradient."""
+        before, after = (nn.Parameter, _WithoutGradient) if is_hidden else (_WithoutGradient, nn.Parameter)
+        for _, parameter in self._parameters:
+            if type(parameter) is before:
+                parameter.__class__ = after
+
+    def _check(self, *_: object) -> None:
+        below_root = self._modules[1:]
+        hooks.refuse_attached(
+            hooks.global_hooks(), hooks.module_hooks(below_root), hooks.parameter_hooks(self._parameters)
+        )
+        for (name, module), before in zip(self._modules, self._structures, strict=True):
+            if _structure(module) != before:
+                raise UserError(
+                    f"The forward, a submodule or a parameter of {name or 'the model'} was replaced. {_EARLIER}"
+                )
+        for (name, parameter), was_trained in zip(self._parameters, self._is_trained, strict=True):
+            if parameter.requires_grad != was_trained:
+                raise UserError(f"{name} was {'frozen' if was_trained else 'unfrozen'}. {_EARLIER}")
+        if self._norms is not None:
+            is_same = self._weight_norms().isclose(self._norms, rtol=0, atol=0, equal_nan=True).tolist()
+            if not all(is_same):
+                raise UserError(f"{self._parameters[is_same.index(False)][0]} was changed in place. {_EARLIER}")
+            if torch.is_grad_enabled():  # once a step is enough
+                self._norms = None
+
+    @torch.no_grad()
+    def _weight_norms(self) -> Tensor:
+        held = [getattr(parameter, "ds_tensor", parameter) for _, parameter in self._parameters]  # ZeRO-3's partition
+        norms = torch._foreach_norm(held, dtype=torch.float32)
+        return torch.stack([norm.to(norms[0].device) for norm in norms])
+
+
+def _structure(module: nn.Module) -> list[int]:
+    return list(map(id, (vars(module).get("forward"), *module._modules.values(), *module._parameters.values())))
+
+
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise UserError(
+        "The script uses a parameter's `grad`, but the engine holds the gradients, in shards. To clip them, set "
+        "max_grad_norm. The log has their norm."
+    )
+
+
+class _WithoutGradient(nn.Parameter):
+    grad = property(_refuse_gradient, _refuse_gradient)

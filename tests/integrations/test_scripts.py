@@ -1,0 +1,216 @@
+"""What a script can do to its model, its loss, its gradients and its batches: each is honoured, or refused by name."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.nn.utils import prune
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, DistributedSampler
+
+import ds_tp
+from tests.integrations.runs import PARALLEL, RANKS, Script, assert_exact, build, run
+from tests.integrations.scripts import LOSSES, ends_hidden_by_the_mask, packed_with_every_label
+from tests.parity import swept
+from tests.tiny import describe, random_samples, tiny_model
+
+TP_DP, CP_DP = {"tp": 2}, {"cp": 2}
+SHORT = {"max_steps": 2}
+
+
+@pytest.mark.parametrize(
+    ("loss", "extras", "layout"),
+    [
+        ("the model's mean", ends_hidden_by_the_mask, {}),
+        ("smoothed, from logits", None, TP_DP),
+        swept("over the step's targets", None, CP_DP),
+        (None, packed_with_every_label, CP_DP),
+    ],
+    ids=describe,
+)
+def test_a_script_s_loss_and_batches_give_the_result_of_one_process(llama, tmp_path, loss, extras, layout):
+    assert_exact(Script(llama, arguments=SHORT, methods=LOSSES.get(loss), extras=extras), tmp_path, layout)
+
+
+def _shuffled_with_no_seed(_model):
+    rows = [{"input_ids": row} for row in (1 + random_samples(12, 9, vocab=100)["input_ids"]).tolist()]
+    random.Random(torch.distributed.is_initialized() and torch.distributed.get_rank()).shuffle(rows)
+    return {"train_dataset": rows, "eval_dataset": rows[:7]}
+
+
+def test_ranks_whose_datasets_differ_all_take_the_first_rank_s(llama, tmp_path):
+    assert_exact(Script(llama, arguments=SHORT, extras=_shuffled_with_no_seed), tmp_path, TP_DP)
+
+
+class _WithOwnBatchSampler:
+    def get_train_dataloader(self):
+        size, rows = self.args.per_device_train_batch_size, len(self.train_dataset)
+        batches = [list(range(start, min(start + size, rows))) for start in range(0, rows, size)]
+        loader = DataLoader(self.train_dataset, batch_sampler=batches, collate_fn=self.data_collator)
+        return self.accelerator.prepare(loader)
+
+
+@pytest.mark.slow
+def test_a_script_s_own_batches_are_joined_over_dp(llama, tmp_path):
+    assert_exact(Script(llama, methods=_WithOwnBatchSampler), tmp_path, TP_DP)
+
+
+def _with_token_types(_model):
+    def collate(rows):
+        ids = pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True)
+        return {"input_ids": ids, "labels": ids, "token_type_ids": 0 * ids}
+
+    return {"data_collator": collate}
+
+
+def test_token_types_that_mean_nothing_are_taken(llama, tmp_path):
+    script = Script(llama, arguments=SHORT, extras=_with_token_types)
+    assert run(script, tmp_path, TP_DP).column("loss") == pytest.approx(run(script, tmp_path).column("loss"), rel=1e-4)
+
+
+# Refusals. A change is a function of the trainer, made before it shards its model, or after.
+
+
+class _WithZLoss(transformers.LlamaForCausalLM):
+    weight_of_z = 0.0
+
+    def forward(self, input_ids=None, labels=None, **rest):
+        outputs = super().forward(input_ids=input_ids, labels=labels, **rest)
+        if labels is not None:
+            outputs.loss = outputs.loss + self.weight_of_z * outputs.logits.logsumexp(-1).square().mean()
+        return outputs
+
+
+def _add_z_loss(trainer):
+    trainer.model.__class__, trainer.model.weight_of_z = _WithZLoss, 1e-4
+
+
+def _up(trainer):
+    return trainer.model.model.layers[0].mlp.up_proj
+
+
+def _at(event, action):
+    callback = type("Callback", (transformers.TrainerCallback,), {event: lambda *_, model, **__: action(model)})
+    return lambda trainer: trainer.add_callback(callback)
+
+
+def _with(**methods):
+    return lambda trainer: setattr(trainer, "__class__", type("Scripted", (type(trainer),), methods))
+
+
+def _collating(change):
+    def install(trainer):
+        collate = trainer.data_collator
+        trainer.data_collator = lambda rows: change(dict(collate(rows)))
+
+    return install
+
+
+def _backward_by(backward):
+    def training_step(self, model, inputs, _targets):
+        loss = self.compute_loss(model, inputs)
+        backward(self.accelerator, loss, model)
+        return loss.detach()
+
+    return _with(training_step=training_step)
+
+
+def _penalised(_self, model, inputs, **_):
+    return model(**inputs).loss + sum(weight.square().sum() for weight in model.parameters())
+
+
+def _on_all_logits(_self, model, inputs, **_):
+    inputs.pop("labels")
+    return F.cross_entropy(model(**inputs).logits[:, :-1].transpose(1, 2), inputs["input_ids"][:, 1:])
+
+
+def _by_rank(self):
+    return DataLoader(
+        self.train_dataset, 2, sampler=DistributedSampler(self.train_dataset), collate_fn=self.data_collator
+    )
+
+
+def _nothing(*_):
+    return None
+
+
+def _draw_on_one_tp_rank(_model):
+    torch.rand(torch.distributed.get_rank() % 2)
+
+
+def _drop_out_and_draw(trainer):
+    trainer.model.config.attention_dropout = 0.1
+    _at("on_step_end", _draw_on_one_tp_rank)(trainer)
+
+
+ANY_TIME = [
+    (lambda trainer: _up(trainer).register_forward_hook(_nothing), "layers.0.mlp.up_proj has a hook"),
+    (lambda trainer: trainer.model.model.layers[1].register_forward_pre_hook(_nothing), "layers.1 has a hook"),
+    (lambda trainer: _up(trainer).weight.register_hook(_nothing), "up_proj.weight has a hook on its gradient"),
+    (
+        lambda trainer: setattr(_up(trainer), "forward", _nothing),
+        "forward.* of model.layers.0.mlp.up_proj was replaced",
+    ),
+    (lambda trainer: setattr(trainer.model, "loss_function", _nothing), "loss_function of this LlamaForCausalLM"),
+]
+BEFORE = [
+    (lambda trainer: prune.l1_unstructured(_up(trainer), "weight", 0.5), "up_proj has a hook"),
+    (lambda trainer: setattr(trainer.model, "forward", _nothing), "forward of the model was replaced"),
+    (lambda trainer: setattr(trainer.args, "neftune_noise_alpha", 5), "neftune_noise_alpha"),
+    (_add_z_loss, "loss of _WithZLoss is not plain cross-entropy"),
+    (_drop_out_and_draw, "tp ranks would drop different elements"),
+    (_at("on_train_begin", lambda model: model.lm_head.requires_grad_(False) and None), "weight was frozen"),
+    (_at("on_step_end", lambda model: (model.lm_head.weight.data.mul_(0.5), None)[1]), "weight was changed in place"),
+    (_at("on_pre_optimizer_step", lambda model: model.lm_head.weight.grad), "uses a parameter's `grad`"),
+    (_backward_by(lambda _, loss, __: loss.backward()), "Call self.accelerator.backward"),
+    (_backward_by(lambda accelerator, loss, _: accelerator.backward(loss, retain_graph=True)), "one plain backward"),
+    (_backward_by(lambda accelerator, _, model: accelerator.clip_grad_norm_(model.parameters(), 3)), "clips gradients"),
+    (_with(compute_loss=_penalised), r"The loss reads model\.\S+weight directly"),
+    (_with(compute_loss=_on_all_logits), "uses the logits of padding"),
+    (_with(get_train_dataloader=_by_rank), "different batches.*DistributedSampler"),
+    (_collating(lambda batch: batch | {"labels": batch["input_ids"]}), "labels that padding would have to predict"),
+    (_collating(lambda batch: batch | {"token_type_ids": batch["attention_mask"]}), "cannot honour token_type_ids"),
+    (_collating(lambda batch: batch | {"attention_mask": batch["input_ids"] % 2}), "in the middle of a row"),
+    (
+        _collating(lambda batch: batch | {"attention_mask": None, "position_ids": 1 + batch["input_ids"]}),
+        "position_ids jump",
+    ),
+]
+AFTER = [
+    (lambda trainer: setattr(trainer.model.model, "norm", torch.nn.Identity()), "submodule.* of model was replaced"),
+    (lambda trainer: _up(trainer).weight.data.zero_(), "up_proj.weight was changed in place"),
+    (lambda trainer: setattr(trainer.args, "max_grad_norm", 2.0), "clips gradients to 2.0"),
+]
+
+
+def _refusals(model, output, is_sharded):
+    for change, message in ANY_TIME + (AFTER if is_sharded else BEFORE):
+        trainer = build(Script(model, arguments=SHORT | {"gradient_accumulation_steps": 1}), output, TP_DP)
+        if is_sharded:
+            trainer.evaluate()
+        change(trainer)
+        with pytest.raises(ds_tp.UserError, match=message):
+            trainer.train()
+
+
+@pytest.mark.parametrize("is_sharded", [False, True], ids=["before sharding", "after"])
+def test_what_would_not_have_its_effect_is_refused(llama, tmp_path, is_sharded):
+    PARALLEL.run(RANKS, _refusals, llama, tmp_path, is_sharded)
+
+
+def _refused_models(model, output):
+    stray = torch.nn.Parameter(torch.ones(1))
+    script = Script(model, extras=lambda model: {"optimizers": (torch.optim.SGD([*model.parameters(), stray]), None)})
+    with pytest.raises(ds_tp.UserError, match="a parameter that the model has not"):
+        build(script, output, TP_DP).train()
+    gpt2 = replace(script, extras=lambda model: {"model": tiny_model(model_type="gpt2")} | _with_token_types(model))
+    with pytest.raises(ds_tp.UserError, match="cannot honour token_type_ids"):  # it embeds them, zeros too
+        build(gpt2, output, TP_DP).train()
+
+
+@pytest.mark.slow
+def test_a_parameter_or_an_input_that_would_be_dropped_is_refused(llama, tmp_path):
+    PARALLEL.run(RANKS, _refused_models, llama, tmp_path)
