@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Iterable, Iterator, Sequence
-from operator import or_
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -71,7 +70,8 @@ def _hf_rows(source: HfSource, text_field: str, report: Report) -> Iterator[Row]
     rows = (dict(zip(batch, values, strict=True)) for batch in batches for values in zip(*batch.values(), strict=True))
     if media:  # In Arrow's format, an image stays the bytes that it is stored as.
         stored = table.select_columns(media).with_format("arrow").iter(_ROWS_AT_ONCE)
-        rows = map(or_, rows, (row for batch in stored for row in batch.to_pylist()))
+        media_rows = (row for batch in stored for row in batch.to_pylist())
+        rows = (row | more for row, more in zip(rows, media_rows, strict=True))
     yield from _table_rows(source, rows, unread, len(table), report)
 
 
