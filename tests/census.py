@@ -105,7 +105,7 @@ def main():
     for model_type in args.types:
         if not args.export_only:
             types[model_type] = measure(model_type)
-        elif types[model_type]["pp"] != "untried":
+        elif "runs" in types.get(model_type, {}):
             types[model_type] |= measure_export(model_type)
         rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in sorted(types.items()))
         TABLE.write_text(f'{{"transformers": "{transformers.__version__}", "types": {{\n{rows}\n}}}}\n')

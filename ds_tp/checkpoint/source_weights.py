@@ -56,7 +56,7 @@ def source_keys(form: StoredForm, source: PretrainedWeights, model: Any) -> dict
     tensors, names = model.state_dict(keep_vars=True), defaultdict(list)
     for name, tensor in tensors.items():
         names[tensor].append(name)
-    keys = {}
+    keys: dict[str, str] = {}
     for key in form.tensors:
         if (name := form.names.get(key)) in tensors:
             found = [source.keys[each] for each in names[tensors[name]] if each in source.keys]

@@ -38,10 +38,11 @@ def norm_eps(norm: Any) -> float:
 
 def with_fused_rotary(attention: nn.Module) -> Callable[..., Any]:
     """The block's `forward`, calling our rotary kernel where it would call the usual function of its file."""
-    *decorators, own = list(functions_in(type(attention).forward)) or [None]
+    if "forward" in vars(attention) or not (functions := list(functions_in(type(attention).forward))):
+        return attention.forward
+    *decorators, own = functions
     # The decorators are left out. transformers' own only rename deprecated arguments, or choose a hub kernel.
-    is_plain = "forward" not in vars(attention) and all(map(is_written_upstream, decorators))
-    if not (own and is_plain and _has_usual_rotary(own.__globals__)):
+    if not (all(map(is_written_upstream, decorators)) and _has_usual_rotary(own.__globals__)):
         return attention.forward
     names = own.__globals__ | {_ROTARY[0]: apply_rotary}
     twin = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
