@@ -10,6 +10,8 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import ds_tp
+from ds_tp.checkpoint.series import candidates
+from ds_tp.generation.source import open_source
 from ds_tp.models.hf_config import build_model, read_hf_config
 from ds_tp.models.lora.peft_model import describe
 from ds_tp.models.lora.sources import MergedWeights
@@ -30,7 +32,7 @@ def _publish(folder, base, embeddings=False, **options):
     config = peft.LoraConfig(**{"r": 2, "task_type": "CAUSAL_LM", "init_lora_weights": False} | options)
     adapted = peft.get_peft_model(base, config).eval()
     for name, parameter in adapted.named_parameters():
-        parameter.detach().mul_(0.1 if "lora_B" in name else 1.5 if "modules_to_save" in name else 1)
+        parameter.detach().mul_(0.1 if "lora_B" in name else 1.5 if "modules_to_save" in name or "delta" in name else 1)
     adapted.save_pretrained(folder / "adapter", save_embedding_layers=embeddings)
     return adapted(IDS).logits
 
@@ -73,11 +75,25 @@ def test_options_with_no_bearing_on_a_stored_adapter_are_taken(tmp_path, fields)
     _assert_same(_opened_logits(tmp_path), expected)
 
 
-def test_two_trained_copies_that_are_tied_are_refused(tmp_path):
-    (base := tiny_model(tie_word_embeddings=True)).save_pretrained(tmp_path / "model")
-    _publish(tmp_path, base, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
-    with pytest.raises(ds_tp.UserError, match="ensure_weight_tying=True"):
-        _opened_logits(tmp_path)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"trainable_token_indices": [7, 4, 90]},
+        {"trainable_token_indices": {"lm_head": [7, 4]}},
+    ],
+    ids=str,
+)
+def test_an_adapter_that_trains_a_tied_embedding_loads_trains_and_is_exported(tmp_path, options):
+    tiny_model(tie_word_embeddings=True).save_pretrained(tmp_path / "model")
+    expected = _publish(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path / "model"), **options)
+    _assert_same(_opened_logits(tmp_path), expected)
+    run = tune(tmp_path, {"name_or_path": tmp_path / "model", "adapter": tmp_path / "adapter"}, 1, ROW)
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(exported(run, tmp_path / "out"))
+    merged = AutoModelForCausalLM.from_pretrained(exported(run, tmp_path / "merged", "--merge"))
+    _assert_same(loaded(IDS).logits, merged(IDS).logits)
+    before, after = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("adapter", "out"))
+    assert before.keys() == after.keys() and not any(torch.equal(before[key], after[key]) for key in before)
 
 
 @pytest.mark.parametrize("saved", [None, ["lm_head"], ["embed_tokens", "lm_head"]], ids=str)
@@ -100,6 +116,32 @@ def test_stored_embeddings_stay_frozen_through_a_resume_and_are_exported(tmp_pat
     merged = AutoModelForCausalLM.from_pretrained(exported(run, tmp_path / "merged", "--merge"))
     _assert_same(loaded(IDS).logits, merged(IDS).logits)
     assert torch.equal(merged.model.embed_tokens.weight, table) and torch.equal(merged.lm_head.weight, table)
+    assert read_json(tmp_path / "out" / "adapter_config.json")["modules_to_save"] is None
+
+
+def test_generate_reads_the_buffers_that_an_adapter_was_trained_with(tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "first_k_dense_replace": 0}
+    (base := tiny_model(model_type="glm4_moe", **experts)).save_pretrained(tmp_path / "model")
+    run = tune(tmp_path, {"name_or_path": tmp_path / "model", "lora": {"target_modules": ["q_proj"]}}, 1, ROW)
+    trained_with = base.get_buffer(name := "model.layers.0.mlp.gate.e_score_correction_bias").clone()
+    base.get_buffer(name).add_(1)
+    base.save_pretrained(tmp_path / "model")
+    assert torch.equal(read_whole(open_source(str(candidates(run)[-1]), []).weights, name, (4,)), trained_with)
+
+
+def test_an_adapter_from_trl_s_chat_template_path_trains_on_and_is_exported(tmp_path):
+    """It stores the resized embedding, trains the added rows of that, and trains the head."""
+    tiny_model(tie_word_embeddings=False).save_pretrained(tmp_path / "model")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    table = base.get_input_embeddings().weight.detach().mul_(2)
+    options = {"trainable_token_indices": {"embed_tokens": [4, 5]}, "modules_to_save": ["lm_head"]}
+    expected = _publish(tmp_path, base, embeddings=True, **options)
+    _assert_same(_opened_logits(tmp_path), expected)
+    run = tune(tmp_path, {"name_or_path": tmp_path / "model", "adapter": tmp_path / "adapter"}, 1, ROW)
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(exported(run, tmp_path / "out"))
+    merged = AutoModelForCausalLM.from_pretrained(exported(run, tmp_path / "merged", "--merge"))
+    _assert_same(loaded(IDS).logits, merged(IDS).logits)
+    assert (merged.model.embed_tokens.weight != table).any(1).nonzero().flatten().tolist() == [4, 5]
 
 
 @pytest.mark.parametrize(

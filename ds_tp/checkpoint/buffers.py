@@ -18,9 +18,13 @@ Writers = dict[str, list[list[int]]]
 
 
 def persistent_buffers(backend: Backend) -> dict[str, Tensor]:
-    model = backend.model
-    persistent = model.state_dict(keep_vars=True)
-    return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+    """Those of the model's `state_dict`, which a trainer's model refuses to make."""
+
+    def is_persistent(name: str) -> bool:
+        path, _, attribute = name.rpartition(".")
+        return attribute not in backend.model.get_submodule(path)._non_persistent_buffers_set
+
+    return {name: buffer for name, buffer in backend.model.named_buffers() if is_persistent(name)}
 
 
 def choose_writers(backend: Backend) -> Writers:

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -37,11 +38,12 @@ def write_adapter(
         lora.peft_key(name): to_peft(name, read_whole(stored, name, shape)).to(dtype).contiguous()
         for name, shape in lora.shapes.items()
     }
-    options = lora.peft_config
+    tensors |= {lora.peft_key(second): tensors[lora.peft_key(first)].clone() for second, first in lora.ties.items()}
+    options = lora.as_published().peft_config
     if names := text_names(meta_model(origin.hf_config)):  # Each of the two classes finds its own names.
         twins = {renamed_key(key, names.to_text): tensor for key, tensor in tensors.items()}
         tensors |= {key: tensor.clone() for key, tensor in twins.items() if key and key not in tensors}
-        options = renamed_options(lora, [str, names.to_text])
+        options = renamed_options(lora.as_published(), [str, names.to_text])
     save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
     base = origin.source and hub.absolute_name(origin.source)
     fields = options | {"inference_mode": True, "base_model_name_or_path": base}
@@ -79,11 +81,15 @@ def merged_model(
     if lora.unties:
         hf_config.tie_word_embeddings = hf_config.get_text_config(decoder=True).tie_word_embeddings = False
     if check:
-        frozen = {name: tuple(each.shape) for name, each in meta_model(hf_config).named_parameters()}
+        model = meta_model(origin.hf_config)
+        # Trained rows leave the base model tied, and a saved copy of either end does not.
+        if lora.saved.keys() & set(chain(*model.all_tied_weights_keys.items())):
+            model = meta_model(hf_config)
+        frozen = {name: tuple(each.shape) for name, each in model.named_parameters()}
         boxes = ((name, shape, Box.whole(shape)) for name, shape in frozen.items() if name not in lora.saved)
         now = fingerprint((name, box, base.read(name, shape, box).to(torch.float32)) for name, shape, box in boxes)
         check_same_base(manifest.base_fingerprint or {}, now, directory, lora.base)
-    trained = TrainedWeights(base, stored_tensors(directory, manifest), lora)
+    trained = TrainedWeights(base, stored_tensors(directory, manifest), lora, manifest.buffers or ())
     return replace(origin, hf_config=hf_config), MergedWeights(trained, lora)
 
 

@@ -1,28 +1,36 @@
 """How ParallelTrainerMixin saves and resumes."""
 
+import math
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from torch.utils.data import IterableDataset
 
-from ds_tp.checkpoint import disk
-from ds_tp.checkpoint.loading import load_checkpoint
-from ds_tp.checkpoint.manifest import MANIFEST
+from ds_tp.checkpoint.loading import load_checkpoint, restore
+from ds_tp.checkpoint.manifest import Manifest
 from ds_tp.checkpoint.saving import save_checkpoint
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.mpu import ParallelContext
 from ds_tp.errors import UserError
+from ds_tp.integrations import checkpoint_folders as folders
+from ds_tp.integrations.checkpoint_folders import STATE_FOLDER, TRAINER_STATE
+from ds_tp.integrations.deepspeed_config import dtype_of
 from ds_tp.integrations.guards import ModelGuard
+from ds_tp.integrations.reference_adapter import ReferenceAdapter
 from ds_tp.integrations.skeleton import Skeleton
+from ds_tp.integrations.whole_reads import guard
+from ds_tp.models.lora.peft_model import is_peft_model
 
 if TYPE_CHECKING:
     from transformers import Trainer
 else:
     Trainer = object
 
-_STATE_FOLDER = "ds_tp"  # in a checkpoint: the fp32 weights and the optimizer's state, free of the layout
+_SAVING = "Saving a checkpoint"
 
 
 class Checkpointing(Trainer):
@@ -33,11 +41,33 @@ class Checkpointing(Trainer):
     _guard: ModelGuard
     _skeleton: Skeleton
     _backend: Backend
+    _staging: Path | None = None  # what the Trainer takes for its output folder while it writes a checkpoint
+    _resumed: Manifest | None = None  # once its checksums are verified, which reads every file
+
+    def _before_sharding(self) -> None:
+        """Keep what saving and DPO's reference need of the model as it was given."""
+        self._skeleton = Skeleton(self.model, dtype_of(self.args), is_first_rank=self.parallel_context.rank == 0)
+        is_its_own_reference = is_peft_model(self.model) and getattr(self, "ref_model", False) is None
+        self._reference_adapter = ReferenceAdapter(self.model) if is_its_own_reference else None
+
+    def _after_sharding(self, backend: Backend) -> None:
+        self._skeleton.follow(backend)
+        if self._reference_adapter:
+            self._reference_adapter.install(self.parallel_context.device)
+        if (ref_model := getattr(self, "ref_model", None)) is not None:
+            guard(ref_model, {})  # only now, since TRL hashes its state dict while it sets up
+
+    def get_num_trainable_parameters(self) -> int:
+        model = self._skeleton.model if hasattr(self, "_skeleton") else self.model
+        return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+    # Saving
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """All ranks must call it. The first one writes what the stock trainer would."""
         backend = self._backend
         state_dict = self._skeleton.state_dict(backend)
+        self._skeleton.take_configs()
         sharded, self.model = self.model, self._skeleton.model
         try:
             on_first_rank("Saving the model", partial(self._save, output_dir or self.args.output_dir, state_dict))
@@ -46,26 +76,69 @@ class Checkpointing(Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        run_dir, name = Path(self._get_output_dir(trial)), f"checkpoint-{self.state.global_step}"
+        self._staging = staging = on_first_rank(_SAVING, partial(folders.begin, run_dir))
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self._staging = None
+        on_every_rank(_SAVING, lambda: None)  # each rank has a random state to write
+        if self.state.best_global_step:
+            best = run_dir / f"checkpoint-{self.state.best_global_step}"
+            if best.name == name or best.is_dir():
+                self.state.best_model_checkpoint = str(best)
+        on_first_rank(_SAVING, partial(self._commit, staging / name, run_dir))
+
+    def _commit(self, staged: Path, run_dir: Path) -> None:
+        self.state.save_to_json(str(staged / TRAINER_STATE))  # again, with the best checkpoint's final path
+        folders.commit(staged, run_dir)
+        checkpoint = run_dir / staged.name
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(checkpoint))
+        if (limit := self.args.save_total_limit or 0) > 0:
+            best = Path(self.state.best_model_checkpoint or checkpoint)
+            folders.rotate(run_dir, limit, {each.resolve() for each in (checkpoint, best) if each.exists()})
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._staging or super()._get_output_dir(trial))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """The upload runs in the background, so it must wait for the folder's final path."""
+        if self._staging is None:
+            super()._push_from_checkpoint(checkpoint_folder)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        state = Path(output_dir, _STATE_FOLDER)
-        on_first_rank("Replacing a checkpoint", lambda: disk.remove(state) if state.exists() else None)
-        save_checkpoint(self._backend.engine, state)
+        save_checkpoint(self._backend.engine, Path(output_dir, STATE_FOLDER), {"data_order": self._data_order()})
         super()._save_optimizer_and_scheduler(output_dir)  # the groups' settings, and the schedule
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        super()._save_checkpoint(*args, **kwargs)
-        on_every_rank("Saving a checkpoint", lambda: None)  # no rank may look for it before the first has finished
+    # Resuming
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True and (found := folders.newest(Path(self.args.output_dir))):
+            resume_from_checkpoint, self._resumed = str(found[0]), found[1]
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._resumed = None
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        """The weights are loaded with the optimizer's state, once there is an engine."""
-        if not Path(resume_from_checkpoint, _STATE_FOLDER, MANIFEST).is_file():
+        """`train` only has it checked here, and loads it with the optimizer's state once there is an engine."""
+        checkpoint = Path(resume_from_checkpoint)
+        if not self.is_in_train:
+            restore(self._backend, checkpoint / STATE_FOLDER, folders.check(checkpoint))
+            self._guard.accept_weights()
+            return
+        self._resumed = self._resumed or folders.check(checkpoint)
+        if not self.args.ignore_data_skip and (change := self._change_of_data_order(checkpoint, self._resumed)):
             raise UserError(
-                f"{resume_from_checkpoint} has no {_STATE_FOLDER}/{MANIFEST}: it is unfinished, or was written with "
-                "save_only_model or by another trainer. To start from its weights, load it with from_pretrained."
+                f"{checkpoint} was trained with {change}. The Trainer finds its place in the data by counting steps, "
+                "so it would skip or repeat samples. Keep per_device_train_batch_size x gradient_accumulation_steps "
+                "x dp as it was, or set ignore_data_skip=True to begin an epoch again."
             )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        load_checkpoint(self._backend.engine, Path(checkpoint, _STATE_FOLDER))
+        restore(self._backend, Path(checkpoint, STATE_FOLDER), self._resumed or folders.check(Path(checkpoint)))
         self._guard.accept_weights()
         super()._load_optimizer_and_scheduler(checkpoint)
 
@@ -76,5 +149,42 @@ class Checkpointing(Trainer):
             super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
-        load_checkpoint(self._backend.engine, Path(self.state.best_model_checkpoint, _STATE_FOLDER))
+        load_checkpoint(self._backend.engine, Path(self.state.best_model_checkpoint, STATE_FOLDER))
         self._guard.accept_weights()
+
+    def _data_order(self) -> dict[str, int]:
+        """The sizes that decide which samples each step reads."""
+        args = self.args
+        micro_batch = self._train_batch_size * self.accelerator.batch_factor
+        order = {"samples per step": micro_batch * args.gradient_accumulation_steps}
+        if args.dataloader_drop_last:
+            order["samples per micro-batch of all dp ranks (dataloader_drop_last)"] = micro_batch
+        return order
+
+    def _change_of_data_order(self, checkpoint: Path, manifest: Manifest) -> str | None:
+        now = self._data_order()
+        if (then := manifest.metadata.get("data_order")) is not None:
+            changed = (name for name in now if then.get(name, now[name]) != now[name])
+            return next((f"{then[name]} {name}, and this run has {now[name]}" for name in changed), None)
+        # The first release recorded no sizes, and in these two cases its order depended on dp.
+        is_grouped = getattr(self.args, "train_sampling_strategy", None) == "group_by_length"
+        if (dp := self.accelerator.batch_factor) > 1 and (
+            is_grouped or getattr(self.train_dataset, "n_shards", 0) >= dp
+        ):
+            return "an earlier ds_tp, which read streamed data and group_by_length in another order"
+        if isinstance(self.train_dataset, IterableDataset):
+            return None
+        state, samples = folders.trainer_state(checkpoint), now["samples per step"]
+        size = self.num_examples(self.get_train_dataloader())
+        epochs = _possible_epochs(state["global_step"], samples, size, drops_last=self.args.dataloader_drop_last)
+        if any(math.isclose(epoch, state["epoch"]) for epoch in epochs):
+            return None
+        return f"another number of samples per step than this run's {samples}"
+
+
+def _possible_epochs(step: int, samples_per_step: int, dataset_size: int, *, drops_last: bool) -> Iterator[float]:
+    """What the Trainer's `epoch` can be after `step` steps. It is all that an older checkpoint says of its sizes."""
+    for accumulation in (each for each in range(1, samples_per_step + 1) if samples_per_step % each == 0):
+        batches = max((math.floor if drops_last else math.ceil)(dataset_size * accumulation / samples_per_step), 1)
+        epochs, steps = divmod(step, math.ceil(batches / accumulation))
+        yield epochs + steps * accumulation / batches

@@ -22,7 +22,6 @@ from ds_tp.integrations.checkpointing import Checkpointing
 from ds_tp.integrations.deepspeed_config import dtype_of, engine_settings
 from ds_tp.integrations.guards import ModelGuard
 from ds_tp.integrations.optimizer import check_optimizer, hand_over
-from ds_tp.integrations.skeleton import Skeleton
 from ds_tp.integrations.step_meter import StepMeter
 from ds_tp.kernels import choice
 from ds_tp.models import hooks
@@ -58,7 +57,6 @@ class ParallelTrainerMixin(Checkpointing):
         with without_hub_kernels():  # TRL loads a model that is given by name, and DPO's reference
             super().__init__(*args, **kwargs)
         arguments.check_trainer_arguments(self)
-        models.drop_reference_adapter(self.model)
 
     # Setting up
 
@@ -125,7 +123,8 @@ class ParallelTrainerMixin(Checkpointing):
         self._settings = engine_settings(self.args, self.model, self.parallelism)
         self._set_signature_columns_if_needed()  # it reads the model's own `forward`
         check_optimizer(self.create_optimizer(), self.model)
-        self._skeleton, given = Skeleton(self.model), models.parameters_by_name(self.model)
+        given = models.parameters_by_name(self.model)
+        self._before_sharding()
         is_trl = arguments.trl_trainer_of(type(self)) is not None
         with models.with_balancing_loss(self.model) if getattr(self, "aux_loss_enabled", False) else nullcontext():
             self._stage = models.shard(self.model, context, self.parallelism, with_statistics=is_trl)
@@ -135,6 +134,7 @@ class ParallelTrainerMixin(Checkpointing):
         settings = {key: value for key, value in self._settings.items() if key != "optimizer"}
         engine = initialize(self.model, context, settings, optimizer=partial(hand_over, self.optimizer, successors))
         self.model_wrapped, backend = engine, Backend(engine)
+        self._after_sharding(backend)
         self._guard = ModelGuard(self._stage.model)
         self.accelerator.drive(backend, self.optimizer, self._meter, self._guard)
         return backend

@@ -71,18 +71,6 @@ def with_balancing_loss(model: Any) -> Iterator[None]:
         config.output_router_logits = before
 
 
-def drop_reference_adapter(model: Any) -> None:
-    """DPO copies a given adapter to be its reference. While the adapter adds nothing, the base model is the same."""
-    if "ref" in getattr(model, "peft_config", ()):
-        copied = {name: weight for name, weight in model.named_parameters() if ".ref." in name}
-        if any(weight.any() for name, weight in copied.items() if "lora_B" in name):
-            raise UserError(
-                "DPO's reference would be a second adapter, which a parallel model does not have. Merge the trained "
-                "adapter and pass a new peft_config, or pass the merged model as ref_model."
-            )
-        model.delete_adapter("ref")
-
-
 def parameters_by_name(model: Any) -> dict[str, nn.Parameter]:
     """Of a model that is not sharded yet, by the names that they will have."""
     return parameters_of(model) if is_peft_model(model) else dict(model.named_parameters())

@@ -1,43 +1,100 @@
 """Saving a parallel model with the `save_pretrained` of the model that it was."""
 
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from ds_tp.checkpoint.buffers import persistent_buffers
 from ds_tp.checkpoint.gathering import gather_weights
+from ds_tp.checkpoint.lora_engine import lora_of
 from ds_tp.engine.backend import Backend
+from ds_tp.integrations.given_weights import GivenWeights
 from ds_tp.integrations.models import parameters_by_name, transformers_model
-from ds_tp.models.lora.peft_model import describe, is_peft_model
-from ds_tp.models.lora.record import to_peft
+from ds_tp.integrations.whole_reads import guard
+from ds_tp.models.lora.peft_model import is_peft_model
+from ds_tp.models.lora.record import Lora, parse_factor, to_peft
+
+_ABSENT = object()
 
 
 class Skeleton:
-    """A copy of a model that is not sharded yet, with its parameters on the meta device. It shares the configs."""
+    """A copy of a model that is not sharded yet, with its parameters on the meta device.
 
-    def __init__(self, model: Any) -> None:
-        inner = transformers_model(model)
-        kept = {id(each): each for each in (inner.config, inner.generation_config)}
-        empty = {id(each): nn.Parameter(each.to("meta"), each.requires_grad) for each in model.parameters()}
-        self.model = deepcopy(model, kept | empty)
+    The first rank's keeps those that peft saves but a parallel model lacks: the originals of `modules_to_save`, and
+    DPO's reference adapter.
+    """
+
+    def __init__(self, model: Any, dtype: torch.dtype, *, is_first_rank: bool) -> None:
+        inner, parameters = transformers_model(model), parameters_by_name(model)
+        self._source, self._given_config = model, inner.config
+        sharded = set(parameters.values())
+        memo: dict[int, Any] = {id(each): each for each in (inner.config, inner.generation_config)}
+        for each in model.parameters():
+            device = "cpu" if is_first_rank and each not in sharded else "meta"
+            memo[id(each)] = nn.Parameter(each.detach().to(device), each.requires_grad)
+        self.model = deepcopy(model, memo)
+        self._twins = dict(zip(model.modules(), self.model.modules(), strict=True))
+        self._saved = {name: memo[id(parameters[name])] for name in _saved_names(model, parameters)}
+        self._given = GivenWeights({name: parameters[name] for name in self._saved}, dtype)
+
+    def follow(self, backend: Backend) -> None:
+        """The model is now sharded, and in an engine. All ranks must call it."""
+        self._given.hand_over(backend)
+        self._sharded_config = deepcopy(transformers_model(self._source).config)
+        guard(self._source, self._twins)
+        del self._twins  # it holds peft's layers
+
+    def take_configs(self) -> None:
+        """As the script has edited or replaced them by now."""
+        live, twin = transformers_model(self._source), transformers_model(self.model)
+        twin.config = _edited_config(self._given_config, self._sharded_config, live.config)
+        twin.generation_config = live.generation_config
+        if is_peft_model(self.model):
+            self.model.peft_config = self._source.peft_config
 
     def state_dict(self, backend: Backend) -> dict[str, Tensor]:
         """What `save_pretrained` needs, whole, and in the dtypes that it came in. Only the first rank gets weights."""
-        parameters, own = parameters_by_name(self.model), self.model.state_dict(keep_vars=True)
-        if is_peft_model(self.model):
-            like, buffers = self._of_adapter(parameters), {}
-        else:
-            like = dict(parameters)
-            buffers = {name: buffer.to("cpu", own[name].dtype) for name, buffer in persistent_buffers(backend).items()}
-        whole = {parameters[name]: to_peft(name, weight) for name, weight in gather_weights(backend, like).items()}
-        return {name: whole[parameter] for name, parameter in own.items() if parameter in whole} | buffers
+        like = {name: _like(name, each, lora_of(backend)) for name, each in self._saved.items()}
+        gathered, held = gather_weights(backend, like), self.model.state_dict(keep_vars=True)
+        full = {self._saved[name]: to_peft(name, self._given.unrounded(name, each)) for name, each in gathered.items()}
+        tensors = {name: full.get(each, each).detach() for name, each in held.items()}
+        for name, buffer in () if is_peft_model(self.model) else persistent_buffers(backend).items():
+            given = held.get(name, buffer).cpu()
+            tensors[name] = self._given.unless_changed(given, buffer.to(given))
+        return {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
 
-    def _of_adapter(self, parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:
-        """The embedding and the head are among them, since peft saves those too if they were resized."""
-        ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
-        of_ends = {parameter for end in ends for parameter in end.parameters()}
-        shapes = {name: tuple(each.shape) for name, each in parameters.items() if each in of_ends}
-        shapes |= describe(self.model).shapes
-        return {name: torch.empty(shape, dtype=parameters[name].dtype, device="meta") for name, shape in shapes.items()}
+
+def _saved_names(model: Any, parameters: dict[str, nn.Parameter]) -> list[str]:
+    """Of a peft model, the embedding and the head are among them, since peft saves those too if they were resized."""
+    if not is_peft_model(model):
+        return list(parameters)
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    saved = {parameter for end in ends for parameter in end.parameters()}
+    saved |= {parameter for name, parameter in model.named_parameters() if ".modules_to_save." in name}
+    return [name for name, parameter in parameters.items() if parameter in saved or parse_factor(name)]
+
+
+def _like(name: str, parameter: nn.Parameter, lora: Lora | None) -> Tensor:
+    """peft folds the factors of a stack of experts into matrices, and a parallel model does not."""
+    if not (lora and (factor := parse_factor(name))):
+        return parameter
+    return parameter.new_empty(lora.targets[factor[0]].factor_shape(factor[1]))
+
+
+def _edited_config(given: PreTrainedConfig, sharded: PreTrainedConfig, now: PreTrainedConfig) -> PreTrainedConfig:
+    """`now`, without what sharding changed.
+
+    A sharded model works on a copy of the config that it was `given`. The script may have edited either since.
+    """
+    edited = copy(now)
+    for name in vars(given).keys() | vars(now).keys():
+        values: list[Any] = [vars(each).get(name, _ABSENT) for each in (given, sharded, now)]
+        if all(isinstance(value, PreTrainedConfig) for value in values):
+            vars(edited)[name] = _edited_config(*values)
+        elif values[2] == values[1]:
+            vars(edited)[name] = values[0]
+    edited.__dict__ = {name: value for name, value in vars(edited).items() if value is not _ABSENT}
+    return edited

@@ -1,6 +1,6 @@
 """The entry to sharding a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -20,9 +20,10 @@ from ds_tp.models.hf_config import check_hf_config, shape_of
 from ds_tp.models.hub_kernels import remove_hub_kernels
 from ds_tp.models.in_place.stage import InPlaceStage
 from ds_tp.models.in_place.state import wrap_forward
-from ds_tp.models.lora.adapter import Adapter, attach, disabled
-from ds_tp.models.lora.peft_model import is_peft_model, unwrap
+from ds_tp.models.lora.adapter import attach, disabled
+from ds_tp.models.lora.peft_model import is_peft_model, parameters_of, unwrap
 from ds_tp.models.lora.record import Lora
+from ds_tp.models.lora.token_rows import attach_rows
 from ds_tp.models.own_loss import OwnLoss, own_loss_of
 from ds_tp.models.plan import Plan, apply_plan
 from ds_tp.models.plan_stage import PlanStage
@@ -103,8 +104,16 @@ def stage_for(model: nn.Module, topology: Topology) -> Stage | None:
 def _shard_peft_model(peft_model: Any, topology: Topology, layout: ParallelismConfig, seq_len: int) -> None:
     """The `PeftModel` stays, as a shell around the parallelized model."""
     check_fit(shape_of(peft_model.config), layout)  # while a refusal still leaves the model as it was
+    if layout.pp > 1 and getattr(peft_model.active_peft_config, "trainable_token_indices", None):
+        raise UserError("trainable_token_indices does not work with pp. Use modules_to_save, or set pp to 1.")
+    model, parameters = peft_model.get_base_model(), parameters_of(peft_model)
     lora, adapters = unwrap(peft_model)
-    stage = _shard_in_place(peft_model.get_base_model(), topology, layout, seq_len, lora, adapters)
+
+    def adapt() -> None:
+        attach(model, adapters)
+        attach_rows(model, lora, parameters)
+
+    stage = _shard_in_place(model, topology, layout, seq_len, lora, adapt)
     stage.take_over()
 
     def disable_adapter() -> AbstractContextManager[None]:
@@ -122,7 +131,7 @@ def _shard_in_place(
     layout: ParallelismConfig,
     seq_len: int,
     lora: Lora | None = None,
-    adapters: Mapping[str, Adapter] | None = None,
+    adapt: Callable[[], None] = lambda: None,
 ) -> Stage:
     check_hf_config(model.config)
     if model.is_activation_checkpointing:  # transformers' own would replay a layer without our state
@@ -143,7 +152,7 @@ def _shard_in_place(
     if layout.recompute_layer and not spec.layers:
         raise UserError(f"recompute_layer is set, but {type(model).__name__} has no list of layers.")
     spans = stage_layers(replace(shape, layers=len(spec.layers)), layout.pp * layout.chunks_per_rank, seq_len)
-    attach(model, adapters or {})  # only now, since the spec and the probe go by the model's own modules
+    adapt()  # only now, since the spec and the probe go by the model's own modules
     return InPlaceStage(spec, topology, layout, chunks_of(spans, layout.pp, topology.pp_rank), lora)
 
 

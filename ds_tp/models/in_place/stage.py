@@ -31,7 +31,7 @@ from ds_tp.models.in_place.state import (
     wrap_forward,
 )
 from ds_tp.models.in_place.vocabulary import SplitHead, WholeHead, split_embedding
-from ds_tp.models.lora.record import Lora
+from ds_tp.models.lora.record import ROWS, Lora
 from ds_tp.models.mechanisms import dropout_rates
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.reference import logits_of
@@ -156,7 +156,7 @@ class InPlaceStage(OwnForwardStage):
         self.head = SplitHead(head, tp, softcap) if findings.splits_vocabulary else WholeHead()
 
         self._keep_own_ends(self.spec.layers, early)
-        held = [each for each in tp.summed(model, set()) if each.module not in in_layers]
+        held = [each for each in tp.summed(model, set()) if each.module not in in_layers and each.name != ROWS]
         unsplit = [each for each in held if placement_of(getattr(each.module, each.name)) is None]
         return unsplit if tp.sequence_parallel else []
 
@@ -259,7 +259,8 @@ def _parameters(summed: Iterable[Summed]) -> list[Any]:
 def _with_summed_gradients(summed: list[Summed], tp: TensorParallel) -> Weights:
     by_ranks = defaultdict(list)
     for each, parameter in zip(summed, _parameters(summed), strict=True):
-        if parameter.requires_grad and len(each.ranks) > 1:
+        is_replaced = each.name in vars(each.module)  # by DPO's frozen reference
+        if parameter.requires_grad and len(each.ranks) > 1 and not is_replaced:
             by_ranks[each.ranks].append(each)
     return {
         (each.module, each.name): weight

@@ -12,6 +12,7 @@ from ds_tp.errors import UserError
 from ds_tp.kernels.cross_entropy import local_moments, soft_cap
 from ds_tp.models.in_place.blocks import TensorParallel, place, sequence_dim
 from ds_tp.models.in_place.state import is_running, wrap_forward
+from ds_tp.models.lora.token_rows import split_rows, weight_with_rows
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import aligned_split
 from ds_tp.tensor_parallel.chunked_loss import ChunkedLoss
@@ -30,6 +31,7 @@ def split_embedding(embedding: Any, tp: TensorParallel) -> None:
     size = embedding.num_embeddings
     span = aligned_split(size, tp.pg.size())[tp.pg.rank()]
     place(embedding.weight, Placement((size, embedding.embedding_dim), 0, (span,)))
+    split_rows(embedding, span, tp.pg)
     embedding.padding_idx = span.index(embedding.padding_idx) if embedding.padding_idx in span else None
 
     def embed_full(forward: Callable[..., Tensor], ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -54,7 +56,8 @@ class SplitHead:
         self._layer, self._tp, self.pg, self.vocab_size = layer, tp, tp.pg, layer.out_features
         layer.spans = aligned_split(self.vocab_size, tp.pg.size())
         self.span = layer.span = layer.spans[tp.pg.rank()]
-        for parameter in layer.parameters():
+        split_rows(layer, self.span, tp.pg)
+        for parameter in (each for each in (layer.weight, layer.bias) if each is not None):
             whole = (self.vocab_size, *parameter.shape[1:])
             place(parameter, Placement(whole, 0, (self.span,)))
         self._scale, self._softcap, self._is_fitted = 1.0, softcap, False
@@ -78,7 +81,7 @@ class SplitHead:
         scale: Tensor | float = 1.0,
         report: Callable[[TokenStatistics], None] | None = None,
     ) -> Tensor:
-        tp, weight, softcap = self._tp, self._layer.weight, self._softcap
+        tp, weight, softcap = self._tp, weight_with_rows(self._layer), self._softcap
         if self._layer.bias is not None:
             hidden_states = F.pad(hidden_states, (0, _BIAS_COLUMNS), value=1)
             weight = torch.cat([weight, F.pad(self._layer.bias.unsqueeze(1), (0, _BIAS_COLUMNS - 1))], 1)

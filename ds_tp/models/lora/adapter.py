@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ds_tp.models.in_place.splits import is_transposed
 from ds_tp.models.in_place.state import standing_in, wrap_forward
-from ds_tp.models.lora.record import SUFFIX, Target
+from ds_tp.models.lora.record import ROWS, SUFFIX, Target
 
 
 class Adapter(nn.Module):
@@ -52,7 +52,8 @@ def disabled(model: nn.Module) -> Iterator[None]:
     for adapter in adapters:
         adapter.is_enabled = False
     try:
-        yield
+        with standing_in({(module, ROWS): None for module in model.modules() if hasattr(module, ROWS)}):
+            yield
     finally:
         for adapter in adapters:
             adapter.is_enabled = True

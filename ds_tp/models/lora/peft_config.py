@@ -12,7 +12,7 @@ CONFIG_FILE = "adapter_config.json"
 # Their whole effect shows in the layers that peft builds.
 _HONOURED = {"r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"}
 _HONOURED |= {"target_modules", "target_parameters", "exclude_modules", "modules_to_save"}
-_HONOURED |= {"layers_to_transform", "layers_pattern", "ensure_weight_tying"}
+_HONOURED |= {"layers_to_transform", "layers_pattern", "ensure_weight_tying", "trainable_token_indices"}
 _INERT = {"auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "peft_version"}
 _INERT |= {"megatron_core", "qalora_group_size", "eva_config"}
 # The other initialisations change the base model.

@@ -12,9 +12,11 @@ from ds_tp.errors import UserError
 from ds_tp.models.in_place.splits import is_transposed
 from ds_tp.models.lora.adapter import Adapter
 from ds_tp.models.lora.peft_config import check_options, import_peft
-from ds_tp.models.lora.record import Lora, Target, factor_name, from_peft
+from ds_tp.models.lora.record import ROWS, Lora, Target, factor_name, from_peft
 
-_WRAPPING = re.compile(r"\.base_layer(?![^.])|\.modules_to_save\.[^.]+")
+STORED_ENDS = "ds_tp_stored_ends"  # an attribute of a PeftModel; see `Lora.stored_ends`
+_WRAPPING = re.compile(r"\.(base_layer|token_adapter|original_module)(?![^.])|\.modules_to_save\.[^.]+")
+_OF_AN_ADAPTER = re.compile(r"\.(modules_to_save|trainable_tokens_delta)\.([^.]+)")
 _NOT_THE_MODEL_S = re.compile(r"\.(original_module|lora_[AB])\.")
 
 
@@ -32,32 +34,43 @@ def describe(peft_model: Any) -> Lora:
     check_options(options, "The model's peft config")
     model, adapter = peft_model.get_base_model(), peft_model.active_adapter
     targets = {name: _target(model, path, wrapper, adapter) for name, path, wrapper in _wrappers(model)}
-    saved = {}
-    for name, parameter in model.named_parameters():
-        if ".modules_to_save." in name:
-            saved[_WRAPPING.sub("", name)] = list(parameter.shape)
+    tokens = {_plain_name(path): _tokens(model, path, each, adapter) for path, each in _token_wrappers(model)}
+    first_names: dict[nn.Parameter, str] = {}
+    saved, rows, ties = dict[str, list[int]](), dict[str, list[int]](), dict[str, str]()
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if owned := _OF_AN_ADAPTER.search(name):
+            plain = _plain_name(name)
+            if (first := first_names.setdefault(parameter, plain)) == plain:
+                (saved if owned[1] == "modules_to_save" else rows)[plain] = list(parameter.shape)
+            elif first in saved:
+                ties[plain] = first
         elif parameter.requires_grad and ".lora_" not in name:
             raise UserError(f"{name} trains, but would not be in the adapter. List its module in modules_to_save.")
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    unties = bool(model.all_tied_weights_keys) and any(hasattr(end, "original_module") for end in ends)
-    if unties and options.get("ensure_weight_tying"):
-        raise UserError(
-            "The adapter has ensure_weight_tying=True and trains a tied embedding, which ds_tp does not honour. "
-            "Set it to false, to train the embedding and the head apart."
-        )
-    return Lora(options, targets, saved, unties)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    unties = bool(model.all_tied_weights_keys) and _matrices(embedding) != _matrices(head)
+    return Lora(options, targets, saved, unties, tokens, rows, ties, vars(peft_model).get(STORED_ENDS, []))
 
 
-def parameters_of(peft_model: Any) -> dict[str, nn.Parameter]:
-    """By the names that they have in a parallelized model. The adapters' are still in peft's form."""
-    model, adapter = peft_model.get_base_model(), peft_model.active_adapter
+def parameters_of(peft_model: Any, adapter: str | None = None) -> dict[str, nn.Parameter]:
+    """By the names that they have in a parallelized model. The adapters' are still in peft's form.
+
+    They are the base model's and those of one adapter, by default the active one.
+    """
+    model, adapter = peft_model.get_base_model(), adapter or peft_model.active_adapter
     names: dict[nn.Parameter, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if not _NOT_THE_MODEL_S.search(name):
-            names.setdefault(parameter, _WRAPPING.sub("", name))
+        owned = _OF_AN_ADAPTER.search(name)
+        if not _NOT_THE_MODEL_S.search(name) and (not owned or owned[2] == adapter):
+            names.setdefault(parameter, _plain_name(name))
     for name, _, wrapper in _wrappers(model):
         names |= {getattr(wrapper, f"lora_{each}")[adapter].weight: factor_name(name, each) for each in "AB"}
     return {name: parameter for parameter, name in names.items()}
+
+
+def originals_of(peft_model: Any) -> dict[str, Tensor]:
+    """The base model's parameters that `modules_to_save` replaces, by the names of their replacements."""
+    named = peft_model.get_base_model().named_parameters(remove_duplicate=False)
+    return {_plain_name(name): parameter.detach() for name, parameter in named if ".original_module." in name}
 
 
 def unwrap(peft_model: Any) -> tuple[Lora, dict[str, Adapter]]:
@@ -73,6 +86,8 @@ def unwrap(peft_model: Any) -> tuple[Lora, dict[str, Adapter]]:
 
     adapters = {weight: Adapter(target, *factors(weight)) for weight, target in lora.targets.items()}
     _unwrap_children(model, peft_model.active_adapter)
+    if lora.ties and isinstance(head := model.get_output_embeddings(), nn.Linear):
+        head.out_features, head.in_features = head.weight.shape  # peft builds a tied head with these two swapped
     return lora, adapters
 
 
@@ -80,11 +95,36 @@ def _plain(value: Any) -> Any:
     return sorted(value) if isinstance(value, set) else repr(value)
 
 
+def _plain_name(name: str) -> str:
+    """Without peft's wrappers."""
+    return re.sub(r"trainable_tokens_delta\.[^.]+$", ROWS, _WRAPPING.sub("", name))
+
+
+def _matrices(end: nn.Module) -> set[nn.Parameter]:
+    """Those that an embedding or a head computes with."""
+    named = end.named_parameters(remove_duplicate=False)
+    return {each for name, each in named if each.ndim == 2 and "original_module." not in name}
+
+
+def _token_wrappers(model: nn.Module) -> list[tuple[str, Any]]:
+    return [
+        (path, module) for path, module in model.named_modules() if "token_adapter" in dict(module.named_children())
+    ]
+
+
+def _tokens(model: Any, path: str, wrapper: Any, adapter: str) -> list[int]:
+    if wrapper not in (model.get_input_embeddings(), model.get_output_embeddings()):
+        raise UserError(f"trainable_token_indices names {path}. It can name only the token embedding and the head.")
+    if wrapper.token_adapter.merged or wrapper.token_adapter.disable_adapters:
+        raise UserError(f"The adapter of {path} is merged or disabled. Call unmerge_adapter, and enable it.")
+    return [int(token) for token in wrapper.token_adapter.token_indices[adapter]]
+
+
 def _wrappers(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
     """Each adapted weight's name, with its wrapper's path and its wrapper."""
     for path, module in model.named_modules():
         if isinstance(module, import_peft().tuners.lora.LoraLayer):
-            yield f"{_WRAPPING.sub('', path)}.{getattr(module, 'parameter_name', 'weight')}", path, module
+            yield f"{_plain_name(path)}.{getattr(module, 'parameter_name', 'weight')}", path, module
 
 
 def _target(model: Any, path: str, wrapper: Any, adapter: str) -> Target:
@@ -105,8 +145,10 @@ def _target(model: Any, path: str, wrapper: Any, adapter: str) -> Target:
 def _unwrap_children(module: nn.Module, adapter: str) -> None:
     child: Any
     for name, child in list(module.named_children()):
+        child = getattr(child, "token_adapter", child)
         if hasattr(child, "get_base_layer"):
-            setattr(module, name, child.get_base_layer())
-        elif hasattr(child, "original_module"):
-            setattr(module, name, child.modules_to_save[adapter])
-        _unwrap_children(getattr(module, name), adapter)
+            child = child.get_base_layer()
+        if hasattr(child, "original_module"):
+            child = child.modules_to_save[adapter]
+        setattr(module, name, child)
+        _unwrap_children(child, adapter)

@@ -5,12 +5,13 @@ For a stack of experts both have a leading expert dimension, where peft folds th
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
 SUFFIX = "_lora"
+ROWS = "weight_rows"  # the trained rows of an embedding or a head, `[tokens, hidden]`
 _FACTOR = re.compile(rf"(.+){SUFFIX}\.([AB])")
 PEFT_PREFIX = "base_model.model."
 
@@ -43,6 +44,11 @@ class Lora:
     targets: dict[str, Target]  # by the weight's name
     saved: dict[str, list[int]]  # the shapes of the parameters of `modules_to_save`
     unties: bool  # whether those part an embedding from the head that was tied to it
+    tokens: dict[str, list[int]] = field(default_factory=dict)  # by module: the rows of its weight that train
+    rows: dict[str, list[int]] = field(default_factory=dict)  # the shapes of those parameters; tied modules have one
+    ties: dict[str, str] = field(default_factory=dict)  # a saved parameter's second name, and its first
+    # The embedding or the head, if a stored adapter only replaces it. We hold it as a frozen module to save.
+    stored_ends: list[str] = field(default_factory=list)
 
     @property
     def base(self) -> str | None:
@@ -56,10 +62,27 @@ class Lora:
             for weight, target in self.targets.items()
             for factor in "AB"
         }
-        return factors | {name: tuple(shape) for name, shape in self.saved.items()}
+        return factors | {name: tuple(shape) for name, shape in (self.saved | self.rows).items()}
+
+    def as_published(self) -> "Lora":
+        """Without the `stored_ends` among its `modules_to_save`."""
+        if not self.stored_ends:
+            return self
+        listed = [name for name in self.peft_config["modules_to_save"] or () if name not in self.stored_ends]
+        saved = {name: shape for name, shape in self.saved.items() if name.rpartition(".")[0] not in self.stored_ends}
+        return replace(self, peft_config=self.peft_config | {"modules_to_save": listed or None}, saved=saved)
+
+    def rows_name(self, module: str) -> str:
+        """Of the parameter that holds the trained rows of one of the modules in `tokens`."""
+        name = f"{module}.{ROWS}"
+        return name if name in self.rows else next(iter(self.rows))
 
     def peft_key(self, name: str) -> str:
         """Of one of those parameters, in peft's files."""
+        module, _, attribute = name.rpartition(".")
+        if module in self.tokens:
+            inner = "trainable_tokens_delta" if attribute == ROWS else f"base_layer.{attribute}"
+            return f"{PEFT_PREFIX}{module}.token_adapter.{inner}"
         if not (parts := parse_factor(name)):
             return PEFT_PREFIX + name
         return f"{PEFT_PREFIX}{self.targets[parts[0]].peft_module}.lora_{parts[1]}.weight"

@@ -1,6 +1,7 @@
 """Sources of weights for a model with adapters."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,8 @@ class PeftAdapters:
         self._shapes = self._lora.shapes
         shapes = {self._lora.peft_key(name): _peft_shape(name, shape) for name, shape in self._shapes.items()}
         self._tensors = _stored_tensors(adapter_files(folder), names)
+        for second_name in self._lora.ties:  # peft stores a tied weight twice
+            self._tensors.pop(self._lora.peft_key(second_name), None)
         if self._tensors.keys() != shapes.keys():
             self._tensors = _converted(self._tensors, peft_model, folder)
         if unused := self._tensors.keys() - shapes.keys():
@@ -61,11 +64,12 @@ class PeftAdapters:
 class TrainedWeights:
     """A checkpoint's tensors where it has them, and the base model's for the rest."""
 
-    def __init__(self, base: TensorSource, stored: TensorSource, lora: Lora) -> None:
-        self._base, self._stored, self._shapes = base, stored, lora.shapes
+    def __init__(self, base: TensorSource, stored: TensorSource, lora: Lora, buffers: Iterable[str] = ()) -> None:
+        """`buffers` names the checkpoint's. The base model's fingerprint does not cover its own."""
+        self._base, self._stored, self._names = base, stored, {*lora.shapes, *buffers}
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
-        return (self._stored if name in self._shapes else self._base).read(name, shape, box)
+        return (self._stored if name in self._names else self._base).read(name, shape, box)
 
 
 class MergedWeights:
@@ -76,10 +80,21 @@ class MergedWeights:
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
         values = self._weights.read(name, shape, box)
+        module, _, attribute = name.rpartition(".")
+        if attribute == "weight" and module in self._lora.tokens:
+            return self._with_rows(values, module, box)
         if (target := self._lora.targets.get(name)) is None:
             return values
         A, B = (read_whole(self._weights, factor_name(name, each), target.factor_shape(each)).float() for each in "AB")
         return values.float() + box.of(target.delta(A, B).contiguous())
+
+    def _with_rows(self, values: Tensor, module: str, box: Box) -> Tensor:
+        name, values = self._lora.rows_name(module), values.to(torch.float32, copy=True)
+        rows = read_whole(self._weights, name, tuple(self._lora.rows[name]))
+        for token, row in zip(self._lora.tokens[module], rows, strict=True):
+            if token in box.rows:
+                values[token - box.rows.start] = row[box.columns.start : box.columns.stop]
+        return values
 
 
 def adapter_files(folder: Path) -> FileSource:

@@ -11,7 +11,7 @@ from torch import nn
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
 from ds_tp.models.lora.peft_config import import_peft, stored_options
-from ds_tp.models.lora.peft_model import describe
+from ds_tp.models.lora.peft_model import STORED_ENDS, describe
 from ds_tp.models.lora.record import PEFT_PREFIX
 from ds_tp.models.lora.sources import adapter_files
 from ds_tp.models.lora.text_names import renamed_key, renamed_options, text_names
@@ -35,22 +35,39 @@ def _with_stored_adapter(model: Any, folder: Path, changes: dict[str, Any]) -> A
         keys = {renamed_key(key, names.to_full) for key in files.shapes}
     # peft may store the embedding and the head though they do not train, and loads them over the base model's.
     # As frozen modules_to_save, they go into checkpoints and exports.
-    saved = list(options.get("modules_to_save") or ())
-    if frozen := _stored_ends(model, keys, saved):
-        options["modules_to_save"] = saved + frozen
-        options["ensure_weight_tying"] = bool(saved) and options.get("ensure_weight_tying", False)
+    if frozen := _stored_ends(model, keys, options):
+        options |= {"modules_to_save": [*(options.get("modules_to_save") or ()), *frozen], "ensure_weight_tying": False}
+        if isinstance(tokens := options.get("trainable_token_indices"), list | dict):
+            options["trainable_token_indices"] = _by_short_name(model, tokens, folder)
     adapted = _adapted(model, options, "model.adapter")
     for path in frozen:
-        model.get_submodule(path).requires_grad_(False)
+        for name, parameter in model.get_submodule(path).named_parameters():
+            parameter.requires_grad_("trainable_tokens_delta" in name)
+    vars(adapted)[STORED_ENDS] = frozen
     return adapted
 
 
-def _stored_ends(model: Any, keys: Collection[str | None], saved: list[str]) -> list[str]:
+def _stored_ends(model: Any, keys: Collection[str | None], options: Mapping[str, Any]) -> list[str]:
     """The paths of the embedding and the head, if the adapter's file sets them and its config does not train them."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    ends, saved = (model.get_input_embeddings(), model.get_output_embeddings()), options.get("modules_to_save") or ()
     paths = [path for path, module in model.named_modules() if module in ends and not path.endswith(tuple(saved))]
-    stored = [path for path in paths if f"{PEFT_PREFIX}{path}.weight" in keys]
+    if model.all_tied_weights_keys and options.get("ensure_weight_tying") and len(paths) < len(ends):
+        return []  # the one that is listed trains both
+    plain_keys = {key.replace(".token_adapter.base_layer", "") for key in keys if key}
+    stored = [path for path in paths if f"{PEFT_PREFIX}{path}.weight" in plain_keys]
     return paths if stored and model.all_tied_weights_keys else stored
+
+
+def _by_short_name(model: Any, tokens: list[int] | dict[str, list[int]], folder: Path) -> dict[str, list[int]]:
+    """peft trains rows of a module to save only if its two options spell the module's name differently."""
+    if model.all_tied_weights_keys:
+        raise UserError(
+            f"model.adapter: {folder} replaces a tied embedding and also trains rows of it, which ds_tp cannot load. "
+            "Merge it with peft, and train a new adapter on the result."
+        )
+    embedding = next(path for path, module in model.named_modules() if module is model.get_input_embeddings())
+    by_path = tokens if isinstance(tokens, dict) else {embedding: tokens}
+    return {path.rpartition(".")[2]: ids for path, ids in by_path.items()}
 
 
 def _adapted(model: Any, options: dict[str, Any], key: str) -> Any:

@@ -1,0 +1,76 @@
+"""DPO's reference in a peft model: the same model, with other values in place of those that train.
+
+TRL copies an adapter that it is given to a frozen one, and switches to that for the reference pass. It disables an
+adapter that it has made itself, which brings back the originals of the `modules_to_save`.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ds_tp.errors import UserError
+from ds_tp.models.in_place.state import Weights, standing_in
+from ds_tp.models.lora.adapter import disabled
+from ds_tp.models.lora.peft_model import describe, originals_of, parameters_of
+from ds_tp.models.lora.record import from_peft
+from ds_tp.sharding.placement import placement_of
+
+_NAME = "ref"  # TRL's
+
+
+class ReferenceAdapter:
+    """Takes the reference's values out of a `PeftModel` that is about to be sharded."""
+
+    def __init__(self, peft_model: Any) -> None:
+        self._shell, self._trained = peft_model, peft_model.active_adapter
+        self._config = peft_model.peft_config.get(_NAME) if self._trained != _NAME else None
+        self._in_use = ExitStack()
+        if self._config is None:
+            self._full: Mapping[str, Tensor] = originals_of(peft_model)
+            return
+        if self._config != peft_model.active_peft_config:
+            raise UserError(f"The adapter {_NAME!r} has other settings than the one that trains. Pass it as ref_model.")
+        values = parameters_of(peft_model, _NAME)
+        peft_model.delete_adapter(_NAME)
+        shapes = describe(peft_model).shapes
+        self._full = {name: from_peft(name, values[name].detach(), shape) for name, shape in shapes.items()}
+
+    def install(self, device: torch.device) -> None:
+        """Once the model is sharded, give its shell the method of peft's that TRL will call."""
+        self._model = self._shell.get_base_model()
+        self._weights, self._full = _local_weights(self._model, self._full, device), {}
+        if self._config is None:
+            self._shell.disable_adapter = self._disable_adapter
+        else:
+            self._shell.peft_config[_NAME], self._shell.set_adapter = self._config, self._set_adapter
+
+    @contextmanager
+    def _disable_adapter(self) -> Iterator[None]:
+        with disabled(self._model), standing_in(self._weights):
+            yield
+
+    def _set_adapter(self, adapter_name: str) -> None:
+        if adapter_name not in (self._trained, _NAME):
+            raise UserError(f"The model has the adapters {self._trained!r} and {_NAME!r}, and no {adapter_name!r}.")
+        self._in_use.close()
+        if adapter_name == _NAME:
+            self._in_use.enter_context(standing_in(self._weights))
+        self._shell.active_adapter = adapter_name
+
+
+def _local_weights(model: nn.Module, full: Mapping[str, Tensor], device: torch.device) -> Weights:
+    """Each is split as the parameter that it stands in for. ZeRO does not partition them."""
+    shards = {}
+    for name, parameter in model.named_parameters():
+        if name in full:
+            placement, values = placement_of(parameter), full[name].detach()
+            shards[parameter] = (placement.take(values) if placement else values).to(device, parameter.dtype)
+    return {
+        (module, name): shards[parameter].contiguous()
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter in shards
+    }
