@@ -147,7 +147,7 @@ EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2
     [
         ({"tp": 2, "tp_mode": "reduce_scatter"}, 0, TIED, False),
         ({"pp": 2}, 0, TIED, False),
-        ({"dp": 2, "ep": 2}, 1, EXPERTS, False),
+        swept({"dp": 2, "ep": 2}, 1, EXPERTS, False),
         swept({"pp": 2, "dp": 2, "pp_engine": "dualpipev"}, 0, TIED | {"num_hidden_layers": 4}, False),
         swept({"pp": 2, "dp": 2, "ep": 2}, 1, EXPERTS | TIED, False),
         *(swept({"tp": 2, "dp": 2, "ep": 2}, zero, EXPERTS, False) for zero in (0, 2, 3)),
@@ -206,9 +206,11 @@ def _router_before_and_after_a_step(folder, checkpoint, layout, *settings, only=
 @pytest.mark.parametrize(
     ("layout", "precision", "zero", "zero_keys", "accumulation"),
     [
-        ({"tp": 2, "tp_mode": "reduce_scatter"}, "bf16", 0, {}, 2),
+        ({"dp": 2}, "bf16", 0, {}, 2),
+        swept({"tp": 2, "tp_mode": "reduce_scatter"}, "bf16", 0, {}, 2),
         ({"pp": 2}, "bf16", 1, {}, 2),
-        ({"dp": 2, "ep": 2}, "fp16", 2, {}, 2),
+        ({"dp": 2}, "fp16", 2, {}, 2),
+        swept({"dp": 2, "ep": 2}, "fp16", 2, {}, 2),
         ({"dp": 2}, "bf16", 3, {}, 2),
         *(swept({"dp": 2}, "bf16", zero, keys, 1) for zero in range(4) for keys in ({}, OFFLOAD)),
         *(swept({"dp": 2}, "bf16", zero, OFFLOAD, 2) for zero in (1, 2, 3)),
@@ -236,7 +238,7 @@ def test_a_router_and_its_bias_stay_in_fp32(ernie, tmp_path, layout, precision, 
 
 
 @pytest.mark.parametrize(
-    ("zero", "zero_keys", "only"), [(3, {"offload_param": {"device": "cpu"}}, None), swept(2, {}, ROUTER)]
+    ("zero", "zero_keys", "only"), [swept(3, {"offload_param": {"device": "cpu"}}, None), swept(2, {}, ROUTER)]
 )
 def test_where_zero_cannot_train_a_weight_in_fp32_it_still_holds_frozen_ones_so(ernie, tmp_path, zero, zero_keys, only):
     folder, source = ernie
