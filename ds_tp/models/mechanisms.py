@@ -17,7 +17,8 @@ _CAP = re.compile(r"\w*soft_?cap(ping)?|clip_qkv|swiglu_limit")
 _LAYER_INDEX = re.compile(r"[a-z]\w*(layer\w*|_pattern|_interval|_period|_step|_dense_replace)|layer_\w+")
 _MLP_WIDTH = re.compile(r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)|n_inner")
 NORM_EPS = re.compile(r"\w*norm_eps(ilon)?")
-_DROPOUT = re.compile(r"\w*(dropout|pdrop|drop_rate|drop_path|jitter)\w*")
+# Those of classification heads do not act in a language model.
+_DROPOUT = re.compile(r"(?!summary_|classif)\w*(dropout|pdrop|drop_rate|drop_path|jitter)\w*")
 _HEAD_DIM = 8
 _ROPE_CONTEXT = 32
 

@@ -78,6 +78,8 @@ def drawn(seed, saved):
     if "mixtral" in model:
         layout = layout | {"ep": draw.choice([1, 2, 4])}
     arguments = {name: likely(values) for name, values in (ARGUMENTS | OF_TRAINER[kind]).items()}
+    if arguments["optim"] == "sgd":
+        arguments["learning_rate"] = 0.3  # or an update would be lost in the rounding of its weight
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         arguments[name] = dp_of(layout) * draw.randint(1, 4 // dp_of(layout))
     if (stage := draw.choice([None, 0, 1, 2, 3])) is not None:
@@ -91,6 +93,7 @@ def drawn(seed, saved):
         arguments |= likely(PACKING)
     else:
         options["extras"] = scripts.other_reference
+        arguments["use_weighting"] &= arguments["loss_type"] != ["aot"]  # TRL refuses the two together
     if kind != "Trainer" and model != "gpt2" and options.get("extras") is None and draw.random() < 0.3:
         options["lora"] = {"r": 4, "target_modules": ["q_proj", "v_proj", "o_proj"]}
     return Script(saved[model], kind, arguments, **options), layout
