@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,9 +40,16 @@ class Checkpointing(Trainer):
     parallel_context: ParallelContext
     _guard: ModelGuard
     _skeleton: Skeleton
-    _backend: Backend
     _staging: Path | None = None  # what the Trainer takes for its output folder while it writes a checkpoint
     _resumed: Manifest | None = None  # once its checksums are verified, which reads every file
+
+    @cached_property
+    def _backend(self) -> Backend:
+        """Built on first use, since TRL and the user's script may change the model until then."""
+        return self._shard()
+
+    def _shard(self) -> Backend:
+        raise NotImplementedError
 
     def _before_sharding(self) -> None:
         """Keep what saving and DPO's reference need of the model as it was given."""

@@ -65,10 +65,12 @@ class TrainerForward:
         stage = self._stage
         if position_ids is not None:
             options = {name: value for name, value in options.items() if name not in _DOCUMENT_BOUNDS}
+        if output_router_logits is None:
+            output_router_logits = getattr(stage.model.config.get_text_config(), "output_router_logits", False)
         if output_router_logits and stage.balancing_coefficient is None:
             raise UserError(
-                "This model computes no balancing loss. Set output_router_logits in its config, or under TRL set "
-                "router_aux_loss_coef=0."
+                "This model computes no balancing loss. Set output_router_logits in its config before training, or "
+                "under TRL set router_aux_loss_coef=0."
             )
         given = {"attention_mask": attention_mask, "position_ids": position_ids, "labels": labels}
         fields = stage.host_fields({"input_ids": input_ids, "shift_labels": shift_labels, **given}, options)
@@ -85,7 +87,7 @@ class TrainerForward:
             objective = partial(self._logits, rows, logits_to_keep)
         else:
             stage.check_loss(OwnLoss.NEXT_TOKEN)
-            objective = partial(self._loss, rows, num_items_in_batch, output_router_logits is not False)
+            objective = partial(self._loss, rows, num_items_in_batch, output_router_logits)
         output = stage.forward(MicroBatch(rows.batch, objective))
         return output.to_tuple() if return_dict is False else output
 

@@ -113,9 +113,8 @@ class ParallelTrainerMixin(Checkpointing):
         self.model.train(training)  # TRL reads the mode of a PeftModel, which is outside the engine
         return engine
 
-    @cached_property
-    def _backend(self) -> Backend:
-        """Built on first use, since TRL and the user's script may change the model until then."""
+    def _shard(self) -> Backend:
+        """Shard the model and build its engine."""
         context = self.parallel_context
         arguments.check_arguments(self.args)
         arguments.check_trainer_arguments(self)

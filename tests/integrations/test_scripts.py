@@ -35,6 +35,11 @@ def test_a_script_s_loss_and_batches_give_the_result_of_one_process(llama, tmp_p
     assert_exact(Script(llama, arguments=SHORT, methods=LOSSES.get(loss), extras=extras), tmp_path, layout)
 
 
+@pytest.mark.slow
+def test_the_model_s_own_loss_has_no_balancing_term_that_only_trl_asks_for(mixtral, tmp_path):
+    assert_exact(Script(mixtral, "SFTTrainer", SHORT, methods=LOSSES["the model's mean"]), tmp_path, TP_DP)
+
+
 def _shuffled_with_no_seed(_model):
     rows = [{"input_ids": row} for row in (1 + random_samples(12, 9, vocab=100)["input_ids"]).tolist()]
     random.Random(torch.distributed.is_initialized() and torch.distributed.get_rank()).shuffle(rows)
