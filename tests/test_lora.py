@@ -222,6 +222,7 @@ def _refusals():
         ({"init_lora_weights": "olora"}, "init_lora_weights='olora'"),
         ({"target_modules": ["lm_head"]}, "lm_head.*modules_to_save"),
         ({"target_modules": ["embed_tokens"]}, "embed_tokens.*modules_to_save"),
+        ({"trainable_token_indices": {"k_proj": [1]}, "target_modules": ["q_proj"]}, "names .*k_proj"),
     ]:
         with pytest.raises(ds_tp.UserError, match=message):
             ds_tp.parallelize(peft_model(**options), context)
@@ -232,6 +233,15 @@ def _refusals():
     model.add_adapter("second", peft.LoraConfig(target_modules=["q_proj"]))
     with pytest.raises(ds_tp.UserError, match="second"):
         ds_tp.parallelize(model, context)
+
+
+def _refuse_rows_in_a_pipeline():
+    with pytest.raises(ds_tp.UserError, match="trainable_token_indices does not work with pp"):
+        ds_tp.parallelize(peft_model(trainable_token_indices=[1]), shared_context({"pp": 2}))
+
+
+def test_trained_rows_are_refused_in_a_pipeline():
+    SHARED.run(2, _refuse_rows_in_a_pipeline)
 
 
 def test_what_is_not_honoured_is_refused_by_name():

@@ -147,6 +147,8 @@ class Checkpointing(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         restore(self._backend, Path(checkpoint, STATE_FOLDER), self._resumed or folders.check(Path(checkpoint)))
         self._guard.accept_weights()
+        if self._reference_adapter:
+            self._reference_adapter.resume(Path(checkpoint), self._skeleton.model, self.parallel_context.device)
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str) -> None:

@@ -6,6 +6,7 @@ adapter that it has made itself, which brings back the originals of the `modules
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ds_tp.models.in_place.state import Weights, standing_in
 from ds_tp.models.lora.adapter import disabled
 from ds_tp.models.lora.peft_model import describe, originals_of, parameters_of
 from ds_tp.models.lora.record import from_peft
+from ds_tp.models.lora.sources import adapter_files
 from ds_tp.sharding.placement import placement_of
 
 _NAME = "ref"  # TRL's
@@ -35,8 +37,8 @@ class ReferenceAdapter:
             raise UserError(f"The adapter {_NAME!r} has other settings than the one that trains. Pass it as ref_model.")
         values = parameters_of(peft_model, _NAME)
         peft_model.delete_adapter(_NAME)
-        shapes = describe(peft_model).shapes
-        self._full = {name: from_peft(name, values[name].detach(), shape) for name, shape in shapes.items()}
+        self._lora = describe(peft_model)
+        self._full = self._in_our_form(values)
 
     def install(self, device: torch.device) -> None:
         """Once the model is sharded, give its shell the method of peft's that TRL will call."""
@@ -46,6 +48,22 @@ class ReferenceAdapter:
             self._shell.disable_adapter = self._disable_adapter
         else:
             self._shell.peft_config[_NAME], self._shell.set_adapter = self._config, self._set_adapter
+
+    def resume(self, checkpoint: Path, skeleton: Any, device: torch.device) -> None:
+        """Go on with the checkpoint's reference, as peft does, whichever adapter the script has loaded.
+
+        `skeleton` is the `PeftModel` from which the next checkpoint will get it.
+        """
+        if self._config is None or not (folder := checkpoint / _NAME).is_dir():
+            return
+        files, saved = adapter_files(folder), parameters_of(skeleton, _NAME)
+        stored = {name: files.mapped(self._lora.peft_key(name)).clone() for name in self._lora.shapes}
+        for name, values in stored.items():
+            saved[name].detach().copy_(values)
+        self._weights = _local_weights(self._model, self._in_our_form(stored), device)
+
+    def _in_our_form(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: from_peft(name, tensors[name].detach(), shape) for name, shape in self._lora.shapes.items()}
 
     @contextmanager
     def _disable_adapter(self) -> Iterator[None]:

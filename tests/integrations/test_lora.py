@@ -1,6 +1,7 @@
 """peft models under the mixin, against the stock trainers in one process."""
 
 import json
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -109,6 +110,15 @@ def test_dpo_s_reference_is_the_model_as_it_was_given(llama, tmp_path, options, 
     if is_trained:
         expected = weights_in(run(script, tmp_path).folder / "ref")
         torch.testing.assert_close(weights_in(parallel.folder / "ref"), expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_dpo_resumes_with_the_checkpoint_s_reference(llama, tmp_path):
+    script = Script(llama, "DPOTrainer", lora=LORA | SAVED, wraps_model=True, extras=_trained).changed(**EVERY_STEP)
+    whole = run(script, tmp_path, TP_DP)
+    second = run(resumed(replace(script, extras=None), whole, 1), tmp_path, TP_DP)
+    assert second.column("loss") == pytest.approx(whole.column("loss"), rel=1e-6)
+    torch.testing.assert_close(weights_in(second.folder / "ref"), weights_in(whole.folder / "ref"), rtol=0, atol=0)
 
 
 @pytest.mark.slow
