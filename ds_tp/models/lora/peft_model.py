@@ -63,7 +63,8 @@ def parameters_of(peft_model: Any, adapter: str | None = None) -> dict[str, nn.P
         if not _NOT_THE_MODEL_S.search(name) and (not owned or owned[2] == adapter):
             names.setdefault(parameter, _plain_name(name))
     for name, _, wrapper in _wrappers(model):
-        names |= {getattr(wrapper, f"lora_{each}")[adapter].weight: factor_name(name, each) for each in "AB"}
+        if adapter in wrapper.lora_A:  # an embedding's factors lie elsewhere, and `describe` refuses them
+            names |= {getattr(wrapper, f"lora_{each}")[adapter].weight: factor_name(name, each) for each in "AB"}
     return {name: parameter for parameter, name in names.items()}
 
 
