@@ -86,12 +86,8 @@ def apply_changes(
 
 def load_deepspeed_files(settings: Mapping[str, Any], findings: Findings, beside: Path | None = None) -> dict[str, Any]:
     """The `deepspeed` block and what is laid over it, each read if it is given as a path."""
-    if settings.get(OVERLAY) is None:
-        return {"deepspeed": load_deepspeed(settings.get("deepspeed"), findings, beside)}
-    beneath = Findings()  # the overlay may be all that the run needs
-    block = load_deepspeed(settings.get("deepspeed"), beneath, beside)
-    findings.notices += (f"WARNING: {mistake}" for mistake in beneath.mistakes)
-    return {"deepspeed": block, OVERLAY: load_deepspeed(settings[OVERLAY], findings, beside, OVERLAY)}
+    keys = ("deepspeed",) if settings.get(OVERLAY) is None else ("deepspeed", OVERLAY)
+    return {key: load_deepspeed(settings.get(key), findings, beside, key) for key in keys}
 
 
 def _open_block(block: dict[str, Any], names: list[str]) -> dict[str, Any] | None:

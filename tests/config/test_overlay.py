@@ -122,9 +122,9 @@ def test_the_file_can_switch_off_what_the_block_has_on(pair):
     assert (config.deepspeed["zero_optimization"], config.precision) == ({"stage": 1}, "fp32")
 
 
-def test_a_block_that_cannot_be_read_does_not_stop_a_run_with_a_file(pair):
-    config = pair("gone.json", {BATCH: 4})
-    assert config.batch_size == 4 and "Cannot read gone.json" in config.notices[0]
+def test_a_block_that_cannot_be_read_is_refused_unless_it_is_replaced(pair, tmp_path):
+    assert "Cannot read gone.json" in refusal(pair, "gone.json", {BATCH: 4})
+    assert pair("gone.json", {BATCH: 4}, f"deepspeed={tmp_path}/ds.json").batch_size == 4
 
 
 def test_the_files_own_mistakes_are_refused(pair):
