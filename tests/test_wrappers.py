@@ -10,11 +10,10 @@ from tests.ranks import SHARED
 from tests.tiny import describe, random_samples, shared_context, tiny_model, world_of
 
 
-def _plain_deepspeed(model, **keywords):
+def _plain_deepspeed(model, mpu=None, **settings):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    return deepspeed.initialize(
-        model=model, optimizer=optimizer, config={"train_micro_batch_size_per_gpu": 2}, **keywords
-    )[0]
+    config = {"train_micro_batch_size_per_gpu": 2, **settings}
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=mpu)[0]
 
 
 def _refusals(layout):
@@ -69,6 +68,20 @@ def test_a_wrapper_over_the_data_ranks_works(layout):
     (loss := model(input_ids, labels=input_ids).loss).backward()
     torch.testing.assert_close(gradients, [model.model.norm.weight.grad] * len(gradients))
     torch.testing.assert_close(torch.stack(losses).mean(), loss.detach())
+
+
+def _norm_of_gradients_of_one():
+    context = shared_context({"tp": 2})
+    model = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.Linear(4, 8))
+    ds_tp.parallelize(model, context, plan={"0": "stream", "1": "column"})
+    engine = _plain_deepspeed(model, context.mpu, bf16={"enabled": True})
+    engine.backward(sum(parameter.sum() for parameter in model.parameters()))
+    engine.step()
+    return engine.get_global_grad_norm()
+
+
+def test_plain_deepspeed_counts_each_weight_once_in_a_bf16_norm():
+    assert SHARED.run(2, _norm_of_gradients_of_one) == pytest.approx([(4 + 4 + 32 + 8) ** 0.5] * 2)
 
 
 def _kv_head_after_initialize():

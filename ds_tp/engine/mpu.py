@@ -16,7 +16,7 @@ from ds_tp.config import Config
 from ds_tp.engine.devices import claim_gpu, prefer_cpu_without_gpu
 from ds_tp.engine.loopback import listening_on_loopback
 from ds_tp.engine.traffic import meter_deepspeed
-from ds_tp.engine.workarounds import without_shared_memory_op
+from ds_tp.engine.workarounds import count_every_shard_in_norms, without_shared_memory_op
 from ds_tp.engine.wrappers import guard_wrappers
 from ds_tp.environment import Launch, export_launch, read_launch
 from ds_tp.errors import UserError
@@ -48,6 +48,7 @@ class ParallelContext(Topology):
             )
         meter_deepspeed(self)
         guard_wrappers()
+        count_every_shard_in_norms()
 
     @property
     def mpu(self) -> "ModelParallelUnit":

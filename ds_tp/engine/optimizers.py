@@ -115,19 +115,10 @@ class _Bf16(OptimizerAdapter):
         return dict(zip(chain(*self._wrapper.fp16_groups), chain(*self._wrapper.fp32_groups), strict=True))
 
     def patch(self) -> None:
-        """The wrapper takes a step while it is built, and seeks the shard flag on gradients."""
+        """The wrapper takes a step while it is built."""
         self.optimizer.state.clear()
         for parameter, master in self._masters.items():
             master.detach().copy_(parameter.detach())
-        step = self._wrapper.step
-
-        def flagged_step(closure: None = None) -> Any:
-            for parameter in self._masters:
-                if parameter.grad is not None:
-                    parameter.grad.tensor_model_parallel = getattr(parameter, "tensor_model_parallel", False)
-            return step(closure)
-
-        self._wrapper.step = flagged_step
         accumulate_in_grad(self._engine, list(self._masters))
         if experts := list(filter(ep_of, self._masters)):
             self._count_experts(experts)

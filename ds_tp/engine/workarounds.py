@@ -1,7 +1,7 @@
 """Corrections to DeepSpeed where it is silently wrong, or wasteful, under tensor or pipeline parallelism."""
 
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial, wraps
 from importlib import import_module
 from itertools import chain
 from types import SimpleNamespace
@@ -9,6 +9,7 @@ from typing import Any
 
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime import bf16_optimizer
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.utils import groups
 from torch import Tensor
@@ -38,6 +39,24 @@ def apply_workarounds(engine: DeepSpeedEngine, topology: Topology, ep: int) -> N
         LossScaler(engine.optimizer).patch()
     else:
         _keep_schedule_in_step(engine)
+
+
+@cache
+def count_every_shard_in_norms() -> None:
+    """In bf16 without ZeRO, DeepSpeed 0.20.3 seeks the shard flag on gradients, and so counts only tp rank 0's.
+
+    The class is mended, so that an engine from plain `deepspeed.initialize` clips by the right norm too.
+    """
+    step = FP16_UnfusedOptimizer.step
+
+    @wraps(step)
+    def flagged_step(wrapper: FP16_UnfusedOptimizer, closure: None = None) -> Any:
+        for parameter in chain(*wrapper.fp16_groups):
+            if parameter.grad is not None:
+                parameter.grad.tensor_model_parallel = getattr(parameter, "tensor_model_parallel", False)
+        return step(wrapper, closure)
+
+    FP16_UnfusedOptimizer.step = flagged_step
 
 
 def checking_duplicates_quickly() -> AbstractContextManager[None]:
