@@ -168,6 +168,11 @@ def _crossing_dots():
 
     with pytest.raises(ds_tp.UserError, match=r"so blocks.0.attn.norm gets the rule 'stream'.*'blocks.\*.attn.norm'"):
         ds_tp.parallelize(Nested(per_head=True), context, plan=plan)
+    for scaling in (nn.PReLU(), nn.Linear(4, 4)):  # a scalar, and a matrix for each head
+        model = Nested(per_head=True)
+        model.blocks[0].attn.norm = nn.Sequential(scaling)
+        with pytest.raises(ds_tp.UserError, match=r"gives blocks.0.attn.norm the rule 'stream'. If that is applied"):
+            ds_tp.parallelize(model, context, plan=plan)
     with pytest.warns(UserWarning, match="besides blocks.0.norm, it gives blocks.0.attn.norm the rule 'stream'"):
         assert_right(False, plan)
     with warnings.catch_warnings(action="error", category=UserWarning):

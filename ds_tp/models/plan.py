@@ -1,6 +1,7 @@
 """Sharding any module by a plan: a mapping from patterns of submodule names to rules."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import partial
@@ -39,7 +40,7 @@ def apply_plan(model: nn.Module, plan: Plan, pg: ProcessGroup, layout: Paralleli
     rules, crossed = _match(model, plan)
     if pg.size() > 1:
         _refuse_crossings_into_heads(model, rules, crossed, layout)
-        _warn_of_mixed_depths(rules, crossed)
+        _check_mixed_depths(model, rules, crossed, layout)
     move = WeightMover()
     replacements = {
         name: move(model.get_submodule(name), _parallel_form(name, model, rule, pg, layout, sequence_dim))
@@ -66,15 +67,19 @@ def _is_summed(kind: str, layout: ParallelismConfig) -> bool:
 
 
 def _kind_of(name: str, parameter: nn.Parameter, rules: Mapping[str, _Rule]) -> str:
-    """The rule of the parameter itself, or else of the nearest module around it."""
     if parameter.is_meta:
         raise UserError(f"{name} is on the meta device; a plan needs the model's weights.")
+    return rules[_nearest_with_rule(name, rules)].kind
+
+
+def _nearest_with_rule(name: str, rules: Mapping[str, _Rule]) -> str:
+    """The parameter itself, or else the nearest module around it that has a rule."""
     path = name
     while path not in rules:
         path = path.rpartition(".")[0]
         if not path:
             raise UserError(f"The plan does not place the parameter {name}.")
-    return rules[path].kind
+    return path
 
 
 def _match(model: nn.Module, plan: Plan) -> tuple[dict[str, _Rule], dict[str, str]]:
@@ -127,19 +132,36 @@ def _refuse_crossings_into_heads(
             )
 
 
-def _warn_of_mixed_depths(rules: Mapping[str, _Rule], crossed: Mapping[str, str]) -> None:
-    """Modules at different depths may well need different rules, and nothing but `verify` can tell."""
+def _check_mixed_depths(
+    model: nn.Module, rules: Mapping[str, _Rule], crossed: Mapping[str, str], layout: ParallelismConfig
+) -> None:
+    """Modules at different depths may well need different rules.
+
+    A rule that leaves a gradient unsummed is refused, unless the module's weights show that it takes hidden states.
+    """
+    columns = (model.get_submodule(name) for name in rules if rules[name].kind == "column")
+    hidden_sizes = {layer.in_features for layer in columns if isinstance(layer, nn.Linear)}
+    sizes: dict[str, set[int]] = defaultdict(set)  # of the weights that each rule decides
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        sizes[_nearest_with_rule(name, rules)].update(weight.shape)
     for pattern in dict.fromkeys(crossed.values()):
         matches = {name for name in rules if fnmatchcase(name, pattern)}
         outermost = [name for name in rules if name in matches and name.rpartition(".")[0] not in matches]
         first = min(outermost, key=lambda name: name.count("."), default="")
         deeper = [name for name in outermost if crossed.get(name) == pattern and name.count(".") > first.count(".")]
-        if deeper:
-            warnings.warn(
-                f"The * in the plan's pattern {pattern!r} crosses dots: besides {first}, it gives {deeper[0]} the "
-                f"rule {rules[deeper[0]].kind!r}. Add {pattern_of(deeper[0])!r} to the plan with the rule you mean.",
-                stacklevel=4,
+        if not deeper:
+            continue
+        kind = rules[deeper[0]].kind
+        is_unsummed = kind in _KEPT and not _is_summed(kind, layout)
+        doubtful = [name for name in deeper if is_unsummed and name in sizes and not sizes[name] & hidden_sizes]
+        name = (doubtful or deeper)[0]
+        crossing = f"The * in the plan's pattern {pattern!r} crosses dots: besides {first}, it gives {name} the rule"
+        cure = f"Add {pattern_of(name)!r} to the plan with the rule you mean."
+        if doubtful:
+            raise UserError(
+                f"{crossing} {kind!r}. If that is applied to each head, its gradient would be wrong. {cure}"
             )
+        warnings.warn(f"{crossing} {kind!r}. {cure}", stacklevel=4)
 
 
 def _parallel_form(
