@@ -5,11 +5,13 @@ python -m benchmarks.packing --chats 100000 1000000 --sources 1500
 
 import argparse
 import json
+import math
 import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from itertools import pairwise
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -18,8 +20,10 @@ import numpy as np
 
 from ds_tp.config import DataConfig
 from ds_tp.data import BYTES, Dataset, open_dataset
+from ds_tp.data.packing import best_fit
 
 SEQ_LEN, MEDIAN_CHAT, SPREAD = 2048, 330, 0.8  # the lengths are log-normal
+LONG_CHATS = 2**14
 OPEN_FILES, BATCHES, STEPS = 1024, (64, 1024), 50
 
 
@@ -43,6 +47,24 @@ def measure_packing(path: Path) -> tuple[float, float, float, float]:
     # `ru_maxrss` would start from the parent's.
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 10**6
     return opening, median(packings), peak, 1 - dataset.tokens / (len(dataset) * SEQ_LEN)
+
+
+def fewest_samples(lengths: np.ndarray, seq_len: int) -> int:
+    """Martello and Toth's lower bound. Each row over half a sample needs its own, and the others fill what is left."""
+    gaps, short = seq_len - lengths[2 * lengths > seq_len], lengths[2 * lengths <= seq_len]
+    excess = max(short[short >= least].sum() - gaps[gaps >= least].sum() for least in range(seq_len // 2 + 1))
+    return len(gaps) + max(0, math.ceil(excess / seq_len))
+
+
+def print_long_chats() -> None:
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(73, 323, LONG_CHATS) + rng.integers(100, 600, LONG_CHATS)  # a question and its answer
+    parts = [(row, *bounds) for row, bounds in enumerate(pairwise([0, *lengths.cumsum().tolist()]))]
+    print("\n| `seq_len` | Chats over half of it | Padding | Lower bound |\n|--:|--:|--:|--:|")
+    for seq_len in (1024, 1536, 2048):
+        counts = len(best_fit(parts, seq_len)), fewest_samples(lengths, seq_len)
+        cells = (f"{1 - lengths.sum() / (count * seq_len):.2%}" for count in counts)
+        print(f"| {seq_len:,} | {np.mean(2 * lengths > seq_len):.0%} | {' | '.join(cells)} |")
 
 
 def measure_sources(folder: Path, count: int, weighted: bool) -> list[float]:
@@ -84,6 +106,7 @@ def main() -> None:
             f"{cost:.3g} {unit} ({cost / base:.2f}x)" for cost, base, unit in zip(costs, first, units, strict=True)
         )
         print(f"| {count:,} | {' | '.join(cells)} | {padding:.2%} |", flush=True)
+    print_long_chats()
     print(f"\n| {args.sources:,} sources | {' | '.join(f'A step of {batch:,}' for batch in BATCHES)} |\n|---|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         for number in range(args.sources):

@@ -24,8 +24,13 @@ def holds_array(path: Path) -> bool:
     return next(filter(None, map(str.lstrip, read_blocks(path, lambda _: None))), "").startswith("[")
 
 
+def json_values(path: Path, report: Report) -> Iterator[Row]:
+    """The array's items or the file's lines, whether or not they are objects."""
+    return _array(path, report) if holds_array(path) else _lines(path, report)
+
+
 def json_rows(path: Path, report: Report) -> Iterator[Row]:
-    for row in _array(path, report) if holds_array(path) else _lines(path, report):
+    for row in json_values(path, report):
         if not isinstance(row.fields, dict):
             raise row.error(f'{reprlib.repr(row.fields)} is not an object. A row must be one, like {{"text": "..."}}.')
         yield row

@@ -5,18 +5,20 @@ import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from ds_tp.data.cache import is_cached
-from ds_tp.data.json_rows import holds_array, json_rows
-from ds_tp.data.shapes import find_shape
-from ds_tp.data.textfile import DECOMPRESSORS
+from ds_tp.data.json_rows import holds_array, json_rows, json_values
+from ds_tp.data.row import Row
+from ds_tp.data.shapes import shapes_by_rank
+from ds_tp.data.textfile import DECOMPRESSORS, read_blocks
 from ds_tp.errors import UserError
 
 FLAT = (".npy", ".bin")
 _TEXT = (".txt", ".jsonl", ".ndjson", ".json")
 _BINARY = (".parquet", *FLAT)
+_ONE_OBJECT = re.compile(r"\s*\{ *\n(?!.*\n\{).*", re.DOTALL)  # spread over lines, with no second one after it
 _HF = re.compile(r"hf:([^:@]+)(?::([^@]+))?(?:@(.+))?")
 
 
@@ -51,7 +53,7 @@ def find_sources(
     """The sources that `spec` names, in order, and a notice of any files that were passed over.
 
     Those of `held_out`, whose paths are resolved, are among them, but do not make a .json file count as metadata.
-    Given `text_field`, nor is a .json file metadata if its rows can be trained on.
+    Given `text_field`, nor is a .json file metadata if any of its rows can be trained on.
     """
     if spec.startswith("hf:"):
         if not (match := _HF.fullmatch(spec)):
@@ -69,7 +71,7 @@ def find_sources(
     if path.is_dir():
         kept = set(_without_metadata(used, held_out))
         if text_field and not any(kind(file) in FLAT for file in kept):
-            kept.update(file for file in set(used) - kept if _starts_with_data(file, text_field))
+            kept.update(file for file in set(used) - kept if _has_data(file, text_field))
         used = sorted(kept)
     if not used:
         raise UserError(
@@ -102,13 +104,27 @@ def _holds_rows(file: Path) -> bool:
     return False
 
 
-def _starts_with_data(file: Path, text_field: str) -> bool:
-    """Whether the first row has a known shape. If so, a later one that has none is refused; if not, no row is read."""
-    with suppress(UserError):
-        for row in json_rows(file, lambda _: None):
-            find_shape(row, text_field)
-            return True
+def _has_data(file: Path, text_field: str) -> bool:
+    """Whether any row has a known shape, or seems to in a file that is not valid. Reading it refuses the bad rows."""
+    if not _names_a_shape(file, text_field):
+        return False
+    try:
+        return any(_has_shape(row, text_field) for row in json_values(file, lambda _: None))
+    except UserError:  # An indented object is no file of rows either, but it is the usual form of metadata.
+        return not _ONE_OBJECT.fullmatch(next(read_blocks(file, lambda _: None)))
+
+
+def _names_a_shape(file: Path, text_field: str) -> bool:
+    """Far quicker than parsing the file."""
+    keys = [f'"{shape[-1]}"' for shape in shapes_by_rank(text_field)]
+    with suppress(UserError):  # It is not text.
+        blocks = map("".join, pairwise(chain([""], read_blocks(file, lambda _: None))))
+        return any(key in block for block in blocks for key in keys) or not text_field.isascii()  # it may be escaped
     return False
+
+
+def _has_shape(row: Row, text_field: str) -> bool:
+    return isinstance(row.fields, dict) and any(set(shape) <= row.fields.keys() for shape in shapes_by_rank(text_field))
 
 
 def kind(source: Source) -> str:

@@ -291,6 +291,27 @@ def test_a_folder_of_json_arrays(load, jsonl, tmp_path):
     assert column(open_dataset(config, tokenizer="bytes", vocab_size=256, cache_format=2)) == [list(b"efgh")]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"id": 0}\n{"text": "ab"}',
+        '{"text": "a\n{"text": "ab"}',
+        '[null, {"text": "ab"}]',
+        '[{"text": "ab",}]',
+        '{\n "text": "ab"\n}\n{\n "text": "cd"\n}',
+    ],
+)
+def test_a_bad_first_row_does_not_make_a_file_metadata(load, jsonl, tmp_path, text):
+    jsonl({"text": "efgh"}, name="in/b.jsonl")
+    info = {"mine": {"columns": {"messages": "turns", "text": "body"}}}
+    for number, metadata in enumerate([json.dumps(info), json.dumps(info, indent=2), '["text"]', "[NaN]", ""]):
+        (tmp_path / "in" / f"info{number}.json").write_text(metadata)
+    assert column(load("in")) == [list(b"efgh")]
+    (tmp_path / "in" / "a.json").write_text(text)
+    with pytest.raises(UserError, match=r"a\.json, (line|row) 1"):
+        load("in")
+
+
 def test_held_out_files_are_left_out_of_the_training_data(load, jsonl, tmp_path):
     jsonl({"text": "abcd"}, name="data/train.jsonl")
     jsonl({"text": "efgh"}, name="data/valid.jsonl")
