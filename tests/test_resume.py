@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -11,7 +13,7 @@ import pytest
 import ds_tp
 from ds_tp.checkpoint.manifest import MANIFEST, read_manifest
 from ds_tp.checkpoint.series import candidates
-from ds_tp.training.inputs import load_inputs
+from ds_tp.training.inputs import load_inputs, provenance
 from ds_tp.training.preflight import preflight
 from tests.ranks import SHARED
 from tests.tiny import make_workspace, reuse_groups, run_config, tiny_model, train, train_on_ranks
@@ -88,3 +90,31 @@ def _output(config):
 def test_a_continued_schedule_gives_both_rates(config):
     assert "the learning rate was 0.0025 in step 3, and is 0.005 in the next" in SHARED.run(1, _output, config)[0]
     assert "learning rate" not in SHARED.run(1, _output, config)[0]
+
+
+def test_a_new_run_reads_a_hub_data_set_at_its_newest_commit_and_a_resume_at_its_own(tmp_path, monkeypatch):
+    import datasets
+    import huggingface_hub
+
+    def rows(*_, revision, **__):
+        return datasets.Dataset.from_dict({"input_ids": [[int(revision)] * 4]})
+
+    def commit_read():
+        return load_inputs(config).dataset.span(0).input_ids[0]
+
+    commits = ["1"]  # With none, the hub fails.
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: SimpleNamespace(sha=commits[-1]))
+    monkeypatch.setattr(datasets, "load_dataset", rows)
+    config = ds_tp.Config(
+        model={"overrides": {"model_type": "llama", "num_hidden_layers": 1}},
+        data={"path": "hf:team/rows", "seq_len": 4, "cache_dir": tmp_path / "cache"},
+        train={"steps": 1, "output_dir": tmp_path / "run"},
+    )
+    saved = json.loads(json.dumps(provenance(config, load_inputs(config))))
+    commits.append("2")
+    assert commit_read() == 2
+    monkeypatch.delattr(datasets, "load_dataset")
+    commits.clear()
+    assert commit_read() == 2
+    monkeypatch.setattr("ds_tp.training.inputs.resumed_metadata", lambda _: saved)
+    assert commit_read() == 1

@@ -10,10 +10,11 @@ from ds_tp.data.corpus import Corpus
 from ds_tp.data.dataset import Dataset
 from ds_tp.data.encoding import RowEncoder
 from ds_tp.data.flat import open_flat
+from ds_tp.data.hf_datasets import Revisions, at_revision, without_held_out
 from ds_tp.data.mixture import Concatenation, Mixture
 from ds_tp.data.progress import progress_bar
 from ds_tp.data.readers import read_rows
-from ds_tp.data.sources import FLAT, Source, find_sources, kind, stamp
+from ds_tp.data.sources import FLAT, HfSource, Source, find_sources, kind, stamp
 from ds_tp.data.store import read_corpus, write_corpus
 from ds_tp.data.tokenizer import LazyTokenizer
 from ds_tp.data.untrainable import check_trainable
@@ -28,6 +29,7 @@ def open_dataset(
     path: str | None = None,
     progress: bool = True,
     cache_format: int = FORMAT,
+    revisions: Revisions | None = None,
 ) -> Dataset:
     """Open the data, tokenising and checking it first unless the cache has it. Many ranks may call this at once.
 
@@ -38,34 +40,65 @@ def open_dataset(
         path: replaces `config.path` or `config.sources`, as for a held-out set.
         progress: show a bar on stderr if this process is the one that does the work.
         cache_format: an earlier one gives the samples of its release, mistakes included, for a run that began on them.
+        revisions: the commits at which to read hub data sets. Any other is read at its newest, which is entered here.
     """
     cache, lazy = Cache(config.cache_dir, cache_format), LazyTokenizer(tokenizer)
     if cache_format <= 2:
         config = format2.with_equal_weights(config)
     paths = [path] if path else config.paths
     eval_path = config.eval_path if cache_format > 1 and paths[0] in config.paths else None
-    parts = [_open_path(one, eval_path, config, lazy, vocab_size, cache, progress) for one in paths]
+    revisions = {} if revisions is None else revisions
+    parts = []
+    for one in paths:
+        sources, notices = _sources(one, eval_path, config.text_field, cache, revisions)
+        parts.append(_open_sources(one, sources, notices, config, lazy, vocab_size, cache, progress))
     if path or not config.sources:
         return parts[0]
     return (Mixture if any(source.weight for source in config.sources) else Concatenation)(parts, config)
 
 
-def _open_path(
+def _sources(
+    path: str, eval_path: str | None, text_field: str, cache: Cache, revisions: Revisions
+) -> tuple[list[Source], list[str]]:
+    """Those that `path` names, less what `eval_path` holds out; and the notices."""
+    data_field = text_field if cache.format > 2 else None
+    held_out: set[Source] = set()
+    if eval_path:
+        with suppress(UserError):  # said when that set is opened
+            held_out = set(map(_resolved, find_sources(eval_path, text_field=data_field)[0]))
+    is_read = format1.is_read if cache.format == 1 else None
+    sources, notices = find_sources(path, is_read, () if path == eval_path else held_out, data_field)
+    kept = [source for source in sources if _resolved(source) not in held_out]
+    if kept and (left_out := [source for source in sources if _resolved(source) in held_out]):
+        notices.append(
+            f"Files of data.eval_path, left out of the training data: {len(left_out):,}, such as {left_out[0]}."
+        )
+    if cache.format > 2 and isinstance(source := sources[0], HfSource):  # which comes alone, as does a held-out one
+        source, other = at_revision(source, revisions, cache), next(iter(held_out), None)
+        rest, shared = without_held_out(source, other, cache) if isinstance(other, HfSource) else (source, 0)
+        sources, kept = [source], [rest] if rest else []
+        if rest and shared:
+            notices.append(f"Rows of data.eval_path, left out of the training data: {shared:,}. That leaves {rest}.")
+    if not kept:
+        notices.append("WARNING: data.eval_path holds all the training data, so the evaluation is not held out.")
+    sources = kept or sources
+    return (sources if cache.format > 2 else list(map(format2.without_split, sources))), notices
+
+
+def _resolved(source: Source) -> Source:
+    return source.resolve() if isinstance(source, Path) else source
+
+
+def _open_sources(
     path: str,
-    eval_path: str | None,
+    sources: list[Source],
+    notices: list[str],
     config: DataConfig,
     tokenizer: LazyTokenizer,
     vocab_size: int,
     cache: Cache,
     progress: bool,
 ) -> Dataset:
-    text_field = config.text_field if cache.format > 2 else None
-    if eval_path:
-        sources, notices = _training_sources(path, eval_path, text_field)
-    else:
-        sources, notices = find_sources(path, format1.is_read if cache.format == 1 else None, text_field=text_field)
-    if cache.format <= 2:
-        sources = list(map(format2.without_split, sources))
     flat = [source for source in sources if isinstance(source, Path) and kind(source) in FLAT]
     if flat:
         corpora = [open_flat(file, config, vocab_size, cache, progress) for file in flat]
@@ -82,24 +115,6 @@ def _open_path(
             "first of its document, has a label other than -100 and, in a chat, has the role 'assistant'."
         )
     return dataset
-
-
-def _training_sources(path: str, eval_path: str, text_field: str | None) -> tuple[list[Source], list[str]]:
-    def identity(source: Source) -> Source:
-        return source.resolve() if isinstance(source, Path) else source
-
-    held_out = set()
-    with suppress(UserError):  # said when that set is opened
-        held_out = set(map(identity, find_sources(eval_path, text_field=text_field)[0]))
-    sources, notices = find_sources(path, held_out=() if path == eval_path else held_out, text_field=text_field)
-    kept = [source for source in sources if identity(source) not in held_out]
-    if not kept:
-        notices.append("WARNING: data.eval_path holds all the training data, so the evaluation is not held out.")
-    elif left_out := [source for source in sources if identity(source) in held_out]:
-        notices.append(
-            f"Files of data.eval_path, left out of the training data: {len(left_out):,}, such as {left_out[0]}."
-        )
-    return kept or sources, notices
 
 
 def _open_rows(

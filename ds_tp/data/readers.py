@@ -1,13 +1,13 @@
 """The rows of a source, as it holds them."""
 
-import importlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from ds_tp.config import DataConfig
+from ds_tp.data.hf_datasets import load_split
 from ds_tp.data.json_rows import json_rows
+from ds_tp.data.optional import import_extra
 from ds_tp.data.progress import Report
 from ds_tp.data.row import Row
 from ds_tp.data.shapes import KNOWN_FIELDS, MEDIA_FIELDS, PREFERENCE_FIELDS, no_shape, shapes_by_rank
@@ -39,7 +39,7 @@ def read_rows(sources: Sequence[Source], config: DataConfig, report: Report) -> 
 
 
 def _parquet_rows(path: Path, text_field: str, report: Report) -> Iterator[Row]:
-    arrow, parquet = _import_extra("pyarrow", path), _import_extra("pyarrow.parquet", path)
+    arrow, parquet = import_extra("pyarrow", path), import_extra("pyarrow.parquet", path)
     try:
         # Without a buffer size, pyarrow reads a row group at once, and one group may be the whole file.
         with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
@@ -51,16 +51,7 @@ def _parquet_rows(path: Path, text_field: str, report: Report) -> Iterator[Row]:
 
 
 def _hf_rows(source: HfSource, text_field: str, report: Report) -> Iterator[Row]:
-    datasets = _import_extra("datasets", source)
-    try:
-        if source.is_saved():
-            table = datasets.load_from_disk(source.name)
-        else:
-            table = datasets.load_dataset(source.name, source.config, split=source.split)
-    except Exception as error:  # `datasets` raises many kinds, with no common base.
-        raise UserError(f"Cannot load {source}: {error}") from error
-    if source.is_saved():
-        table = _saved_split(datasets, table, source)
+    table = load_split(source)
     columns, unread = _columns(source, table.data.schema, text_field)
     # Python's format, as only it decodes the columns that `datasets` stores as JSON.
     media = [name for name in columns if name in MEDIA_FIELDS and name != text_field]
@@ -73,21 +64,6 @@ def _hf_rows(source: HfSource, text_field: str, report: Report) -> Iterator[Row]
         media_rows = (row for batch in stored for row in batch.to_pylist())
         rows = (row | more for row, more in zip(rows, media_rows, strict=True))
     yield from _table_rows(source, rows, unread, len(table), report)
-
-
-def _saved_split(datasets: ModuleType, saved: Any, source: HfSource) -> Any:
-    """The rows that a split such as `train[:80%]` names. A lone Dataset is `train`, or the split that it came from."""
-    splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved, str(saved.split or "train"): saved}
-    if source.split in splits:
-        return splits[source.split]
-    try:
-        parts = datasets.ReadInstruction.from_spec(source.split).to_absolute({k: len(v) for k, v in splits.items()})
-    except ValueError as error:
-        raise UserError(
-            f"{source} has no split {source.split!r}. Put one of {', '.join(splits)} after the @, "
-            "or a slice such as train[:80%]."
-        ) from error
-    return datasets.concatenate_datasets([splits[part.splitname].select(range(part.from_, part.to)) for part in parts])
 
 
 def _table_rows(
@@ -103,7 +79,7 @@ def _columns(source: Source, schema: Any, text_field: str) -> tuple[list[str], d
     shapes = shapes_by_rank(text_field)
     if not any(set(shape) <= set(schema.names) for shape in shapes):
         raise UserError(f"{source} has no column {no_shape(schema.names, text_field)}")
-    types = _import_extra("pyarrow.types", source)
+    types = import_extra("pyarrow.types", source)
 
     def is_numeric(kind: Any) -> bool:
         per_token = "input_ids" in schema.names and hasattr(kind, "value_type")
@@ -115,12 +91,3 @@ def _columns(source: Source, schema: Any, text_field: str) -> tuple[list[str], d
         read |= MEDIA_FIELDS  # Chats with an image are refused, and those whose image is null are not.
     columns = [column.name for column in schema if column.name in read or is_numeric(column.type)]
     return columns, dict.fromkeys(set(schema.names) - set(columns), ...)
-
-
-def _import_extra(module: str, source: Source) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise UserError(
-            f"Reading {source} needs {module}. In a clone of ds_tp, run: pip install '.[datasets]'"
-        ) from error

@@ -29,6 +29,7 @@ class HfSource:
     name: str
     config: str | None = None
     split: str = "train"
+    revision: str | None = None  # a commit on the hub
 
     def __str__(self) -> str:
         return f"hf:{self.name}{f':{self.config}' if self.config else ''}@{self.split}"
@@ -151,7 +152,7 @@ def _is_known(file: Path) -> bool:
 def stamp(source: Source) -> list[object]:
     """JSON values that change when the source does, and are quick to get."""
     if isinstance(source, HfSource):
-        return [str(source), *map(stamp, _files_at(Path(source.name)))]
+        return [str(source), *filter(None, [source.revision]), *map(stamp, _files_at(Path(source.name)))]
     status = source.stat()
     # The change time catches an edit that keeps the size and restores the modification time, as `cp -p` can.
     return [str(source.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -11,6 +11,7 @@ from ds_tp.config import Config
 from ds_tp.config.deepspeed_block import check_zero_with_experts
 from ds_tp.data import Dataset, open_dataset
 from ds_tp.data.cache import FORMAT
+from ds_tp.data.hf_datasets import Revisions
 from ds_tp.errors import UserError
 from ds_tp.models.config_checks import ropes_of
 from ds_tp.models.families import HfConfig
@@ -30,6 +31,7 @@ class Inputs:
     held_out: Dataset | None
     notices: list[str]
     cache_format: int
+    revisions: Revisions
 
 
 def load_inputs(config: Config) -> Inputs:
@@ -42,11 +44,11 @@ def load_inputs(config: Config) -> Inputs:
         check_zero_with_experts(config.deepspeed["zero_optimization"])
     too_long = check_length(config.data.seq_len, hf_config, shape)
 
+    revisions: Revisions = dict(resumed.get("data_revisions", {}))  # A run stays on those that it began with.
+
     def dataset(path: str | None, cache_format: int) -> Dataset:
-        tokenizer = tokenizer_name(config)
-        return open_dataset(
-            config.data, tokenizer=tokenizer, vocab_size=shape.vocab, path=path, cache_format=cache_format
-        )
+        model: dict[str, Any] = {"tokenizer": tokenizer_name(config), "vocab_size": shape.vocab}
+        return open_dataset(config.data, **model, path=path, cache_format=cache_format, revisions=revisions)
 
     if earlier := old_format(resumed, config):
         fingerprint = resumed["data_fingerprint"]
@@ -58,7 +60,7 @@ def load_inputs(config: Config) -> Inputs:
     elif config.data.eval_path:
         held_out = dataset(config.data.eval_path, cache_format)
     notices += dict.fromkeys([*training.notices, *(held_out.notices if held_out else ())])
-    return Inputs(hf_config, shape, training, held_out, notices + too_long, cache_format)
+    return Inputs(hf_config, shape, training, held_out, notices + too_long, cache_format, revisions)
 
 
 def check_length(seq_len: int, hf_config: HfConfig, shape: ModelShape) -> list[str]:
@@ -96,6 +98,7 @@ def provenance(config: Config, inputs: Inputs) -> dict[str, Any]:
         "tokenizer_stamp": stamp_of_files(tokenizer),
         "stop_tokens": list(dict.fromkeys(inputs.dataset.stop_tokens)),
         "data_fingerprint": inputs.dataset.fingerprint,
+        "data_revisions": inputs.revisions,
         "best_fit": inputs.dataset.is_best_fit,
         "cache_format": inputs.cache_format,
     }

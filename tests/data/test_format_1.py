@@ -86,6 +86,15 @@ def test_a_run_keeps_the_rows_that_were_cut_at_a_samples_end(tmp_path, jsonl, nu
     assert len(notices) == 2
 
 
+def test_a_run_of_format_2_keeps_the_held_out_rows_that_it_trained_on(tmp_path):
+    import datasets
+
+    datasets.DatasetDict(train=datasets.Dataset.from_list([{"text": "abcd"}] * 3)).save_to_disk(tmp_path / "saved")
+    data = {"path": tmp_path / "saved", "eval_path": f"hf:{tmp_path}/saved@train[:1]"}
+    open_in = opener(data | {"seq_len": 4, "cache_dir": tmp_path / "cache"}, "bytes")
+    assert (len(open_in(FORMAT)), len(open_as_trained(open_in, 2, open_in(2).fingerprint, [])[0])) == (2, 3)
+
+
 def test_a_run_of_format_2_keeps_the_rows_that_are_now_left_out_or_refused(tmp_path):
     import datasets
 

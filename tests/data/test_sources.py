@@ -82,6 +82,30 @@ def test_a_saved_data_set_gives_the_rows_that_its_split_names(load, tmp_path):
             load(f"hf:{tmp_path}/{name}@test")
 
 
+@pytest.mark.parametrize(
+    ("split", "held_out", "expected"),
+    [
+        ("train", "train[:2]", [2, 3, 4]),
+        ("train[:80%]", "train[60%:]", [0, 1, 2]),
+        ("train+test", "train[1:2]+train[-2:]+test", [0, 2]),
+        ("train", "test", [0, 1, 2, 3, 4]),
+    ],
+)
+@pytest.mark.parametrize("name", ["saved", "repo"])
+def test_held_out_rows_are_left_out_of_a_split(load, jsonl, tmp_path, monkeypatch, name, split, held_out, expected):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf")
+    rows = {"train": [{"input_ids": [index] * 2} for index in range(5)], "test": [{"input_ids": [9, 9]}]}
+    datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in rows.items()}).save_to_disk(tmp_path / "saved")
+    for part in rows:
+        jsonl(*rows[part], name=f"repo/{part}.jsonl")
+    dataset = load(f"hf:{tmp_path}/{name}@{split}", seq_len=2, eval_path=f"hf:{tmp_path}/{name}/../{name}@{held_out}")
+    assert [sample[0] for sample in column(dataset)] == expected
+    assert len(dataset.notices) == (held_out != "test")
+
+
 def test_datasets(load, jsonl, tmp_path, monkeypatch):
     import datasets
 
