@@ -14,6 +14,7 @@ import ds_tp
 from ds_tp.checkpoint.manifest import MANIFEST, read_manifest
 from ds_tp.checkpoint.series import candidates
 from ds_tp.training.inputs import load_inputs, provenance
+from ds_tp.training.old_overrides import config_as_trained
 from ds_tp.training.preflight import preflight
 from tests.ranks import SHARED
 from tests.tiny import make_workspace, reuse_groups, run_config, tiny_model, train, train_on_ranks
@@ -56,6 +57,15 @@ def test_a_run_whose_override_replaced_a_mapping_goes_on_with_the_config_that_it
     assert read_manifest(_newest(tmp_path)).metadata["model"]["rope_parameters"] == replaced
     with pytest.raises(ds_tp.UserError, match=r"model\.rope_parameters was"):
         preflight(config.updated({"model.overrides.rope_parameters.factor": 3.0}))
+
+
+def test_so_does_a_run_of_the_first_release_whose_record_of_the_override_has_the_defaults(config, tmp_path):
+    metadata, replaced = read_manifest(_newest(tmp_path)).metadata, LINEAR | {"rope_theta": 1e4}
+    del metadata["source_config"]
+    metadata["model"]["rope_parameters"] = metadata["config"]["model"]["overrides"]["rope_parameters"] = replaced
+    assert config_as_trained(config.model, metadata, []).rope_parameters == replaced
+    edited = config.updated({"model.overrides.rope_parameters.factor": 3.0})
+    assert config_as_trained(edited.model, metadata, []).rope_parameters == THETA | LINEAR | {"factor": 3.0}
 
 
 @pytest.mark.parametrize("is_recorded", [True, False])
