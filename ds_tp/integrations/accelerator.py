@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from ds_tp.comm.control import on_every_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.engine.backend import Backend
 from ds_tp.errors import UserError
@@ -32,7 +33,7 @@ class ParallelAccelerator(Accelerator):
     def __init__(self, args: Any, context: Topology, prepare_reference: Callable[[nn.Module], None]) -> None:
         self._context, self._prepare_reference = context, prepare_reference
         self._grad_norm = torch.zeros(())
-        self._is_each_main = self._has_gradients = False
+        self._is_each_main = self._has_gradients = self._is_triggered = False
         loading, on_cpu = args.accelerator_config, context.device.type == "cpu"
         self.batch_factor = 1 if loading.split_batches else context.data_parallel_size
         # Accelerate has looked at the job already. It takes CPU ranks for lone processes unless it is told otherwise,
@@ -62,6 +63,7 @@ class ParallelAccelerator(Accelerator):
                 raise UserError("This step has no gradients. Call self.accelerator.backward, not loss.backward.")
             self._has_gradients = False
             guard.hide_gradients(False)
+            guard.check_weights()
             copy_settings(optimizer, backend.optimizer)
             with meter.recording():
                 backend.optimizer_step()
@@ -98,7 +100,7 @@ class ParallelAccelerator(Accelerator):
 
     def prepare_data_loader(self, data_loader: DataLoader, *_: Any, **__: Any) -> DataLoader:
         if not getattr(data_loader, "_is_accelerate_prepared", False):
-            data_loader = for_one_process(data_loader, self.batch_factor, self._context.timeout)
+            data_loader = for_one_process(data_loader, self.batch_factor)
         return super().prepare_data_loader(data_loader, device_placement=True)
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
@@ -108,6 +110,12 @@ class ParallelAccelerator(Accelerator):
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Optimizer:
         return optimizer
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        """The engine holds only the inside of a `PeftModel`."""
+        if hasattr(self, "_backend") and model is self._backend.engine:
+            return self._guard.model
+        return super().unwrap_model(model, *args, **kwargs)
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
@@ -138,3 +146,22 @@ class ParallelAccelerator(Accelerator):
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         return tensor
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Accelerate joins all ranks' lists of objects, and one rank's is the whole."""
+        gathered = super().gather_for_metrics(input_data, use_gather_object)
+        return gathered[: len(input_data)] if isinstance(gathered, list) else gathered
+
+    def pad_across_processes(self, tensor: Any, *_: Any, **__: Any) -> Any:
+        return tensor
+
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> AbstractContextManager[Any]:
+        return nullcontext(inputs)
+
+    def set_trigger(self) -> None:
+        self._is_triggered = True
+
+    def check_trigger(self) -> bool:
+        """Whether any rank has set it, which is how a script makes all ranks stop in the same step."""
+        was_set, self._is_triggered = self._is_triggered, False
+        return any(on_every_rank("Checking the trigger", lambda: was_set))

@@ -1,7 +1,7 @@
 """What a trainer can be asked for that a parallel one cannot do."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from ds_tp.config import ParallelismConfig
 from ds_tp.errors import UserError
 
-_NEEDS_LOGITS = "it needs whole logits, which no rank holds"
+_NEEDS_LOGITS = "it needs whole logits, which a parallel model does not build beside its loss"
 _ONLY_DDP = "it is for DistributedDataParallel, which is not used; ZeRO's settings go in `deepspeed`"
 _FULL_EVAL = "evaluation runs in the precision of training"
 
@@ -23,7 +23,6 @@ _ARGUMENTS = {
     "ddp_static_graph": _ONLY_DDP,
     "debug": "it would see only each rank's shards",
     "enable_jit_checkpoint": "ranks that get the signal in different steps would wait for each other",
-    "eval_use_gather_object": "it would gather the same samples from every tp and cp rank",
     "fp16_full_eval": _FULL_EVAL,
     "fsdp": "ZeRO shards the data ranks here; set its stage in `deepspeed`",
     "label_smoothing_factor": _NEEDS_LOGITS,
@@ -45,6 +44,18 @@ _LAUNCHER_MODES = {
     "ACCELERATE_USE_MEGATRON_LM": "--use_megatron_lm",
     "ACCELERATE_USE_PARALLELISM_CONFIG": "--use_parallelism_config",
 }
+_SAVES_ALONE = "its callback would save the model from one rank, after training; upload what save_model writes"
+_ON = ("1", "on", "true", "yes")
+# A logging callback, a variable that it reads, and the values at which it reaches into the model.
+_LOGGER_VARIABLES = (
+    ("WandbCallback", "WANDB_LOG_MODEL", ("end", "checkpoint", *_ON), _SAVES_ALONE),
+    ("WandbCallback", "WANDB_WATCH", ("all", "parameters", "gradients"), "it would see only one rank's shards"),
+    ("DVCLiveCallback", "HF_DVCLIVE_LOG_MODEL", _ON, _SAVES_ALONE),
+)
+OPTIMIZER_ARGUMENTS = (
+    *("optim", "optim_args", "learning_rate", "weight_decay"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon"),
+)
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop")
 _TRL_TRAINERS = ("SFTTrainer", "DPOTrainer")
 
@@ -105,6 +116,18 @@ def check_trainer_arguments(trainer: Any) -> None:
     _refuse({name: why for name, why in _TRAINER_ARGUMENTS.items() if getattr(trainer, name) is not None})
 
 
+def check_callbacks(callbacks: Iterable[object]) -> None:
+    kinds = {kind.__name__ for callback in callbacks for kind in type(callback).__mro__}
+    for kind, variable, values, why in _LOGGER_VARIABLES:
+        if kind in kinds and os.environ.get(variable, "").lower() in values:
+            _refuse({variable: why})
+
+
+def check_unchanged(args: Any, built_from: Mapping[str, Any]) -> None:
+    why = "it was changed too late; set it before the trainer first trains, evaluates or saves"
+    _refuse({name: why for name, value in built_from.items() if getattr(args, name) != value})
+
+
 def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
     yield from ((name, why) for name, why in _ARGUMENTS.items() if getattr(args, name, None))
     if args.optim not in _OPTIMIZERS:
@@ -112,16 +135,17 @@ def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
     if args.mixed_precision not in ("no", "bf16", "fp16"):
         yield f"mixed_precision={args.mixed_precision}", "choose bf16 or fp16"
     if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
-        yield "train_sampling_strategy=batch_rebalance", "it would give tp and cp ranks different samples"
+        yield "train_sampling_strategy=batch_rebalance", "it would give each rank other samples"
     if not getattr(args, "dataloader_in_order", True):
-        yield "dataloader_in_order=False", "tp and cp ranks would get their batches in different orders"
+        yield "dataloader_in_order=False", "the ranks would get their batches in different orders"
     if args.save_only_model and args.load_best_model_at_end:
         yield "save_only_model with load_best_model_at_end", "the best model is read from the sharded state"
     if args.n_gpu > 1:
         yield f"one process on {args.n_gpu} GPUs", "start one per GPU, with deepspeed --num_gpus N"
-    for name in ("dispatch_batches", "gradient_accumulation_kwargs"):
-        if getattr(args.accelerator_config, name):
-            yield f"accelerator_config.{name}", "each dp rank reads its own batches, and the engine accumulates them"
+    if args.accelerator_config.dispatch_batches:
+        yield "accelerator_config.dispatch_batches", "every rank reads the batches itself"
+    if args.accelerator_config.gradient_accumulation_kwargs:
+        yield "accelerator_config.gradient_accumulation_kwargs", "set gradient_accumulation_steps"
     for name, value in (_checkpointing(args, "_kwargs") or {}).items():
         if value and name != "use_reentrant":
             yield f"activation_checkpointing_kwargs.{name}", "every layer is recomputed whole"

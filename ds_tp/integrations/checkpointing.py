@@ -73,6 +73,8 @@ class Checkpointing(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """All ranks must call it. The first one writes what the stock trainer would."""
         backend = self._backend
+        self._guard.check_structure()
+        on_every_rank("Saving the model", self._guard.check_weights)  # an edit may be in one rank's shard alone
         state_dict = self._skeleton.state_dict(backend)
         self._skeleton.take_configs()
         sharded, self.model = self.model, self._skeleton.model

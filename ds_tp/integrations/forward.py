@@ -7,7 +7,7 @@ its own rows. So whatever a trainer or a script makes of the result does not dep
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -38,6 +38,26 @@ class TokenScores(ModelOutput):
     log_sum_sq_probs: Tensor | None = None
     is_top1: Tensor | None = None
     aux_loss: Tensor | None = None  # a scalar, without its coefficient
+
+
+@dataclass
+class Loss(ModelOutput):
+    """A script that asks for more is told why there is none. Given None, it might leave out a term of its loss."""
+
+    loss: Tensor | None = None
+
+    @property
+    def logits(self) -> NoReturn:
+        raise UserError(
+            "Given labels, a parallel model returns only the loss, and never builds the logits. To get those, call it "
+            "without labels."
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.logits if key == "logits" else super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.logits if key == "logits" else super().get(key, default)
 
 
 class TrainerForward:
@@ -95,7 +115,7 @@ class TrainerForward:
         targets = torch.as_tensor(rows.counted if targets is None else targets)
         loss = (logits if with_balancing else logits._replace(balancing=None)).mean_loss(targets, self._data_pg)
         # As in transformers, a mean over no targets is NaN with no gradient. The Trainer leaves it out of its log.
-        return CausalLMOutput(loss=_marked(loss) + 0 / targets)
+        return Loss(loss=_marked(loss) + 0 / targets)
 
     def _logits(self, rows: LocalRows, logits_to_keep: Tensor | int, logits: LazyLogits) -> Any:
         gathered = rows.gather(_marked(logits.logits()))

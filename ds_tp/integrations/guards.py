@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ds_tp.errors import UserError
 from ds_tp.integrations.forward import read_beside_the_model
+from ds_tp.integrations.models import bypassed_modules, transformers_model
 from ds_tp.models import hooks
 from ds_tp.sharding.placement import placement_of
 
@@ -14,18 +15,32 @@ _EARLIER = "Do that before the trainer first trains, evaluates or saves, since t
 
 
 class ModelGuard:
-    """Watches a model from the moment that its engine is built. Every call of the model checks it."""
+    """Watches a model, which may be a `PeftModel`, from the moment that its engine is built."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules, self._parameters = list(model.named_modules()), list(model.named_parameters())
+        self.model, inner = model, transformers_model(model)
+        self._bypassed = bypassed_modules(model)
+        self._modules, self._parameters = [("", inner), *self._bypassed], list(inner.named_parameters())
         self._structures = [_structure(module) for _, module in self._modules]
         self._is_trained = [parameter.requires_grad for _, parameter in self._parameters]
         self.accept_weights()
-        model.register_forward_pre_hook(self._check)
+        inner.register_forward_pre_hook(self._check_call)
 
     def accept_weights(self) -> None:
-        """The engine has set the weights, and until the next step they must stay as they are."""
-        self._norms: Tensor | None = self._weight_norms()
+        """The engine has set the weights, and until the next update they must stay as they are."""
+        self._norms = self._weight_norms()
+
+    def check_weights(self) -> None:
+        is_same = self._weight_norms().isclose(self._norms, rtol=0, atol=0, equal_nan=True).tolist()
+        if not all(is_same):
+            raise UserError(f"{self._parameters[is_same.index(False)][0]} was changed in place. {_EARLIER}")
+
+    def check_structure(self) -> None:
+        for (name, module), before in zip(self._modules, self._structures, strict=True):
+            if _structure(module) != before:
+                raise UserError(
+                    f"The forward, a submodule or a parameter of {name or 'the model'} was replaced. {_EARLIER}"
+                )
 
     def check_loss(self, loss: Tensor) -> None:
         for weight in read_beside_the_model(loss):
@@ -44,25 +59,16 @@ class ModelGuard:
             if type(parameter) is before:
                 parameter.__class__ = after
 
-    def _check(self, *_: object) -> None:
-        below_root = self._modules[1:]
+    def _check_call(self, model: nn.Module, _args: object) -> None:
         hooks.refuse_attached(
-            hooks.global_hooks(), hooks.module_hooks(below_root), hooks.parameter_hooks(self._parameters)
+            hooks.global_hooks(), hooks.module_hooks(self._bypassed), hooks.parameter_hooks(self._parameters)
         )
-        for (name, module), before in zip(self._modules, self._structures, strict=True):
-            if _structure(module) != before:
-                raise UserError(
-                    f"The forward, a submodule or a parameter of {name or 'the model'} was replaced. {_EARLIER}"
-                )
+        self.check_structure()
         for (name, parameter), was_trained in zip(self._parameters, self._is_trained, strict=True):
             if parameter.requires_grad != was_trained:
                 raise UserError(f"{name} was {'frozen' if was_trained else 'unfrozen'}. {_EARLIER}")
-        if self._norms is not None:
-            is_same = self._weight_norms().isclose(self._norms, rtol=0, atol=0, equal_nan=True).tolist()
-            if not all(is_same):
-                raise UserError(f"{self._parameters[is_same.index(False)][0]} was changed in place. {_EARLIER}")
-            if torch.is_grad_enabled():  # once a step is enough
-                self._norms = None
+        if not model.training:  # in training, once before each update is enough
+            self.check_weights()
 
     @torch.no_grad()
     def _weight_norms(self) -> Tensor:

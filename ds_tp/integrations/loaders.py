@@ -1,10 +1,12 @@
 """Data loaders that give every rank the batches of one process: those of all dp ranks, together."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -13,19 +15,29 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import send_to_device
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torch.utils.data._utils.pin_memory import pin_memory
 from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers.trainer_utils import has_length
 
-from ds_tp.comm.control import all_equal
+from ds_tp.comm.control import on_every_rank
+from ds_tp.comm.topology import Topology
 from ds_tp.conventions import IGNORE_INDEX
+from ds_tp.errors import UserError
+
+_READERS: ContextVar[Topology | None] = ContextVar("readers", default=None)
+_DONE = "done"
+_SAME_DATA = "Every rank reads all the data, and the model shares out each batch's rows."
 
 
-def for_one_process(loader: DataLoader, factor: int, timeout: timedelta) -> DataLoader:
-    """A copy of the loader whose batches are `factor` times as large, and the same on all ranks."""
+def for_one_process(loader: DataLoader, factor: int) -> DataLoader:
+    """A copy of the loader whose batches are `factor` times as large."""
+    _check_not_split(loader)
     loader = copy(loader)
     fields = vars(loader)  # DataLoader forbids setting most of them, and Accelerate builds a new one from them
-    fields["collate_fn"] = partial(_collate, loader.collate_fn, timeout)
+    fields["collate_fn"] = partial(
+        _collate, loader.collate_fn, len(loader.dataset) if has_length(loader.dataset) else None
+    )
     if isinstance(seed_worker := loader.worker_init_fn, partial) and "rank" in seed_worker.keywords:
         fields["worker_init_fn"] = partial(seed_worker, rank=0)
     if isinstance(loader.sampler, LengthGroupedSampler):
@@ -37,6 +49,28 @@ def for_one_process(loader: DataLoader, factor: int, timeout: timedelta) -> Data
     elif loader.batch_sampler is not None and factor > 1:
         fields["batch_sampler"] = _JoinedBatches(loader.batch_sampler, factor)
     return loader
+
+
+@contextmanager
+def reading_together(topology: Topology) -> Iterator[None]:
+    """In this block, which all ranks must enter, the loaders give them all the same batches.
+
+    Outside it they wait for no other rank, so a script may look at a batch on one rank alone.
+    """
+    outer = _READERS.set(topology)
+    try:
+        yield
+    finally:
+        _READERS.reset(outer)
+    _agreed(_DONE, None, topology)  # meets any rank that has one more batch
+
+
+def _check_not_split(loader: DataLoader) -> None:
+    samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
+    if any(isinstance(each, DistributedSampler) and each.num_replicas > 1 for each in samplers):
+        raise UserError(f"The loader has a DistributedSampler. Remove it. {_SAME_DATA}")
+    if getattr(getattr(loader.dataset, "_distributed", None), "world_size", 1) > 1:
+        raise UserError(f"The dataset comes from split_dataset_by_node. Remove that call. {_SAME_DATA}")
 
 
 @dataclass(frozen=True)
@@ -58,22 +92,40 @@ class _HostBatch:
     """A collated batch. Accelerate calls `to` in the rank's main process, which is where ranks can compare batches."""
 
     batch: Any
-    timeout: timedelta
+    dataset_length: int | None
 
     def pin_memory(self) -> "_HostBatch":
         return replace(self, batch=pin_memory(self.batch))
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Any:
-        """Where the ranks differ, as after a shuffle with no seed, all take the first rank's batch."""
-        shared = [self.batch]
-        if not all_equal(self.batch, range(dist.get_world_size()), self.timeout):
-            dist.broadcast_object_list(shared)
-        return send_to_device(shared[0], device, non_blocking)
+        topology = _READERS.get()
+        batch = _agreed(self.dataset_length, self.batch, topology) if topology else self.batch
+        return send_to_device(batch, device, non_blocking)
 
 
-def _collate(collate: Callable[[Any], Any], timeout: timedelta, samples: Any) -> _HostBatch:
+def _agreed(length: int | str | None, batch: Any, topology: Topology) -> Any:
+    """The first rank's batch. With datasets of other lengths, the ranks would differ in their steps and schedules."""
+    if topology.all_equal((length, batch), "dp", "cp", "tp"):
+        return batch
+    if len(set(on_every_rank("Reading a batch", lambda: length))) > 1:
+        raise UserError(
+            "The ranks' datasets differ in length. Seed every shuffle, split and filter, and do not split the data "
+            f"by rank. {_SAME_DATA}"
+        )
+    if topology.rank == 0:
+        warnings.warn(
+            "The ranks' batches differ, so all take the first rank's. After a shuffle with no seed, that only costs "
+            "time. If your dataset splits itself by rank, turn that off, or the other ranks' data is never read.",
+            stacklevel=1,
+        )
+    shared = [batch]
+    dist.broadcast_object_list(shared)
+    return shared[0]
+
+
+def _collate(collate: Callable[[Any], Any], dataset_length: int | None, samples: Any) -> _HostBatch:
     batch = collate(samples)
-    return _HostBatch(_without_targets_of_left_padding(batch) if isinstance(batch, Mapping) else batch, timeout)
+    return _HostBatch(_without_targets_of_left_padding(batch) if isinstance(batch, Mapping) else batch, dataset_length)
 
 
 def _without_targets_of_left_padding(batch: Any) -> Any:

@@ -21,6 +21,7 @@ from ds_tp.integrations import arguments, models
 from ds_tp.integrations.checkpointing import Checkpointing
 from ds_tp.integrations.deepspeed_config import dtype_of, engine_settings
 from ds_tp.integrations.guards import ModelGuard
+from ds_tp.integrations.loaders import reading_together
 from ds_tp.integrations.optimizer import check_optimizer, hand_over
 from ds_tp.integrations.step_meter import StepMeter
 from ds_tp.kernels import choice
@@ -109,15 +110,22 @@ class ParallelTrainerMixin(Checkpointing):
         """The whole model may not fit there. The engine moves the shards."""
 
     def _wrap_model(self, model: nn.Module, training: bool = True, **_: object) -> nn.Module:
+        """The Trainer calls this as it begins to train or to evaluate."""
+        arguments.check_arguments(self.args)
+        arguments.check_trainer_arguments(self)
+        arguments.check_callbacks(self.callback_handler.callbacks)
         engine = self._backend.engine
+        if self.model is not self._guard.model or (training and self.optimizer is not self._driven_optimizer):
+            raise UserError(
+                "The trainer's model or optimizer was replaced after the trainer first trained, evaluated or saved, "
+                "and the engine still holds the old one. Save the model, and give it to a new trainer."
+            )
         self.model.train(training)  # TRL reads the mode of a PeftModel, which is outside the engine
         return engine
 
     def _shard(self) -> Backend:
         """Shard the model and build its engine."""
         context = self.parallel_context
-        arguments.check_arguments(self.args)
-        arguments.check_trainer_arguments(self)
         models.check_model(self.model)
         self._settings = engine_settings(self.args, self.model, self.parallelism)
         self._set_signature_columns_if_needed()  # it reads the model's own `forward`
@@ -134,11 +142,20 @@ class ParallelTrainerMixin(Checkpointing):
         engine = initialize(self.model, context, settings, optimizer=partial(hand_over, self.optimizer, successors))
         self.model_wrapped, backend = engine, Backend(engine)
         self._after_sharding(backend)
-        self._guard = ModelGuard(self._stage.model)
+        self._guard, self._driven_optimizer = ModelGuard(self.model), self.optimizer
+        self._accumulation = self.args.gradient_accumulation_steps
+        self._optimizer_arguments = {name: getattr(self.args, name) for name in arguments.OPTIMIZER_ARGUMENTS}
         self.accelerator.drive(backend, self.optimizer, self._meter, self._guard)
         return backend
 
     # Training and logging
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        built_from = {"gradient_accumulation_steps": self._accumulation, **self._optimizer_arguments}
+        arguments.check_unchanged(self.args, built_from)
+        self._optimizer_arguments = {}  # the stock trainer too reads them only when it first trains
+        with reading_together(self.parallel_context):
+            return super().get_batch_samples(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         if not self.model.training:
@@ -151,7 +168,8 @@ class ParallelTrainerMixin(Checkpointing):
         size = self.args.per_device_eval_batch_size
         self.args.per_device_eval_batch_size *= self.accelerator.batch_factor
         try:
-            return super().evaluation_loop(*args, **kwargs)
+            with reading_together(self.parallel_context):
+                return super().evaluation_loop(*args, **kwargs)
         finally:
             self.args.per_device_eval_batch_size = size
 
@@ -187,7 +205,7 @@ class ParallelTrainerMixin(Checkpointing):
         super().log(logs, *args, **kwargs)
 
     def predict(self, *_: object, **__: object) -> NoReturn:
-        raise UserError("predict returns whole logits, which no rank holds. Use evaluate, or load the saved model.")
+        raise UserError("predict returns whole logits, which are not built. Use evaluate, or load the saved model.")
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """DPO's. It calls the model itself, and passes its results on in a file beside the dataset's."""
@@ -195,5 +213,6 @@ class ParallelTrainerMixin(Checkpointing):
 
         self._wrap_model(self.model, training=self.model.training)
         has_shared_files = is_caching_enabled() and getattr(dataset, "cache_files", None)
-        with nullcontext() if has_shared_files else self.accelerator.each_as_main_process():
+        writers = nullcontext() if has_shared_files else self.accelerator.each_as_main_process()
+        with writers, reading_together(self.parallel_context):
             return super()._precompute_ref_logps(dataset, *args, **kwargs)

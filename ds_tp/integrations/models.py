@@ -30,8 +30,14 @@ def check_model(model: Any) -> None:
         raise UserError("The model has weights on the meta device. Load it whole, with no device_map.")
     if len(set(getattr(inner, "hf_device_map", {}).values())) > 1:
         raise UserError("The model is spread over several devices. Load it with no device_map.")
-    below_root = list(inner.named_modules())[1:]
-    hooks.refuse_attached(hooks.replaced_forwards(model.named_modules()), hooks.module_hooks(below_root))
+    hooks.refuse_attached(hooks.replaced_forwards(model.named_modules()), hooks.module_hooks(bypassed_modules(model)))
+
+
+def bypassed_modules(model: Any) -> list[tuple[str, nn.Module]]:
+    """All but the transformers model itself, which the engine calls with the script's own inputs."""
+    inner = transformers_model(model)
+    shell = [] if model is inner else [("the PeftModel", model)]
+    return shell + list(inner.named_modules())[1:]
 
 
 def shard(model: Any, context: Topology, layout: ParallelismConfig, *, with_statistics: bool) -> Stage:

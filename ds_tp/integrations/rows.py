@@ -54,8 +54,8 @@ class LocalRows:
         return leave_parallel(term, pg, "all_reduce")[:-1].view(*self._shape, *features)
 
     def check_padding_is_unused(self, grad: Tensor) -> None:
-        """Takes the gradient of what `gather` returned."""
-        if grad[~self._is_real].any():
+        """Takes the gradient of what `gather` returned. After an overflow in fp16, a masked one may be NaN."""
+        if grad[~self._is_real].nan_to_num().any():
             raise UserError(f"The loss uses the logits of padding. {_NO_PADDING}")
 
     def _local_rows(self, is_real: Tensor, positions: Tensor) -> list[Tensor]:

@@ -111,8 +111,13 @@ def _as_one_process(model, output):
     trainer = build(script, output, {"tp": 2})
     accelerator = trainer.accelerator
     collected = accelerator.num_processes, accelerator.gather(torch.ones(2)).tolist()
-    with mock.patch("torch.distributed.broadcast_object_list", side_effect=AssertionError("the batches differ")):
-        return collected, accelerator.is_main_process, next(iter(trainer.get_train_dataloader()))["draw"].item()
+    assert accelerator.gather_for_metrics(["a", "b"]) == ["a", "b"]
+    with accelerator.split_between_processes([1, 2, 3, 4]) as part:
+        assert part == [1, 2, 3, 4]
+    if accelerator.is_main_process:
+        accelerator.set_trigger()
+    assert [accelerator.check_trigger(), accelerator.check_trigger()] == [True, False]
+    return collected, accelerator.is_main_process, next(iter(trainer.get_train_dataloader()))["draw"].item()
 
 
 def test_all_ranks_count_as_one_process_and_their_loader_workers_draw_alike(llama, tmp_path):

@@ -20,7 +20,6 @@ REFUSED = {
     "ddp_static_graph": True,
     "debug": "underflow_overflow",
     "enable_jit_checkpoint": True,
-    "eval_use_gather_object": True,
     "fp16_full_eval": True,
     "fsdp": True,
     "label_smoothing_factor": 0.1,
@@ -41,10 +40,10 @@ HONOURED = """
     data_seed dataloader_drop_last dataloader_multiprocessing_context dataloader_num_workers
     dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor ddp_backend
     ddp_find_unused_parameters ddp_timeout deepspeed disable_tqdm do_eval do_predict do_train eval_accumulation_steps
-    eval_delay eval_do_concat_batches eval_on_start eval_steps eval_strategy fp16 fsdp_config full_determinism
-    gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs greater_is_better hub_always_push
-    hub_model_id hub_private_repo hub_revision hub_strategy hub_token ignore_data_skip include_for_metrics
-    include_num_input_tokens_seen label_names learning_rate length_column_name liger_kernel_config
+    eval_delay eval_do_concat_batches eval_on_start eval_steps eval_strategy eval_use_gather_object fp16 fsdp_config
+    full_determinism gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs greater_is_better
+    hub_always_push hub_model_id hub_private_repo hub_revision hub_strategy hub_token ignore_data_skip
+    include_for_metrics include_num_input_tokens_seen label_names learning_rate length_column_name liger_kernel_config
     load_best_model_at_end local_rank log_level log_level_replica log_on_each_node logging_first_step
     logging_nan_inf_filter logging_steps logging_strategy lr_scheduler_kwargs lr_scheduler_type max_grad_norm max_steps
     metric_for_best_model num_train_epochs optim_args output_dir per_device_eval_batch_size per_device_train_batch_size

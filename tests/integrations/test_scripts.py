@@ -1,7 +1,9 @@
 """What a script can do to its model, its loss, its gradients and its batches: each is honoured, or refused by name."""
 
+import os
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -46,8 +48,15 @@ def _shuffled_with_no_seed(_model):
     return {"train_dataset": rows, "eval_dataset": rows[:7]}
 
 
-def test_ranks_whose_datasets_differ_all_take_the_first_rank_s(llama, tmp_path):
-    assert_exact(Script(llama, arguments=SHORT, extras=_shuffled_with_no_seed), tmp_path, TP_DP)
+class _ShowsABatch:
+    def train(self, **options):
+        if self.is_world_process_zero():
+            print(next(iter(self.get_train_dataloader())))
+        return super().train(**options)
+
+
+def test_ranks_whose_datasets_differ_all_take_the_first_rank_s_which_may_look_at_a_batch_alone(llama, tmp_path):
+    assert_exact(Script(llama, arguments=SHORT, extras=_shuffled_with_no_seed, methods=_ShowsABatch), tmp_path, TP_DP)
 
 
 class _WithOwnBatchSampler:
@@ -138,8 +147,30 @@ def _by_rank(self):
     )
 
 
+def _with_data(change):
+    return lambda trainer: setattr(trainer, "train_dataset", change(trainer.train_dataset, trainer.args.process_index))
+
+
+class _Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def _split_by_node(rows, rank):
+    from datasets import Dataset, distributed
+
+    return distributed.split_dataset_by_node(Dataset.from_list(rows).to_iterable_dataset(), rank, RANKS)
+
+
 def _nothing(*_):
     return None
+
+
+def _halve_the_head(model):
+    model.lm_head.weight.data.mul_(0.5)
 
 
 def _draw_on_one_tp_rank(_model):
@@ -168,13 +199,19 @@ BEFORE = [
     (_add_z_loss, "loss of _WithZLoss is not plain cross-entropy"),
     (_drop_out_and_draw, "tp ranks would drop different elements"),
     (_at("on_train_begin", lambda model: model.lm_head.requires_grad_(False) and None), "weight was frozen"),
-    (_at("on_step_end", lambda model: (model.lm_head.weight.data.mul_(0.5), None)[1]), "weight was changed in place"),
+    (_at("on_step_end", _halve_the_head), "weight was changed in place"),
+    (_at("on_pre_optimizer_step", _halve_the_head), "weight was changed in place"),
     (_at("on_pre_optimizer_step", lambda model: model.lm_head.weight.grad), "uses a parameter's `grad`"),
     (_backward_by(lambda _, loss, __: loss.backward()), "Call self.accelerator.backward"),
     (_backward_by(lambda accelerator, loss, _: accelerator.backward(loss, retain_graph=True)), "one plain backward"),
     (_backward_by(lambda accelerator, _, model: accelerator.clip_grad_norm_(model.parameters(), 3)), "clips gradients"),
     (_with(compute_loss=_penalised), r"The loss reads model\.\S+weight directly"),
     (_with(compute_loss=_on_all_logits), "uses the logits of padding"),
+    (_with(compute_loss=lambda _, model, inputs, **__: model(**inputs).get("logits")), "call it without labels"),
+    (_with(_get_train_sampler=lambda _, rows: DistributedSampler(rows)), "has a DistributedSampler"),
+    (_with_data(_split_by_node), "comes from split_dataset_by_node"),
+    (_with_data(lambda rows, rank: rows[rank:]), "datasets differ in length"),
+    (_with_data(lambda rows, rank: _Stream(rows[: 4 if rank == 1 else 8])), "datasets differ in length"),
     (_with(get_train_dataloader=_by_rank), "different batches.*DistributedSampler"),
     (_collating(lambda batch: batch | {"labels": batch["input_ids"]}), "labels that padding would have to predict"),
     (_collating(lambda batch: batch | {"token_type_ids": batch["attention_mask"]}), "cannot honour token_type_ids"),
@@ -188,6 +225,10 @@ AFTER = [
     (lambda trainer: setattr(trainer.model.model, "norm", torch.nn.Identity()), "submodule.* of model was replaced"),
     (lambda trainer: _up(trainer).weight.data.zero_(), "up_proj.weight was changed in place"),
     (lambda trainer: setattr(trainer.args, "max_grad_norm", 2.0), "clips gradients to 2.0"),
+    (lambda trainer: setattr(trainer.args, "learning_rate", 0.5), "learning_rate: it was changed too late"),
+    (lambda trainer: setattr(trainer.args, "gradient_accumulation_steps", 2), "accumulation_steps: it was changed"),
+    (lambda trainer: setattr(trainer, "compute_metrics", print), "compute_metrics: it needs whole logits"),
+    (lambda trainer: setattr(trainer, "optimizer", None), "optimizer was replaced"),
 ]
 
 
@@ -204,6 +245,25 @@ def _refusals(model, output, is_sharded):
 @pytest.mark.parametrize("is_sharded", [False, True], ids=["before sharding", "after"])
 def test_what_would_not_have_its_effect_is_refused(llama, tmp_path, is_sharded):
     PARALLEL.run(RANKS, _refusals, llama, tmp_path, is_sharded)
+
+
+def _refused_beside_training(model, output):
+    trainer = build(Script(model, lora={"r": 2}, wraps_model=True), output, TP_DP)
+    trainer.evaluate()
+    assert trainer.accelerator.unwrap_model(trainer.model_wrapped) is trainer.model
+    with trainer.model.register_forward_hook(_nothing), pytest.raises(ds_tp.UserError, match="PeftModel has a hook"):
+        trainer.evaluate()
+    if trainer.args.process_index == 1:
+        trainer.model.get_output_embeddings().weight.data.zero_()
+    with pytest.raises(ds_tp.UserError, match="changed in place"):
+        trainer.save_model()
+    trainer.add_callback(type("WandbCallback", (transformers.TrainerCallback,), {}))
+    with mock.patch.dict(os.environ, WANDB_LOG_MODEL="end"), pytest.raises(ds_tp.UserError, match="WANDB_LOG_MODEL"):
+        trainer.train()
+
+
+def test_a_hook_on_a_peft_model_an_edit_before_saving_and_a_logger_that_saves_alone_are_refused(llama, tmp_path):
+    PARALLEL.run(RANKS, _refused_beside_training, llama, tmp_path)
 
 
 def _refused_models(model, output):
