@@ -38,16 +38,24 @@ def check_together(directory: Path) -> Manifest:
 
 def restore(backend: Backend, directory: Path, manifest: Manifest, *, has_weights: bool = False) -> None:
     """`has_weights`: the engine was built from this checkpoint's weights, so they need no second read."""
+    if (kind := type(backend.optimizer).__name__) != manifest.optimizer["type"]:
+        raise UserError(f"{directory} was trained with {manifest.optimizer['type']}, not {kind}.")
+    restore_model(backend, directory, manifest, has_weights=has_weights)
+    on_every_rank(_TASK, lambda: _restore_optimizer(backend, directory, manifest))
+    backend.progress = Progress(manifest.step, manifest.scheduler, manifest.loss_scaler)
+    states = manifest.random_states
+    state = base64.b64decode(states[min(backend.context.pp_rank, len(states) - 1)])
+    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def restore_model(backend: Backend, directory: Path, manifest: Manifest, *, has_weights: bool = False) -> None:
+    """Restore the weights and the buffers, and leave the optimizer's state as it is."""
     check_same_lora(backend, directory, manifest)
-    weights, held, optimizer = stored_tensors(directory, manifest), stored_fragments(backend), backend.optimizer
+    weights, held = stored_tensors(directory, manifest), stored_fragments(backend)
     buffers = persistent_buffers(backend)
     stored_buffers: dict[str, torch.Tensor] = {}
 
     def check_fit() -> list[str]:
-        if type(optimizer).__name__ != manifest.optimizer["type"]:
-            raise UserError(
-                f"{directory} was trained with {manifest.optimizer['type']}, not {type(optimizer).__name__}."
-            )
         for fragment in held:
             weights.check(fragment.name, fragment.shape)
         stored_buffers.update(buffers_to_restore(backend, directory, manifest))
@@ -59,11 +67,6 @@ def restore(backend: Backend, directory: Path, manifest: Manifest, *, has_weight
         backend.load_weights(weights, only=manifest.shapes)
     for name, stored in stored_buffers.items():
         buffers[name].detach().copy_(stored)
-    on_every_rank(_TASK, lambda: _restore_optimizer(backend, directory, manifest))
-    backend.progress = Progress(manifest.step, manifest.scheduler, manifest.loss_scaler)
-    states = manifest.random_states
-    state = base64.b64decode(states[min(backend.context.pp_rank, len(states) - 1)])
-    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def _restore_optimizer(backend: Backend, directory: Path, manifest: Manifest) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from ds_tp.checkpoint.loading import load_checkpoint, restore
+from ds_tp.checkpoint.loading import restore, restore_model
 from ds_tp.checkpoint.manifest import Manifest
 from ds_tp.checkpoint.saving import save_checkpoint
 from ds_tp.comm.control import on_every_rank, on_first_rank
@@ -135,8 +135,7 @@ class Checkpointing(Trainer):
         """`train` only has it checked here, and loads it with the optimizer's state once there is an engine."""
         checkpoint = Path(resume_from_checkpoint)
         if not self.is_in_train:
-            restore(self._backend, checkpoint / STATE_FOLDER, folders.check(checkpoint))
-            self._guard.accept_weights()
+            self._load_weights(checkpoint)
             return
         self._resumed = self._resumed or folders.check(checkpoint)
         if not self.args.ignore_data_skip and (change := self._change_of_data_order(checkpoint, self._resumed)):
@@ -160,7 +159,11 @@ class Checkpointing(Trainer):
             super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
-        load_checkpoint(self._backend.engine, Path(self.state.best_model_checkpoint, STATE_FOLDER))
+        self._load_weights(Path(self.state.best_model_checkpoint))
+
+    def _load_weights(self, checkpoint: Path) -> None:
+        """As in the stock trainer, a later `train` goes on with the optimizer's state as it is now."""
+        restore_model(self._backend, checkpoint / STATE_FOLDER, folders.check(checkpoint))
         self._guard.accept_weights()
 
     def _data_order(self) -> dict[str, int]:

@@ -73,11 +73,24 @@ def test_a_resume_with_dropout_changes_no_bit(tmp_path, kind, step):
 
 @pytest.mark.slow
 def test_the_best_model_is_loaded_at_the_end(llama, tmp_path):
-    best = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True, "save_total_limit": 1}
+    best = {"eval_strategy": "steps", "load_best_model_at_end": True, "save_total_limit": 1}
     parallel = assert_exact(Script(llama, arguments=EVERY_STEP | best | zero(3)), tmp_path, TP_DP)
     losses = parallel.column("eval_loss")
-    assert losses[-1] == pytest.approx(max(losses)) != losses[-2]
+    assert losses[-1] == pytest.approx(min(losses)) != losses[-2]
     assert len(list(parallel.folder.glob("checkpoint-*"))) == 1
+
+
+class _TrainsTwice:
+    def train(self, **options):
+        super().train(**options)
+        return super().train(**options)
+
+
+def test_loading_the_best_model_leaves_the_optimizer_as_it_is(llama, tmp_path):
+    best = {"eval_strategy": "steps", "load_best_model_at_end": True, "max_steps": 2}
+    parallel = assert_exact(Script(llama, arguments=EVERY_STEP | best, methods=_TrainsTwice), tmp_path, TP_DP)
+    first, last, loaded = parallel.column("eval_loss")
+    assert loaded == pytest.approx(first) != last
 
 
 def _evaluate_save_and_train_twice(script, output, layout):
