@@ -17,7 +17,7 @@ from ds_tp.comm.control import on_every_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.engine.backend import Backend
 from ds_tp.errors import UserError
-from ds_tp.integrations.guards import ModelGuard
+from ds_tp.integrations.guards import ModelGuard, PendingNorm
 from ds_tp.integrations.loaders import for_one_process
 from ds_tp.integrations.optimizer import copy_settings
 from ds_tp.integrations.step_meter import StepMeter
@@ -32,7 +32,7 @@ class ParallelAccelerator(Accelerator):
 
     def __init__(self, args: Any, context: Topology, prepare_reference: Callable[[nn.Module], None]) -> None:
         self._context, self._prepare_reference = context, prepare_reference
-        self._grad_norm = torch.zeros(())
+        self._pending_norms: list[PendingNorm] = []
         self._is_each_main = self._has_gradients = self._is_triggered = False
         loading, on_cpu = args.accelerator_config, context.device.type == "cpu"
         self.batch_factor = 1 if loading.split_batches else context.data_parallel_size
@@ -59,8 +59,7 @@ class ParallelAccelerator(Accelerator):
         """From now on, `backward` and this optimizer's `step` are the engine's."""
 
         def step(*_: object) -> None:
-            if not self._has_gradients:
-                raise UserError("This step has no gradients. Call self.accelerator.backward, not loss.backward.")
+            self._check_has_gradients()
             self._has_gradients = False
             guard.hide_gradients(False)
             guard.check_weights()
@@ -69,7 +68,8 @@ class ParallelAccelerator(Accelerator):
                 backend.optimizer_step()
             meter.end_step()
             guard.accept_weights()
-            self._grad_norm.copy_(backend.grad_norm)
+            while self._pending_norms:
+                self._pending_norms.pop().settle(backend.grad_norm)
 
         self._backend, self._guard = backend, guard
         optimizer.register_step_pre_hook(step)
@@ -138,8 +138,16 @@ class ParallelAccelerator(Accelerator):
                 f"The script clips gradients to {max_norm}, but the engine clips their 2-norm to the max_grad_norm "
                 f"that it was built with, {self._backend.clip_norm}."
             )
-        self._grad_norm = torch.zeros((), device=self.device)
-        return self._grad_norm
+        self._check_has_gradients()
+        self._pending_norms.append(torch.zeros((), device=self.device).as_subclass(PendingNorm))
+        return self._pending_norms[-1]
+
+    def _check_has_gradients(self) -> None:
+        if not self._has_gradients:
+            raise UserError(
+                "The engine does not have this step's gradients yet. Call self.accelerator.backward, not "
+                "loss.backward, and leave clipping and the update to the trainer."
+            )
 
     def gather(self, tensor: Any) -> Any:
         return tensor

@@ -88,5 +88,17 @@ def _refuse_gradient(*_: Any) -> NoReturn:
     )
 
 
+class PendingNorm(Tensor):
+    """What clipping returns. The engine takes the gradient's norm only in the update, which then calls `settle`."""
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise UserError("The script reads the gradient's norm, which is not known before the update. The log has it.")
+
+    def settle(self, norm: Tensor) -> None:
+        self.__class__ = Tensor  # type: ignore[assignment]
+        self.copy_(norm)
+
+
 class _WithoutGradient(nn.Parameter):
     grad = property(_refuse_gradient, _refuse_gradient)

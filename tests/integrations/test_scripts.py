@@ -132,6 +132,11 @@ def _backward_by(backward):
     return _with(training_step=training_step)
 
 
+def _read_the_norm(accelerator, loss, model):
+    accelerator.backward(loss)
+    float(accelerator.clip_grad_norm_(model.parameters(), 0.5))
+
+
 def _penalised(_self, model, inputs, **_):
     return model(**inputs).loss + sum(weight.square().sum() for weight in model.parameters())
 
@@ -205,6 +210,7 @@ BEFORE = [
     (_backward_by(lambda _, loss, __: loss.backward()), "Call self.accelerator.backward"),
     (_backward_by(lambda accelerator, loss, _: accelerator.backward(loss, retain_graph=True)), "one plain backward"),
     (_backward_by(lambda accelerator, _, model: accelerator.clip_grad_norm_(model.parameters(), 3)), "clips gradients"),
+    (_backward_by(_read_the_norm), "reads the gradient's norm"),
     (_with(compute_loss=_penalised), r"The loss reads model\.\S+weight directly"),
     (_with(compute_loss=_on_all_logits), "uses the logits of padding"),
     (_with(compute_loss=lambda _, model, inputs, **__: model(**inputs).get("logits")), "call it without labels"),
