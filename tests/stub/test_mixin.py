@@ -17,11 +17,11 @@ def llama(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("kind", "layout", "arguments", "lora"),
-    [("SFTTrainer", TP_CP, {"pad_to_multiple_of": None}, {"r": 4}), ("DPOTrainer", {"tp": 2}, ZERO_3, None)],
+    [("SFTTrainer", TP_CP, {}, {"r": 4}), ("DPOTrainer", {"tp": 2}, ZERO_3, None)],
     ids=["SFT with LoRA", "DPO under ZeRO-3"],
 )
 def test_it_equals_the_stock_trainer(llama, tmp_path, kind, layout, arguments, lora):
-    """Left to itself, SFT pads to 128 tokens on an H100, and not on a CPU."""
-    script = Script(llama, kind, arguments | {"max_steps": 2}, lora=lora, by_name=True)
+    """Left to itself, TRL pads to 128 tokens on an H100, and not on a CPU."""
+    script = Script(llama, kind, arguments | {"max_steps": 2, "pad_to_multiple_of": None}, lora=lora, by_name=True)
     # Before the first step, DPO's margins are 0 but for rounding, and their signs mean nothing.
     assert_exact(script, tmp_path, layout, ignoring=["rewards/accuracies"])
