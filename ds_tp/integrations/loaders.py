@@ -35,9 +35,8 @@ def for_one_process(loader: DataLoader, factor: int) -> DataLoader:
     _check_not_split(loader)
     loader = copy(loader)
     fields = vars(loader)  # DataLoader forbids setting most of them, and Accelerate builds a new one from them
-    fields["collate_fn"] = partial(
-        _collate, loader.collate_fn, len(loader.dataset) if has_length(loader.dataset) else None
-    )
+    dataset: Any = loader.dataset
+    fields["collate_fn"] = partial(_collate, loader.collate_fn, len(dataset) if has_length(dataset) else None)
     if isinstance(seed_worker := loader.worker_init_fn, partial) and "rank" in seed_worker.keywords:
         fields["worker_init_fn"] = partial(seed_worker, rank=0)
     if isinstance(loader.sampler, LengthGroupedSampler):

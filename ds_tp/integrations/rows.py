@@ -63,9 +63,14 @@ class LocalRows:
         tokens, is_one_row = is_real.flatten().nonzero().flatten(), len(is_real) == 1
         starts = (positions[is_real][1:] == 0).nonzero().flatten() + 1 if is_one_row else is_real.sum(1).cumsum(0)[:-1]
         pieces, topology = tokens.tensor_split(starts), self._topology
-        numbers = torch.arange(len(pieces)).tensor_split(topology.data_parallel_size)[topology.dp_rank]
-        local = [pieces[number] for number in numbers.tolist()]
-        return [torch.cat(local)] if is_one_row and local else local
+        ranks, rank = topology.data_parallel_size, topology.dp_rank
+        if not is_one_row:
+            return [pieces[number] for number in torch.arange(len(pieces)).tensor_split(ranks)[rank].tolist()]
+        # By tokens, not by documents: TRL pads a packed row with documents of one token.
+        lengths = torch.tensor(list(map(len, pieces)))
+        middles = lengths.cumsum(0) - (lengths + 1) // 2
+        local = tokens[(middles * ranks // max(len(tokens), 1)).repeat_interleave(lengths) == rank]
+        return [local] if len(local) else []
 
 
 def _real_tokens(fields: Mapping[str, Tensor]) -> Tensor:

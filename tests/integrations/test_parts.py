@@ -139,10 +139,10 @@ def _local_tokens(batches):
 def test_each_dp_rank_computes_only_its_rows_or_documents_without_their_padding():
     padded = {"input_ids": [[9, 9, 1, 2], [3, 4, 5, 9], [6, 7, 8, 9]]}
     padded["attention_mask"] = [[0, 0, 1, 1], [1, 1, 1, 0], [1, 1, 1, 1]]
-    packed = {"input_ids": [list(range(1, 11))], "position_ids": [[0, 1] * 5]}
+    packed = {"input_ids": [list(range(1, 13))], "position_ids": [[0, 1, 2] * 3 + [0] * 3]}
     of_padded, of_packed = zip(*PARALLEL.run(RANKS, _local_tokens, [padded, packed]), strict=True)
     assert of_padded == ([1, 2], [3, 4, 5], [6, 7, 8, 9], [0, 0])
-    assert of_packed == ([1, 2, 3, 4], [5, 6], [7, 8], [9, 10])
+    assert of_packed == ([1, 2, 3], [4, 5, 6], [7, 8, 9], [10, 11, 12])
 
 
 def _even_rows(_model):
