@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import GradientAccumulationPlugin, patch_environment
+from accelerate.utils import GradientAccumulationPlugin, find_batch_size, patch_environment
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from ds_tp.comm.control import on_every_rank
 from ds_tp.comm.topology import Topology
@@ -35,6 +35,7 @@ class ParallelAccelerator(Accelerator):
         self._pending_norms: list[PendingNorm] = []
         self._is_each_main = self._has_gradients = self._is_triggered = False
         loading, on_cpu = args.accelerator_config, context.device.type == "cpu"
+        self._would_dispatch_streams = loading.dispatch_batches is None
         self.batch_factor = 1 if loading.split_batches else context.data_parallel_size
         # Accelerate has looked at the job already. It takes CPU ranks for lone processes unless it is told otherwise,
         # and in its DeepSpeed mode it would build an engine of its own, over all ranks.
@@ -102,6 +103,12 @@ class ParallelAccelerator(Accelerator):
         if not getattr(data_loader, "_is_accelerate_prepared", False):
             data_loader = for_one_process(data_loader, self.batch_factor)
         return super().prepare_data_loader(data_loader, device_placement=True)
+
+    def note_batch(self, batch: Any) -> None:
+        """So that the short last batch of a stream weighs by its rows, as it does where Accelerate dispatches it."""
+        loader = self.gradient_state.active_dataloader
+        if self._would_dispatch_streams and loader is not None and isinstance(loader.dataset, IterableDataset):
+            loader.remainder = find_batch_size(batch)
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
         """The trained model never comes here, so this is one that only scores tokens."""

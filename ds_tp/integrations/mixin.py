@@ -173,6 +173,10 @@ class ParallelTrainerMixin(Checkpointing):
         finally:
             self.args.per_device_eval_batch_size = size
 
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator.note_batch(inputs)
+        return super().prediction_step(model, inputs, *args, **kwargs)
+
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
         """The Trainer would look at the gradients for DTensors."""
         return False

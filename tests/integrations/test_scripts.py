@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import ds_tp
 from tests.integrations.runs import PARALLEL, RANKS, Script, assert_exact, build, run
-from tests.integrations.scripts import LOSSES, ends_hidden_by_the_mask, packed_with_every_label
+from tests.integrations.scripts import LOSSES, ends_hidden_by_the_mask, packed_with_every_label, streaming
 from tests.parity import swept
 from tests.tiny import describe, random_samples, tiny_model
 
@@ -57,6 +57,14 @@ class _ShowsABatch:
 
 def test_ranks_whose_datasets_differ_all_take_the_first_rank_s_which_may_look_at_a_batch_alone(llama, tmp_path):
     assert_exact(Script(llama, arguments=SHORT, extras=_shuffled_with_no_seed, methods=_ShowsABatch), tmp_path, TP_DP)
+
+
+def _streamed_evaluation(model):
+    return {"eval_dataset": streaming(model)["train_dataset"].take(7)}
+
+
+def test_the_short_last_batch_of_a_streamed_evaluation_weighs_by_its_rows(llama, tmp_path):
+    assert_exact(Script(llama, arguments={"max_steps": 1}, extras=_streamed_evaluation), tmp_path, TP_DP)
 
 
 class _WithOwnBatchSampler:
