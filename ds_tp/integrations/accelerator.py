@@ -28,7 +28,10 @@ class ParallelAccelerator(Accelerator):
 
     Attributes:
         batch_factor: a batch has this many times the rows that the arguments give for a device.
+        keeps_old_order: whether the run began with the order of samples that `old_order` describes.
     """
+
+    keeps_old_order = False
 
     def __init__(self, args: Any, context: Topology, prepare_reference: Callable[[nn.Module], None]) -> None:
         self._context, self._prepare_reference = context, prepare_reference
@@ -101,7 +104,7 @@ class ParallelAccelerator(Accelerator):
 
     def prepare_data_loader(self, data_loader: DataLoader, *_: Any, **__: Any) -> DataLoader:
         if not getattr(data_loader, "_is_accelerate_prepared", False):
-            data_loader = for_one_process(data_loader, self.batch_factor)
+            data_loader = for_one_process(data_loader, self.batch_factor, in_old_order=self.keeps_old_order)
         return super().prepare_data_loader(data_loader, device_placement=True)
 
     def note_batch(self, batch: Any) -> None:

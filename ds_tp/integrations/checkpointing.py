@@ -20,6 +20,7 @@ from ds_tp.integrations import checkpoint_folders as folders
 from ds_tp.integrations.checkpoint_folders import STATE_FOLDER, TRAINER_STATE
 from ds_tp.integrations.deepspeed_config import dtype_of
 from ds_tp.integrations.guards import ModelGuard
+from ds_tp.integrations.old_order import is_dealt_out
 from ds_tp.integrations.reference_adapter import ReferenceAdapter
 from ds_tp.integrations.skeleton import Skeleton
 from ds_tp.integrations.whole_reads import guard
@@ -31,6 +32,7 @@ else:
     Trainer = object
 
 _SAVING = "Saving a checkpoint"
+_OLD_ORDER = "dp ranks, each of which ordered its own samples"
 
 
 class Checkpointing(Trainer):
@@ -138,6 +140,7 @@ class Checkpointing(Trainer):
             self._load_weights(checkpoint)
             return
         self._resumed = self._resumed or folders.check(checkpoint)
+        self.accelerator.keeps_old_order = self._has_old_order(self._resumed)
         if not self.args.ignore_data_skip and (change := self._change_of_data_order(checkpoint, self._resumed)):
             raise UserError(
                 f"{checkpoint} was trained with {change}. The Trainer finds its place in the data by counting steps, "
@@ -173,19 +176,21 @@ class Checkpointing(Trainer):
         order = {"samples per step": micro_batch * args.gradient_accumulation_steps}
         if args.dataloader_drop_last:
             order["samples per micro-batch of all dp ranks (dataloader_drop_last)"] = micro_batch
+        if self.accelerator.keeps_old_order:
+            order[_OLD_ORDER] = self.accelerator.batch_factor
         return order
+
+    def _has_old_order(self, manifest: Manifest) -> bool:
+        if (recorded := manifest.metadata.get("data_order")) is not None:
+            return _OLD_ORDER in recorded
+        is_grouped = getattr(self.args, "train_sampling_strategy", None) == "group_by_length"
+        return (dp := self.accelerator.batch_factor) > 1 and (is_grouped or is_dealt_out(self.train_dataset, dp))
 
     def _change_of_data_order(self, checkpoint: Path, manifest: Manifest) -> str | None:
         now = self._data_order()
         if (then := manifest.metadata.get("data_order")) is not None:
             changed = (name for name in now if then.get(name, now[name]) != now[name])
             return next((f"{then[name]} {name}, and this run has {now[name]}" for name in changed), None)
-        # The first release recorded no sizes, and in these two cases its order depended on dp.
-        is_grouped = getattr(self.args, "train_sampling_strategy", None) == "group_by_length"
-        if (dp := self.accelerator.batch_factor) > 1 and (
-            is_grouped or getattr(self.train_dataset, "n_shards", 0) >= dp
-        ):
-            return "an earlier ds_tp, which read streamed data and group_by_length in another order"
         if isinstance(self.train_dataset, IterableDataset):
             return None
         state, samples = folders.trainer_state(checkpoint), now["samples per step"]

@@ -24,13 +24,14 @@ from ds_tp.comm.control import on_every_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
+from ds_tp.integrations.old_order import DealtOutStream, is_dealt_out
 
 _READERS: ContextVar[Topology | None] = ContextVar("readers", default=None)
 _DONE = "done"
 _SAME_DATA = "Every rank reads all the data, and the model shares out each batch's rows."
 
 
-def for_one_process(loader: DataLoader, factor: int) -> DataLoader:
+def for_one_process(loader: DataLoader, factor: int, *, in_old_order: bool = False) -> DataLoader:
     """A copy of the loader whose batches are `factor` times as large."""
     _check_not_split(loader)
     loader = copy(loader)
@@ -39,7 +40,9 @@ def for_one_process(loader: DataLoader, factor: int) -> DataLoader:
     fields["collate_fn"] = partial(_collate, loader.collate_fn, len(dataset) if has_length(dataset) else None)
     if isinstance(seed_worker := loader.worker_init_fn, partial) and "rank" in seed_worker.keywords:
         fields["worker_init_fn"] = partial(seed_worker, rank=0)
-    if isinstance(loader.sampler, LengthGroupedSampler):
+    if in_old_order and is_dealt_out(dataset, factor) and loader.batch_size:
+        fields["dataset"] = DealtOutStream(dataset, factor, loader.batch_size)
+    if isinstance(loader.sampler, LengthGroupedSampler) and not in_old_order:
         fields["sampler"] = sampler = copy(loader.sampler)
         sampler.batch_size *= factor
     if loader.batch_size:

@@ -8,10 +8,13 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import ds_tp
 from ds_tp.checkpoint.manifest import MANIFEST, read_manifest
@@ -292,3 +295,51 @@ def _resume_with_other_sizes(script, output):
 def test_a_resume_with_other_samples_per_step_is_refused(llama, tmp_path):
     script = Script(llama, arguments={"max_steps": 2})
     assert PARALLEL.run(RANKS, _resume_with_other_sizes, script, tmp_path) == [2] * RANKS
+
+
+class _Recording:
+    def training_step(self, model, inputs, *args):
+        self.seen += inputs["input_ids"][:, 0].tolist()
+        return super().training_step(model, inputs, *args)
+
+
+def _numbered(is_streamed):
+    from datasets import Dataset
+
+    rows = Dataset.from_list([{"input_ids": [3 + number] * (2 + number * 7 % 9)} for number in range(32)])
+    return rows.to_iterable_dataset(4) if is_streamed else rows
+
+
+def _samples_of_a_run_with_no_recorded_order(model, output, is_streamed):
+    from accelerate.data_loader import prepare_data_loader
+
+    order = {} if is_streamed else {"train_sampling_strategy": "group_by_length"}
+    script = Script(model, arguments=EVERY_STEP | order, methods=_Recording)
+    script = replace(script, extras=lambda _: {"train_dataset": _numbered(is_streamed)})
+
+    def seen(resume=None):
+        trainer = build(script, output, TP_DP)
+        trainer.seen = []
+        trainer.train(resume and str(output / resume))
+        return trainer.seen
+
+    seen()
+    if torch.distributed.get_rank() == 0:
+        manifest = replace(read_manifest(output / "checkpoint-1" / "ds_tp"), metadata={})
+        (output / "checkpoint-1" / "ds_tp" / MANIFEST).write_text(manifest.to_json())
+    torch.distributed.barrier()
+    with mock.patch("torch.randperm", lambda size, **_: torch.arange(size)):
+        resumed, resumed_again, by_rank = seen("checkpoint-1"), seen("checkpoint-2"), []
+        for rank in range(2):  # as each dp rank read them
+            rows = _numbered(is_streamed)
+            sampler = None if is_streamed else LengthGroupedSampler(4, rows)
+            loader = DataLoader(rows, 2, sampler=sampler, collate_fn=lambda rows: [row["input_ids"][0] for row in rows])
+            by_rank.append(list(prepare_data_loader(loader, num_processes=2, process_index=rank)))
+    expected = [sample for batches in zip(*by_rank, strict=True) for batch in batches for sample in batch]
+    assert (resumed, resumed_again) == (expected[8:24], expected[16:24])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_streamed", [False, True], ids=["grouped by length", "streamed"])
+def test_a_run_whose_dp_ranks_ordered_their_own_samples_goes_on_in_that_order(llama, tmp_path, is_streamed):
+    PARALLEL.run(RANKS, _samples_of_a_run_with_no_recorded_order, llama, tmp_path, is_streamed)
