@@ -25,7 +25,6 @@ _HOMES = {
     "tensor_parallel.norm": "TensorParallelLayerNorm TensorParallelRMSNorm",
     "context_parallel.attention": "context_parallel_attention",
     "context_parallel.collator": "Batch ContextParallelCollator",
-    "models.families": "Family register_family",
     "models.parallelize": "parallelize",
     "models.weights": "open_model",
     "engine.mpu": "ParallelContext",

@@ -23,8 +23,6 @@ from ds_tp.errors import CollectiveError as CollectiveError
 from ds_tp.errors import RunError as RunError
 from ds_tp.errors import UserError as UserError
 from ds_tp.integrations.mixin import ParallelTrainerMixin as ParallelTrainerMixin
-from ds_tp.models.families import Family as Family
-from ds_tp.models.families import register_family as register_family
 from ds_tp.models.parallelize import parallelize as parallelize
 from ds_tp.models.weights import open_model as open_model
 from ds_tp.tensor_parallel.dropout import TensorParallelDropout as TensorParallelDropout

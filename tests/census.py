@@ -17,7 +17,8 @@ import transformers
 
 import ds_tp
 from ds_tp.models.admission import admit
-from ds_tp.models.hf_config import check_hf_config, shape_of
+from ds_tp.models.hf_config import check_hf_config
+from ds_tp.models.measure import shape_of
 from ds_tp.models.spec import Sharding, Tier
 from ds_tp.models.stage import stage_of
 from ds_tp.sharding.fit import check_fit

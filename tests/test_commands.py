@@ -98,7 +98,7 @@ def test_help_and_config_mistakes_do_not_import_torch(config_file):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        (["--tp", "8"], "nearest layout"),
+        (["--pp", "8"], "nearest layout"),
         (["data.path=absent.txt"], "absent.txt"),
         (["train.resume=absent"], "neither a checkpoint"),
     ],

@@ -18,7 +18,7 @@ import ds_tp.train
 from ds_tp.comm import timing
 from ds_tp.data import Dataset
 from ds_tp.launch.failures import Failure
-from ds_tp.models.hf_config import shape_of
+from ds_tp.models.measure import shape_of
 from ds_tp.models.objective import Objective
 from ds_tp.report import read_run
 from ds_tp.report.advice import advise
@@ -162,7 +162,8 @@ def test_attention_s_work_is_counted_pair_by_pair(window):
 
 
 def test_flops_follow_the_documents_and_the_windows_and_leave_out_padding():
-    shape = ModelShape(hidden=8, layers=2, heads=2, kv_heads=2, head_dim=4, mlp=8, vocab=9, windows=(None, 4))
+    sizes = {"hidden": 8, "layers": 2, "heads": 2, "kv_heads": 2, "head_dim": 4, "mlp": 8, "vocab": 9}
+    shape = ModelShape(**sizes, parameters=1080, active_weights=896, windows=(None, 4))
     samples = {
         "input_ids": np.array([[1] * 16, [1] * 6 + [0] * 10]),
         "labels": np.array([[1] * 16, [-100] * 2 + [1] * 4 + [-100] * 10]),

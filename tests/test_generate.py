@@ -289,7 +289,7 @@ def test_the_generation_config_names_the_eos_tokens(tmp_path):
         ("MODEL --prompts-file=missing.txt", "Cannot read missing.txt"),
         ("MODEL --prompts-file=rows.jsonl", "rows.jsonl, line 2"),
         ("MODEL --prompt=a --chat", "needs a chat template"),
-        ("MODEL --prompt=a --tp=5", "only 4 attention heads"),
+        ("MODEL --prompt=a --tp=500", "tokens in its vocabulary"),
         ("MODEL --prompt=a --tp-mode=ring", "choose from all_reduce, reduce_scatter"),
         ("MODEL --prompt=a --max-new-tokens=0", "--max-new-tokens is 0"),
         ("MODEL --prompt=a --temperature=nan", "--temperature is nan"),

@@ -5,7 +5,8 @@ import json
 import pytest
 
 import ds_tp
-from ds_tp.models.hf_config import build_model, computed_fields, covering_family, read_hf_config, shape_of
+from ds_tp.models.hf_config import build_model, computed_fields, is_tested, read_hf_config
+from ds_tp.models.measure import shape_of
 from ds_tp.sharding.fit import check_fit
 from ds_tp.training.inputs import load_inputs
 from ds_tp.verification.shrink import shrink
@@ -38,9 +39,9 @@ def _read_stored(folder, fields, **overrides):
         {"model_type": "phi3", "pad_token_id": 0},
     ],
 )
-def test_what_a_family_does_not_cover_is_taken_without_it(fields):
-    assert covering_family(_read(SHAPE))
-    assert not covering_family(_read(SHAPE | fields))
+def test_what_the_tests_do_not_cover_is_taken_but_probed(fields):
+    assert is_tested(_read(SHAPE))
+    assert not is_tested(_read(SHAPE | fields))
 
 
 def test_an_alias_overrides_the_stored_field(tmp_path):

@@ -216,9 +216,6 @@ def _norms_and_mlp():
         for layer, weights in wholes.items():
             adopt(layer, **weights)
         stream = ds_tp.split_sequence(x.detach(), pg) if split else x.detach()
-        # The first release's names.
-        assert_close(rms_norm.deferred(stream).value(), F.rms_norm(stream, (4,), gain, 1e-6))
-        assert mlp.up_proj.holders == range(pg.rank(), pg.rank() + 1)
         actual = mlp(rms_norm(layer_norm(stream)))
         actual = ds_tp.gather_sequence(actual, pg) if split else actual
         actual.square().sum().backward()

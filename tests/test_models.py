@@ -8,14 +8,16 @@ import weakref
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import LlamaConfig
 
 import ds_tp
-from ds_tp.models.hf_config import read_hf_config, shape_of
+from ds_tp.models.hf_config import read_hf_config
+from ds_tp.models.measure import shape_of
 from ds_tp.sharding.fit import check_fit
-from ds_tp.sharding.shape import ModelShape, stage_layers
+from ds_tp.sharding.shape import stage_layers
 from ds_tp.sharding.source import SafetensorsSource
 from ds_tp.sharding.splits import split_heads
-from tests.parity import _verdict, verdict_of
+from tests.parity import verdict_of
 from tests.ranks import SHARED, run_ranks
 from tests.test_exact import FAMILIES
 from tests.tiny import (
@@ -30,7 +32,16 @@ from tests.tiny import (
 )
 
 RS = {"tp_mode": "reduce_scatter"}
-SMOLLM2 = ModelShape(576, 30, 9, 3, 64, 1536, 49152, tied=True)
+SMOLLM2 = shape_of(
+    LlamaConfig(
+        hidden_size=576,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        intermediate_size=1536,
+        vocab_size=49152,
+    )
+)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -93,7 +104,6 @@ def test_stages_are_balanced_with_the_head_counted():
 @pytest.mark.parametrize(
     ("layout", "named"),
     [
-        ({"tp": 16}, "only 9 attention heads. The nearest layout that works: --tp 8 --pp 1 --cp 2 --cp-mode ring"),
         ({"tp": 3, "cp": 4, "cp_mode": "ulysses"}, "--cp 4 --cp-mode hybrid parallelism.ulysses_size=2"),
         ({"pp": 32}, "at most 31 stages. The nearest layout that works: --tp 1 --pp 16 --cp 2"),
     ],
@@ -104,24 +114,8 @@ def test_a_layout_that_cannot_fit_is_refused_with_the_nearest(layout, named):
         check_fit(SMOLLM2, ds_tp.ParallelismConfig(**layout))
 
 
-def _outside_family(*arguments):
-    window = lambda config, layer: config.sliding_window if config.layer_types[layer] == "sliding_attention" else None  # noqa: E731
-    ds_tp.register_family(ds_tp.Family("ministral", fields=frozenset({"sliding_window", "layer_types"}), window=window))
-    return _verdict(*arguments)
-
-
-def test_a_family_registered_from_outside():
-    model = {"model_type": "ministral", "sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}
-    assert verdict_of({"tp": 2}, model=model, steps=1, function=_outside_family)
-
-
-def _misdescribed_family(*arguments):
-    ds_tp.register_family(ds_tp.Family("ernie4_5", fields=frozenset({"use_bias"})))  # it rotates pairs, not halves
-    return _verdict(*arguments)
-
-
-def test_what_a_family_leaves_out_is_not_lost():
-    assert verdict_of({"tp": 2}, model={"model_type": "ernie4_5"}, steps=1, function=_misdescribed_family)
+def test_with_more_tp_ranks_than_heads_attention_is_replicated():
+    assert verdict_of({"tp": 2, **RS}, model={"num_attention_heads": 1, "num_key_value_heads": 1}, steps=1)
 
 
 def _elements_read(folder):

@@ -224,9 +224,9 @@ def _wrapped(function):
 )
 def test_a_patched_family_is_probed_and_not_from_the_cache(monkeypatch, owner, name, patch):
     model = _llama()
-    assert admission.family_findings(model, 2) and admission.cached(lambda *_: 1, int, model, LAYOUT) == 1
+    assert admission.tested_findings(model, 2) and admission.cached(lambda *_: 1, int, model, LAYOUT) == 1
     monkeypatch.setattr(owner, name, patch)
-    assert not admission.family_findings(model, 2) and admission.cached(lambda *_: 2, int, model, LAYOUT) == 2
+    assert not admission.tested_findings(model, 2) and admission.cached(lambda *_: 2, int, model, LAYOUT) == 2
 
 
 def test_patched_code_is_not_taken_for_what_our_kernels_compute(monkeypatch):
@@ -240,7 +240,7 @@ def test_patched_code_is_not_taken_for_what_our_kernels_compute(monkeypatch):
 def test_where_a_foreign_module_sits_decides_too():
     first, second = _llama(), _llama()
     first.model.layers[0].mlp.act_fn = second.model.layers[0].input_layernorm = torch.nn.Softmax(-1)
-    assert not admission.family_findings(first, 2)
+    assert not admission.tested_findings(first, 2)
     assert [admission.cached(lambda model, _: model is first, bool, each, LAYOUT) for each in (first, second)] == [1, 0]
 
 

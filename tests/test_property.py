@@ -4,10 +4,11 @@ import math
 import random
 
 import pytest
+from transformers import AutoConfig
 
 import ds_tp
+from ds_tp.models.measure import shape_of
 from ds_tp.sharding.fit import divisors, layout_errors
-from ds_tp.sharding.shape import ModelShape
 from tests.parity import verdict_of
 
 
@@ -45,17 +46,16 @@ def draw_model(draw):
 
 
 def draw_layout(draw, model):
-    fields = (
-        "hidden_size num_hidden_layers num_attention_heads num_key_value_heads head_dim intermediate_size vocab_size"
-    )
-    shape = ModelShape(*(model[field] for field in fields.split()))
+    shape = shape_of(AutoConfig.for_model(**model))
     while True:
         sizes = {axis: draw.choice([1, 1, 2, 2, 3, 4]) for axis in ("tp", "cp", "pp")} | {
             "dp": draw.choice([1, 1, 2, 3])
         }
         ulysses = draw.choice(divisors(sizes["cp"]))
-        if 1 < math.prod(sizes.values()) <= 8 and not any(
-            layout_errors(shape, tp=sizes["tp"], pp=sizes["pp"], ulysses=ulysses)
+        if (
+            1 < math.prod(sizes.values()) <= 8
+            and sizes["tp"] <= shape.heads
+            and not any(layout_errors(shape, tp=sizes["tp"], pp=sizes["pp"], ulysses=ulysses))
         ):
             break
     cp_mode = "ring" if ulysses == 1 else "ulysses" if ulysses == sizes["cp"] else "hybrid"

@@ -11,8 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_tp
 from ds_tp.models import mechanisms
-from ds_tp.models.hf_config import read_hf_config, shape_of
+from ds_tp.models.hf_config import read_hf_config
 from ds_tp.models.in_place import attention, stage, vocabulary
+from ds_tp.models.measure import shape_of
 from ds_tp.tensor_parallel import mappings
 from ds_tp.tensor_parallel.overlap import TensorAxis
 from ds_tp.verification.rank import _verify
@@ -109,8 +110,7 @@ def _ignoring_the_window(*tensors, window, **options):
     return ds_tp.context_parallel_attention(*tensors, window=window if is_probe else None, **options)
 
 
-def _report_on(family, is_faulty, config, most_parameters, most_logits, report):
-    ds_tp.register_family(ds_tp.Family(**family))
+def _report_on(is_faulty, config, most_parameters, most_logits, report):
     if is_faulty:
         attention.context_parallel_attention = _ignoring_the_window
     with mock.patch("ds_tp.verification.shrink._MOST_LOGITS", most_logits):
@@ -120,30 +120,23 @@ def _report_on(family, is_faulty, config, most_parameters, most_logits, report):
     return "\n".join([*notes, report.read_text()])
 
 
-DECLARED = {"model_type": "ministral", "fields": frozenset({"sliding_window", "layer_types"})}
-FIXED = {"model_type": "ministral", "fields": frozenset({"layer_types"}), "fixed": {"sliding_window": 512}}
-
-
 @pytest.mark.parametrize(
-    ("family", "vocab", "most_parameters", "most_logits", "outcome"),
+    ("vocab", "most_parameters", "most_logits", "outcome"),
     [
-        pytest.param(DECLARED, 262_144, 5e8, 2**27, "FAILED", id="a large vocabulary", marks=pytest.mark.slow),
-        pytest.param(DECLARED, 101, 5e8, 101 * 512, "FAILED", id="cut to the window's length"),
-        pytest.param(DECLARED, 101, 5e8, 2**27, "FAILED", id="short documents"),
-        pytest.param(DECLARED, 101, 100, 101 * 64, "FAILED", id="few layers"),
-        pytest.param(FIXED, 101, 5e8, 101 * 64, "FAILED", id="a window that cannot be changed"),
-        pytest.param(DECLARED, 101, 100, 101 * 64, "PASSED", id="no fault, though the family leaves the window out"),
+        pytest.param(262_144, 5e8, 2**27, "FAILED", id="a large vocabulary", marks=pytest.mark.slow),
+        pytest.param(101, 5e8, 101 * 512, "FAILED", id="cut to the window's length"),
+        pytest.param(101, 5e8, 2**27, "FAILED", id="short documents"),
+        pytest.param(101, 100, 101 * 64, "FAILED", id="few layers"),
+        pytest.param(101, 100, 101 * 64, "PASSED", id="no fault"),
     ],
 )
-def test_attention_that_ignores_the_window_fails(
-    workspace, tmp_path, family, vocab, most_parameters, most_logits, outcome
-):
+def test_attention_that_ignores_the_window_fails(workspace, tmp_path, vocab, most_parameters, most_logits, outcome):
     fields = SHAPE | {"model_type": "ministral", "vocab_size": vocab, "sliding_window": 512, "num_hidden_layers": 4}
     fields["layer_types"] = ["full_attention"] * 2 + ["sliding_attention"] * 2
     changes = {"model": {"overrides": fields}, "data.seq_len": 1024, "deepspeed": {}, "data.cache_dir": tmp_path}
     config = run_config(workspace, tmp_path, **changes).resolved()
     limits = most_parameters, most_logits
-    (report,) = run_ranks(1, _report_on, family, outcome == "FAILED", config, *limits, tmp_path / "report.txt")
+    (report,) = run_ranks(1, _report_on, outcome == "FAILED", config, *limits, tmp_path / "report.txt")
     assert report.splitlines()[-1].startswith(outcome), report
 
 

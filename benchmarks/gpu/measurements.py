@@ -17,7 +17,7 @@ from benchmarks.memory import held_for_backward
 from ds_tp.comm import collectives
 from ds_tp.comm.topology import Topology
 from ds_tp.kernels import choice
-from ds_tp.models.hf_config import shape_of
+from ds_tp.models.measure import shape_of
 from ds_tp.models.objective import LazyLogits, MicroBatch
 from ds_tp.models.stage import stage_of
 from ds_tp.training.measuring.communication import communication

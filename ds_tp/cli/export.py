@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--merge", action="store_true", help="of a LoRA run: a whole model, in place of a peft adapter")
     parser.add_argument("--model", metavar="NAME", help="the model that training started from; default: the run's")
     parser.add_argument("--tokenizer", metavar="NAME", help="a hub name or a folder; default: the run's")
-    parser.add_argument("--plugin", action="append", default=[], metavar="MODULE", help="registers the model's family")
+    parser.add_argument("--plugin", action="append", default=[], metavar="MODULE", help="registers the model's type")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dtype(parser)
     add("--model", dest="base", metavar="NAME", help="the model that a run started from; default: the run's")
     add("--tokenizer", metavar="NAME", help="a hub name, a folder or bytes; default: the model's")
-    add("--plugin", action="append", default=[], metavar="MODULE", help="registers the model's type or family")
+    add("--plugin", action="append", default=[], metavar="MODULE", help="registers the model's type")
     add = parser.add_argument_group("sampling", "Without these, the likeliest token is taken.").add_argument
     add("--temperature", type=float, metavar="T", help="default: 1 with --top-k or --top-p, else 0, which is greedy")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
@@ -70,7 +70,7 @@ def job_from_arguments(args: argparse.Namespace) -> GenerationJob:
     from ds_tp.generation.limits import check_length, check_model
     from ds_tp.generation.source import locate, open_source
     from ds_tp.generation.text import Codec
-    from ds_tp.models.hf_config import shape_of
+    from ds_tp.models.measure import shape_of
     from ds_tp.sharding.fit import layout_errors
 
     say = partial(print, file=sys.stderr)

@@ -49,7 +49,8 @@ def _list(census: dict) -> None:
 def _describe(source: ModelConfig, tp: int) -> None:
     layout = ParallelismConfig(tp=tp, cp=2, tp_mode="reduce_scatter")  # type: ignore[arg-type]
     from ds_tp.models.admission import admit, describe_tiers
-    from ds_tp.models.hf_config import meta_model, read_hf_config, shape_of
+    from ds_tp.models.hf_config import meta_model, read_hf_config
+    from ds_tp.models.measure import shape_of
 
     hf_config = read_hf_config(source)
     model = meta_model(hf_config)

@@ -26,7 +26,8 @@ def run(args: argparse.Namespace) -> int:
     share_gpus_if_asked(args)
     from ds_tp.launch.launcher import folder_for_logs, launch_with_config
     from ds_tp.models.admission import admit
-    from ds_tp.models.hf_config import read_hf_config, shape_of
+    from ds_tp.models.hf_config import read_hf_config
+    from ds_tp.models.measure import shape_of
     from ds_tp.models.weights import base_weights
     from ds_tp.report.settings import layout
     from ds_tp.sharding.fit import check_fit

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from ds_tp.errors import UserError
-from ds_tp.models.families import HfConfig
 from ds_tp.models.hf_config import meta_model
 from ds_tp.models.inference_probe import inference_form
-from ds_tp.sharding.shape import MeasuredShape, ModelShape
+from ds_tp.models.tested_types import HfConfig
+from ds_tp.sharding.shape import ModelShape
 
 
 def check_length(hf_config: HfConfig, shape: ModelShape, longest: int, say: Callable[[str], None]) -> None:
     # The last new token is never fed back, so it needs no position.
-    if isinstance(shape, MeasuredShape) and shape.positions and longest - 1 > shape.positions:
+    if shape.positions and longest - 1 > shape.positions:
         raise UserError(
             f"A text may reach {longest} tokens, but the model has only {shape.positions} positions. "
             "Lower --max-new-tokens, or shorten the longest prompt."

@@ -17,12 +17,12 @@ from ds_tp.comm.topology import Topology
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
 from ds_tp.models.empty import cast_buffers, load_buffers, parameter_dtypes
-from ds_tp.models.families import HfConfig
 from ds_tp.models.hf_config import check_hf_config, import_plugins, read_generation_settings, read_hf_config
 from ds_tp.models.in_place.inference import InferenceModel
 from ds_tp.models.inference_probe import inference_form
 from ds_tp.models.lora.peft_config import CONFIG_FILE
 from ds_tp.models.recurrence import avoid_unusable_kernels
+from ds_tp.models.tested_types import HfConfig
 from ds_tp.models.weights import empty_model, initial_weights
 from ds_tp.sharding.source import TensorSource, read_into
 

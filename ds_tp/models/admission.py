@@ -19,13 +19,13 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.config.sections import default_cache_dir
 from ds_tp.errors import UserError
 from ds_tp.models.census import read_census
-from ds_tp.models.families import TESTED_FAMILIES, HfConfig
-from ds_tp.models.hf_config import covering_family, meta_model
+from ds_tp.models.hf_config import is_tested, meta_model
 from ds_tp.models.in_place.own_forward import refusal_of_zero_3
 from ds_tp.models.patches import patches
 from ds_tp.models.probe import probe
 from ds_tp.models.source_code import code_hash
 from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier, pattern_of
+from ds_tp.models.tested_types import HfConfig
 from ds_tp.tensor_parallel.mappings import splits_sequence
 
 _NO_BEARING = ("_name_or_path", "architectures", "dtype", "use_cache")
@@ -35,11 +35,7 @@ Result = TypeVar("Result")
 
 def findings_for(model: Any, layout: ParallelismConfig) -> Findings:
     """Raises `UserError` if the model cannot be exact in this layout."""
-    return family_findings(model, layout.tp) or cached(probe, Findings, model, layout)
-
-
-def is_tested(hf_config: HfConfig) -> bool:
-    return hf_config.model_type in TESTED_FAMILIES and covering_family(hf_config) is not None
+    return tested_findings(model, layout.tp) or cached(probe, Findings, model, layout)
 
 
 def known_to_pipeline(hf_config: HfConfig) -> bool:
@@ -47,11 +43,13 @@ def known_to_pipeline(hf_config: HfConfig) -> bool:
     return read_census()["types"].get(hf_config.model_type, {}).get("pp") == "exact"
 
 
-def family_findings(model: Any, tp: int) -> Findings | None:
-    """Every block at its best tier, for a tested family whose modules and code are as transformers made them."""
+def tested_findings(model: Any, tp: int) -> Findings | None:
+    """Every block fused, for a tested type whose modules and code are as transformers made them."""
     if not (is_tested(model.config) and _has_only_stock_modules(model)) or patches(model):
         return None
     tiers = {name: ladder[0] for name, ladder in ModelSpec.of(model, Findings(), tp).ladders().items()}
+    if set(tiers.values()) - {Tier.FUSED}:  # as with more tp ranks than heads
+        return None
     return Findings(Sharding.EVERYWHERE, tiers, splits_vocabulary=True, prologue=("model.embed_tokens.weight",))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ds_tp.models import mechanisms
-from ds_tp.models.families import HfConfig
+from ds_tp.models.tested_types import HfConfig
 
 # The most that each size may be: far beyond any real model, but short of what would hang the checks themselves.
 _SIZES = {

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ds_tp.errors import UserError
-from ds_tp.models.families import HfConfig
 from ds_tp.models.hf_config import build_model, meta_model
+from ds_tp.models.tested_types import HfConfig
 from ds_tp.sharding.random import seeded
 from ds_tp.sharding.source import TensorSource, read_whole
 

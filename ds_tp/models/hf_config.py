@@ -1,4 +1,4 @@
-"""Reading a model's transformers config, and what follows from it: the model's class, its family and its shape."""
+"""Reading a model's transformers config, and what follows from it: the model's class, and whether it is tested."""
 
 import importlib
 import json
@@ -11,13 +11,12 @@ from ds_tp.config import ModelConfig
 from ds_tp.config.suggestions import misspelt
 from ds_tp.errors import UserError
 from ds_tp.models.config_checks import absurd_values, build_problems, ropes_of, size_problems, unsupported_settings
-from ds_tp.models.families import BASIC_FIELDS, FIXED_FIELDS, Family, HfConfig, find_family
 from ds_tp.models.hub_kernels import without_hub_kernels
 from ds_tp.models.overrides import block_class, declared_fields, with_overrides
-from ds_tp.sharding.shape import ModelShape
+from ds_tp.models.tested_types import TESTED_TYPES, HfConfig
 
 # Left out are `dynamic` and `longrope`, whose frequencies depend on what else is in the micro-batch.
-_FAMILY_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_TESTED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _INERT_FIELDS = frozenset({"use_cache", "initializer_range", "bos_token_id", "eos_token_id", "pretraining_tp"})
 # A config.json may name a hub kernel for these. We choose them ourselves.
 _NO_KERNEL_NAMED = {"attn_implementation": None, "experts_implementation": None}
@@ -77,19 +76,18 @@ def check_hf_config(hf_config: HfConfig) -> None:
         raise UserError("The model's config cannot be honoured:\n" + "\n".join(f"  {line}" for line in problems))
 
 
-def covering_family(hf_config: HfConfig) -> Family | None:
-    """The model's `Family`, if it has one that covers everything in its config."""
-    if (family := find_family(hf_config.model_type)) is None or hf_config.is_heterogeneous:
-        return None
-    fixed, ropes = {**FIXED_FIELDS, **family.fixed}, ropes_of(hf_config)
-    is_covered = (
-        all(getattr(hf_config, name, None) in (None, value) for name, value in fixed.items())
-        and declared_fields(type(hf_config)) <= {*BASIC_FIELDS, *family.fields, *fixed}
+def is_tested(hf_config: HfConfig) -> bool:
+    """Whether the test suite covers the model's type and everything in its config."""
+    if (coverage := TESTED_TYPES.get(hf_config.model_type)) is None or hf_config.is_heterogeneous:
+        return False
+    ropes = ropes_of(hf_config)
+    return (
+        not coverage.exceeded_by(vars(hf_config))
+        and declared_fields(type(hf_config)) <= {*coverage.fields, *coverage.fixed}
         and set(getattr(hf_config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
         and bool(ropes)
-        and all(rope["rope_type"] in _FAMILY_ROPE_TYPES and rope.get("partial_rotary_factor", 1) == 1 for rope in ropes)
+        and all(rope["rope_type"] in _TESTED_ROPE_TYPES and rope.get("partial_rotary_factor", 1) == 1 for rope in ropes)
     )
-    return family if is_covered else None
 
 
 def model_class_of(hf_config: HfConfig) -> Any:
@@ -119,41 +117,11 @@ def meta_model(hf_config: HfConfig, **options: Any) -> Any:
         return build_model(hf_config, attn_implementation="eager", **options)
 
 
-def shape_of(hf_config: HfConfig) -> ModelShape:
-    if family := covering_family(hf_config):
-        return _family_shape(hf_config, family)
-    from ds_tp.models.measure import measure  # imports torch
-
-    return measure(meta_model(hf_config))
-
-
-def _family_shape(hf_config: HfConfig, family: Family) -> ModelShape:
-    heads = hf_config.num_attention_heads
-    windows = tuple(family.window(hf_config, layer) for layer in range(hf_config.num_hidden_layers))
-    return ModelShape(
-        hidden=hf_config.hidden_size,
-        layers=hf_config.num_hidden_layers,
-        heads=heads,
-        kv_heads=hf_config.num_key_value_heads,
-        head_dim=getattr(hf_config, "head_dim", None) or hf_config.hidden_size // heads,
-        mlp=hf_config.intermediate_size,
-        vocab=hf_config.vocab_size,
-        tied=hf_config.tie_word_embeddings,
-        qkv_bias=family.qkv_bias(hf_config),
-        output_bias=family.output_bias(hf_config),
-        mlp_bias=family.mlp_bias(hf_config),
-        head_norms=family.head_norms,
-        post_norms=family.post_norms,
-        windows=windows if any(windows) else (),
-    )
-
-
 def computed_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Of a config's fields, those that decide what the model computes."""
-    if (family := find_family(fields["model_type"])) is None:
+    if (coverage := TESTED_TYPES.get(fields["model_type"])) is None:
         return _declared_values(_config_class(fields), fields)
-    beyond = {name for name, value in {**FIXED_FIELDS, **family.fixed}.items() if fields.get(name) not in (None, value)}
-    names = {"model_type", *BASIC_FIELDS, *family.fields, *beyond}
+    names = {"model_type", *coverage.fields, *coverage.exceeded_by(fields)}
     return {name: fields.get(name) for name in sorted(names - _INERT_FIELDS)}
 
 
@@ -202,10 +170,10 @@ def _problems(hf_config: HfConfig) -> Iterator[str]:
             yield f"{prefix}{name}: {why}. Set model.overrides.{prefix}{name}={cure}."
     prefix = list(parts)[-1]
     yield from (prefix + problem for problem in absurd_values(text))
-    if family := find_family(hf_config.model_type):
+    if hf_config.model_type in TESTED_TYPES:
         yield from build_problems(text)
-        yield from _head_problems(_family_shape(hf_config, family))
-    if not covering_family(hf_config):
+        yield from _head_problems(hf_config)
+    if not is_tested(hf_config):
         try:
             meta_model(hf_config)
         except Exception as error:  # a model's constructor may raise anything
@@ -213,11 +181,12 @@ def _problems(hf_config: HfConfig) -> Iterator[str]:
             yield from known or [f"transformers cannot build it: {type(error).__name__}: {_by_key(error)}"]
 
 
-def _head_problems(shape: ModelShape) -> Iterator[str]:
-    if not shape.head_dim:
-        yield f"hidden_size ({shape.hidden}) is less than num_attention_heads ({shape.heads})."
-    if shape.head_dim % 2:
-        yield f"head_dim is {shape.head_dim}; rotary positions need an even one."
+def _head_problems(hf_config: HfConfig) -> Iterator[str]:
+    hidden, heads = hf_config.hidden_size, hf_config.num_attention_heads
+    if not (head_dim := getattr(hf_config, "head_dim", None) or hidden // heads):
+        yield f"hidden_size ({hidden}) is less than num_attention_heads ({heads})."
+    if head_dim % 2:
+        yield f"head_dim is {head_dim}; rotary positions need an even one."
 
 
 def _by_key(error: Exception) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ds_tp.comm.simulated import SimulatedGroup, simulate
 from ds_tp.config import ParallelismConfig, TensorParallelLinearMode
 from ds_tp.errors import UserError
-from ds_tp.models.admission import cached, family_findings, findings_for
+from ds_tp.models.admission import cached, findings_for, tested_findings
 from ds_tp.models.config_checks import ropes_of
 from ds_tp.models.hf_config import build_model
 from ds_tp.models.in_place.inference import InferenceForm, InferenceModel
@@ -26,7 +26,7 @@ _LENGTHS = (1, 9, LONG_DOCUMENT - _NEW_TOKENS)
 
 def inference_form(model: Any, tp: int) -> InferenceForm:
     """The fastest form in which `model` generates exactly. Raises `UserError` if there is none."""
-    if findings := family_findings(model, tp):
+    if findings := tested_findings(model, tp):
         return InferenceForm(findings)
     return cached(_probe, InferenceForm, model, ParallelismConfig(tp=tp, tp_mode=TensorParallelLinearMode.ALL_REDUCE))
 

@@ -5,15 +5,18 @@ from typing import Any
 
 from torch import nn
 
+from ds_tp.models.hf_config import meta_model
 from ds_tp.models.moe import is_expert_stack
 from ds_tp.models.spec import find_layers
-from ds_tp.sharding.shape import MeasuredShape
+from ds_tp.models.tested_types import HfConfig
+from ds_tp.sharding.shape import ModelShape
 
 _WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
-def measure(model: Any) -> MeasuredShape:
+def shape_of(hf_config: HfConfig) -> ModelShape:
+    model = meta_model(hf_config)
     text = model.config.get_text_config(decoder=True)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = find_layers(model)
@@ -25,7 +28,7 @@ def measure(model: Any) -> MeasuredShape:
     stacks = [
         len(each) for owner in layers.modules() for each in owner.parameters(False) if is_expert_stack(owner, each)
     ]
-    return MeasuredShape(
+    return ModelShape(
         hidden=hidden,
         layers=len(layers),
         heads=heads,
@@ -38,7 +41,7 @@ def measure(model: Any) -> MeasuredShape:
             window if kind in (None, "sliding_attention") else None for kind in kinds if kind not in _WITHOUT_ATTENTION
         ),
         experts=math.gcd(*stacks),
-        all_parameters=sum(parameter.numel() for parameter in model.parameters()),
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
         active_weights=_active_weights(layers, _size(first, *_EXPERTS_PER_TOKEN)),
         positions=_positions(model.get_decoder(), _size(text, "max_position_embeddings", "max_target_positions")),
     )

@@ -1,8 +1,7 @@
 """Rewriting any transformers config for a small check, so that each of its mechanisms still changes the result.
 
 A window as long as the sample, or a cap far above the logits, does nothing, and code that ignores it would pass.
-These functions take and give `config.to_dict()`. They go by transformers' field names alone, never by a `Family`,
-since that is what is being checked.
+These functions take and give `config.to_dict()`. They go by transformers' field names alone.
 """
 
 import copy

@@ -8,8 +8,8 @@ from typing import Any, get_args
 
 from ds_tp.config.suggestions import misspelt
 from ds_tp.errors import UserError
-from ds_tp.models.families import BASIC_FIELDS, FIXED_FIELDS, find_family
 from ds_tp.models.merging import ROPE, ROPE_SPELLINGS, merged, with_rope
+from ds_tp.models.tested_types import TESTED_TYPES
 
 _OF_ANY_MODEL = frozenset({"model_type", "is_causal", "is_encoder_decoder", "quantization_config"})
 
@@ -27,8 +27,8 @@ def overridable_fields(config_class: Any) -> set[str]:
     names |= {name for pair in config_class.attribute_map.items() for name in pair}
     if ROPE in names:
         names |= {*ROPE_SPELLINGS, "head_dim"}  # rotary tables read head_dim, declared or not
-    if family := find_family(config_class.model_type):
-        names |= {*BASIC_FIELDS, *FIXED_FIELDS, *family.fields, *family.fixed}
+    if coverage := TESTED_TYPES.get(config_class.model_type):
+        names |= {*coverage.fields, *coverage.fixed}
     return names
 
 

@@ -15,8 +15,8 @@ from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.errors import UserError
 from ds_tp.models import hooks
-from ds_tp.models.admission import check_experts, family_findings, findings_for
-from ds_tp.models.hf_config import check_hf_config, shape_of
+from ds_tp.models.admission import check_experts, findings_for, tested_findings
+from ds_tp.models.hf_config import check_hf_config, is_tested
 from ds_tp.models.hub_kernels import remove_hub_kernels
 from ds_tp.models.in_place.stage import InPlaceStage
 from ds_tp.models.in_place.state import wrap_forward
@@ -24,6 +24,7 @@ from ds_tp.models.lora.adapter import attach, disabled
 from ds_tp.models.lora.peft_model import is_peft_model, parameters_of, unwrap
 from ds_tp.models.lora.record import Lora
 from ds_tp.models.lora.token_rows import attach_rows
+from ds_tp.models.measure import shape_of
 from ds_tp.models.own_loss import OwnLoss, own_loss_of
 from ds_tp.models.plan import Plan, apply_plan
 from ds_tp.models.plan_stage import PlanStage
@@ -33,7 +34,7 @@ from ds_tp.models.spec import ModelSpec, find_layers
 from ds_tp.models.stage import Stage, refuse, stage_of
 from ds_tp.sharding.fit import check_fit
 from ds_tp.sharding.placement import ShardedModule
-from ds_tp.sharding.shape import MeasuredShape, chunks_of, stage_layers
+from ds_tp.sharding.shape import chunks_of, stage_layers
 
 Model = TypeVar("Model", bound=nn.Module)
 _PLAN_LAYOUT = "ds_tp_plan_layout"
@@ -139,9 +140,9 @@ def _shard_in_place(
         layout = layout.model_copy(update={"recompute_layer": True})
     shape = shape_of(model.config)
     check_fit(shape, layout)
-    if not isinstance(shape, MeasuredShape) and _is_tied(model) != shape.tied and not (lora and lora.unties):
+    if is_tested(model.config) and _is_tied(model) != shape.tied and not (lora and lora.unties):
         raise UserError(f"tie_word_embeddings is {shape.tied} in the model's config, but its weights say otherwise.")
-    findings = family_findings(model, layout.tp)
+    findings = tested_findings(model, layout.tp)
     findings = findings or on_first_rank("Probing the model", lambda: findings_for(model, layout))
     is_of_script = not type(model).forward.__module__.startswith("transformers.")
     if is_of_script and not any(parameter.is_meta for parameter in model.parameters()):

@@ -40,7 +40,7 @@ class Sharding(IntEnum):
 
 @dataclass(frozen=True)
 class Findings:
-    """What the parity probe found of a model, or its `Family` says. Parameters are named by `pattern_of`."""
+    """What the parity probe found of a model. Parameters are named by `pattern_of`."""
 
     sharding: Sharding = Sharding.NONE
     tiers: Mapping[str, Tier] = field(default_factory=dict)  # by a block's class; one that is not here gets its last

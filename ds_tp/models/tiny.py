@@ -12,8 +12,8 @@ import torch
 
 from ds_tp.errors import UserError
 from ds_tp.models import mechanisms
-from ds_tp.models.families import HfConfig
 from ds_tp.models.reference import logits_of
+from ds_tp.models.tested_types import HfConfig
 
 VOCABULARY = 256
 ORDINARY_TOKENS = 224  # special ones are moved above these

@@ -12,8 +12,9 @@ from torch import nn
 from ds_tp.config import Config, ParallelismConfig, TensorParallelLinearMode
 from ds_tp.errors import UserError
 from ds_tp.models.admission import check_experts, findings_for
-from ds_tp.models.hf_config import meta_model, read_hf_config, shape_of
+from ds_tp.models.hf_config import meta_model, read_hf_config
 from ds_tp.models.lora.peft_model import unwrap
+from ds_tp.models.measure import shape_of
 from ds_tp.models.probe import undisturbed
 from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier, find_layers
 from ds_tp.models.trainable import select_trained

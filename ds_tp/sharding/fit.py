@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ds_tp.config import ParallelismConfig
 from ds_tp.errors import UserError
-from ds_tp.sharding.shape import MeasuredShape, ModelShape
+from ds_tp.sharding.shape import ModelShape
 from ds_tp.sharding.splits import split_heads
 
 
@@ -15,10 +15,8 @@ def divisors(number: int) -> list[int]:
 
 def layout_errors(shape: ModelShape, *, tp: int, pp: int, ulysses: int) -> Iterator[str]:
     """The reasons why these sizes would leave a rank with nothing to hold."""
-    limits = {"attention heads": shape.heads, "MLP features": shape.mlp, "tokens in its vocabulary": shape.vocab}
-    for name, limit in limits.items():
-        if tp > limit and not isinstance(shape, MeasuredShape):  # there, what cannot be split is replicated
-            yield f"tp is {tp}, but the model has only {limit} {name}"
+    if tp > shape.vocab:  # A block that cannot be split is replicated, but the vocabulary is not.
+        yield f"tp is {tp}, but the model has only {shape.vocab} tokens in its vocabulary"
     if tp <= shape.heads:
         fewest = min(len(share.query) for share in split_heads(shape.heads, shape.kv_heads, tp))
         if ulysses > fewest:

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from ds_tp.sharding.splits import even_split
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelShape:
+    """A model's layers may be of any kind. A size that it lacks is 0."""
+
     hidden: int
     layers: int
     heads: int
@@ -16,41 +18,22 @@ class ModelShape:
     head_dim: int
     mlp: int
     vocab: int
+    parameters: int  # towers and idle experts too
+    active_weights: int  # elements in the matrices of all layers that one token passes through
+    windows: tuple[int | None, ...]  # the sliding window, if any, of each layer that has attention
     tied: bool = False
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    head_norms: bool = False  # queries and keys are normalised head by head
-    post_norms: bool = False  # attention and MLP outputs are normalised too
-    windows: tuple[int | None, ...] = ()  # each layer's sliding window; empty if none has one
     experts: int = 0  # in a layer that has any
-
-    @property
-    def hidden_norms(self) -> int:
-        """Norms of the hidden states in one layer."""
-        return 4 if self.post_norms else 2
+    positions: int | None = None  # the longest sequence, if positions are looked up in a table
 
     @property
     def layer_weights(self) -> int:
-        """Elements in one layer's matrices."""
-        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp)
-
-    @property
-    def parameters(self) -> int:
-        vectors = (
-            self.hidden_norms * self.hidden
-            + self.head_norms * 2 * self.head_dim
-            + self.qkv_bias * (self.heads + 2 * self.kv_heads) * self.head_dim
-            + self.output_bias * self.hidden
-            + self.mlp_bias * (2 * self.mlp + self.hidden)
-        )
-        ends = (1 if self.tied else 2) * self.vocab * self.hidden + self.hidden
-        return self.layers * (self.layer_weights + vectors) + ends
+        """Elements in the matrices of an average layer."""
+        return self.active_weights // max(self.layers, 1)
 
     def attention_flops(self, seq_len: int) -> float:
         """Forward FLOPs per token in the scores and values of an average layer, for one causal document."""
-        spans = [min(window or seq_len, seq_len) for window in self.windows or (None,)]
-        keys_seen = sum(span - span * span / (2 * max(seq_len, 1)) for span in spans) / len(spans)
+        spans = [min(window or seq_len, seq_len) for window in self.windows]
+        keys_seen = sum(span - span * span / (2 * max(seq_len, 1)) for span in spans) / max(self.layers, 1)
         return 4 * self.heads * self.head_dim * keys_seen
 
     def layer_flops(self, seq_len: int) -> float:
@@ -66,29 +49,6 @@ class ModelShape:
         frozen = 0 if trained_parameters is None else max(0, 1 - trained_parameters / self.parameters)
         forward, of_weights = (self.layers * self.layer_flops(length) + self.head_flops for length in (seq_len, 0))
         return 3 * forward - frozen * of_weights
-
-
-@dataclass(frozen=True, kw_only=True)
-class MeasuredShape(ModelShape):
-    """Of a model that no `Family` describes, whose layers may be of any kind. A size that it lacks is 0.
-
-    `windows` has an entry for each layer with attention, and for no other.
-    """
-
-    all_parameters: int  # towers and idle experts too
-    active_weights: int  # elements in the matrices of all layers that one token passes through
-    positions: int | None = None  # the longest sequence, if positions are looked up in a table
-
-    @property
-    def layer_weights(self) -> int:
-        return self.active_weights // max(self.layers, 1)
-
-    @property
-    def parameters(self) -> int:
-        return self.all_parameters
-
-    def attention_flops(self, seq_len: int) -> float:
-        return super().attention_flops(seq_len) * len(self.windows) / max(self.layers, 1)
 
 
 class Chunk(NamedTuple):

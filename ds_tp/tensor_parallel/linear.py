@@ -42,11 +42,6 @@ class TensorParallelLayer(ShardedModule):
         if len(self.replica_ranks) > 1 and not shareable:
             raise UserError("Only a column layer's ranks can share a span: here it would count twice in the sum.")
 
-    @property
-    def holders(self) -> range:
-        """`replica_ranks`, by its name in the first release."""
-        return self.replica_ranks
-
     def extra_repr(self) -> str:
         return f"{self._shards['weight'].shape}, holds {self.span}, mode={self.mode.value}"
 

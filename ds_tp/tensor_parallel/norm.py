@@ -43,8 +43,6 @@ class TensorParallelRMSNorm(nn.Module):
             (weight,) = sum_gradients([self.weight], self.pg) if self.has_partial_gradient else (self.weight,)
         return Recomputed(self._normalize, (stream, weight))
 
-    deferred = recomputed  # its name in the first release
-
     def _normalize(self, stream: Tensor, weight: Tensor) -> Tensor:
         return rms_norm(stream, weight, self.eps, self.offset)
 

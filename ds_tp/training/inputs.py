@@ -14,10 +14,11 @@ from ds_tp.data.cache import FORMAT
 from ds_tp.data.hf_datasets import Revisions
 from ds_tp.errors import UserError
 from ds_tp.models.config_checks import ropes_of
-from ds_tp.models.families import HfConfig
-from ds_tp.models.hf_config import read_generation_settings, shape_of
+from ds_tp.models.hf_config import read_generation_settings
+from ds_tp.models.measure import shape_of
+from ds_tp.models.tested_types import HfConfig
 from ds_tp.sharding.fit import check_fit
-from ds_tp.sharding.shape import MeasuredShape, ModelShape
+from ds_tp.sharding.shape import ModelShape
 from ds_tp.training.folder import resumed_metadata
 from ds_tp.training.old_overrides import config_as_trained
 from ds_tp.training.old_tokens import old_format, open_as_evaluated, open_as_trained
@@ -66,7 +67,7 @@ def load_inputs(config: Config) -> Inputs:
 def check_length(seq_len: int, hf_config: HfConfig, shape: ModelShape) -> list[str]:
     """Refuse a length that the model cannot take, and give notice of one that it was not made for."""
     text = hf_config.get_text_config(decoder=True)
-    if isinstance(shape, MeasuredShape) and shape.positions and seq_len > shape.positions:
+    if shape.positions and seq_len > shape.positions:
         key = text.attribute_map.get("max_position_embeddings", "max_position_embeddings")
         raise UserError(f"data.seq_len is {seq_len}, but the model has only {shape.positions} positions ({key}).")
     most = getattr(text, "max_position_embeddings", None)

@@ -7,7 +7,7 @@ from typing import Any
 from ds_tp.checkpoint.origin import stored_config
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
-from ds_tp.models.families import HfConfig
+from ds_tp.models.tested_types import HfConfig
 from ds_tp.models.hf_config import hf_config_from, read_hf_config
 from ds_tp.models.merging import ROPE
 from ds_tp.training.resume import model_changes

@@ -6,14 +6,15 @@ from typing import Any
 from ds_tp.config import Config, ModelConfig
 from ds_tp.errors import UserError
 from ds_tp.models import mechanisms
-from ds_tp.models.families import HfConfig
-from ds_tp.models.hf_config import covering_family, meta_model, shape_of
+from ds_tp.models.hf_config import is_tested, meta_model
+from ds_tp.models.measure import shape_of
 from ds_tp.models.mechanisms import Fields
 from ds_tp.models.merging import ROPE, ROPE_SPELLINGS
 from ds_tp.models.overrides import derived_fields, overridable_fields
 from ds_tp.models.probe import layers_of_every_kind, undisturbed
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.spec import find_layers
+from ds_tp.models.tested_types import HfConfig
 from ds_tp.models.tiny import probed_config
 from ds_tp.models.trainable import select_trained
 from ds_tp.verification.samples import long_document
@@ -24,7 +25,6 @@ _MOST_LOGITS = 2**27  # the reference holds a whole document's, in fp64
 def shrink(config: Config, hf_config: HfConfig, most_parameters: float) -> tuple[Config, list[str]]:
     """A resolved config for the check, and what was changed. Head counts, vocabulary and layout stay."""
     shape, text, changes, notes = shape_of(hf_config), hf_config.get_text_config(), dict[str, Any](), []
-    fixed = family.fixed if (family := covering_family(hf_config)) else {}
     stored = hf_config.to_dict()
     whole, is_large = stored, shape.parameters > most_parameters
     chunks = config.parallelism.pp * config.parallelism.chunks_per_rank
@@ -47,15 +47,14 @@ def shrink(config: Config, hf_config: HfConfig, most_parameters: float) -> tuple
             notes.append("The run picks what trains among layers that are gone, so in the check every layer trains.")
 
     seq_len = config.data.seq_len
-    thresholds = mechanisms.thresholds({name: stored.get(name) for name in fixed}, seq_len)
-    length = min(seq_len, max([_MOST_LOGITS // shape.vocab, *(2 * threshold for threshold in thresholds.values())]))
+    length = min(seq_len, _MOST_LOGITS // shape.vocab)
     if length < seq_len:
         changes["data.seq_len"] = length
         changes["data.overlong"] = "split"
         notes.append(f"Samples are cut to {length} tokens, so that the reference's logits fit.")
 
     block = next((name for name in stored if getattr(hf_config, name, None) is text), None)
-    names = overridable_fields(type(text)) - fixed.keys()
+    names = overridable_fields(type(text))
     fields = {name: value for name, value in (whole[block] if block else whole).items() if name in names}
     lowered = mechanisms.with_short_thresholds(fields, seq_len, long_document(length))
     if is_large or config.model.init == "random":
@@ -82,14 +81,14 @@ def shrink(config: Config, hf_config: HfConfig, most_parameters: float) -> tuple
 
 def _shrunk(hf_config: HfConfig, chunks: int, ep: int) -> Fields:
     """With enough layers for every pipeline chunk, and for every kind of layer."""
-    if not (family := covering_family(hf_config)):
+    if not is_tested(hf_config):
         model = meta_model(hf_config)
         with undisturbed(), torch_form(model):
             return probed_config(
                 type(model), hf_config, max(chunks, layers_of_every_kind(model)), for_real_data=True, ep=ep
             ).to_dict()
     layers, fields = hf_config.num_hidden_layers, hf_config.to_dict()
-    kinds = [family.window(hf_config, index) for index in range(layers)]
+    kinds = shape_of(hf_config).windows
     needed = mechanisms.layers_needed(fields), *(kinds.index(kind) + 1 for kind in kinds)
     return mechanisms.narrowed(mechanisms.with_layers(fields, min(layers, max(2, chunks, *needed))))
 

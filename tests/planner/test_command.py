@@ -103,7 +103,7 @@ def test_flags_amend_the_cluster():
     ("arguments", "message"),
     [
         (f"70b {SIZES} --gpus 8", "memory is short by"),
-        (f"70b {SIZES} --gpus 128 --tp 128", "only 64 attention heads"),
+        (f"70b {SIZES} --gpus 128 --pp 128", "at most 81 stages"),
         (f"70b {SIZES} --gpus 64 --tp 3", "must be 64"),
         (f"70b {SIZES} --gpus 64 --cp 2 --cp-mode hybrid", "2 has no such divisor"),
         (f"tiny {SIZES} parallelism.moe_layer_recompute=true", "the model has no experts"),
