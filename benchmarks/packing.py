@@ -20,7 +20,7 @@ import numpy as np
 
 from ds_tp.config import DataConfig
 from ds_tp.data import BYTES, Dataset, open_dataset
-from ds_tp.data.packing import best_fit
+from ds_tp.data.sampling.packing import best_fit
 
 SEQ_LEN, MEDIAN_CHAT, SPREAD = 2048, 330, 0.8  # the lengths are log-normal
 LONG_CHATS = 2**14

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from ds_tp.config import DataConfig
 from ds_tp.data import BYTES, demo_text, load_tokenizer, open_dataset
-from ds_tp.data.textfile import zstd
+from ds_tp.data.sources.textfile import zstd
 
 ROW, TURN = 2000, 200  # characters
 EXCHANGES = 15_000

@@ -25,7 +25,7 @@ _HOMES = {
     "tensor_parallel.norm": "TensorParallelLayerNorm TensorParallelRMSNorm",
     "context_parallel.attention": "context_parallel_attention",
     "context_parallel.collator": "Batch ContextParallelCollator",
-    "models.parallelize": "parallelize",
+    "parallelization": "parallelize",
     "models.weights": "open_model",
     "engine.mpu": "ParallelContext",
     "engine.pipeline": "pipeline_module",

@@ -23,8 +23,8 @@ from ds_tp.errors import CollectiveError as CollectiveError
 from ds_tp.errors import RunError as RunError
 from ds_tp.errors import UserError as UserError
 from ds_tp.integrations.mixin import ParallelTrainerMixin as ParallelTrainerMixin
-from ds_tp.models.parallelize import parallelize as parallelize
 from ds_tp.models.weights import open_model as open_model
+from ds_tp.parallelization import parallelize as parallelize
 from ds_tp.tensor_parallel.dropout import TensorParallelDropout as TensorParallelDropout
 from ds_tp.tensor_parallel.embedding import TensorParallelEmbedding as TensorParallelEmbedding
 from ds_tp.tensor_parallel.functional import column_linear as column_linear

@@ -24,7 +24,7 @@ def main() -> None:
     prefer_cpu_without_gpu()
     if args.share_gpus:
         share_gpus()
-    from ds_tp.training.measuring.memory import is_out_of_memory
+    from ds_tp.training.metrics.memory import is_out_of_memory
     from ds_tp.training.trainer import Trainer
 
     try:

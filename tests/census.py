@@ -16,18 +16,18 @@ import torch.distributed as dist
 import transformers
 
 import ds_tp
-from ds_tp.models.admission import admit
-from ds_tp.models.hf_config import check_hf_config
+from ds_tp.hf.config import check_hf_config
 from ds_tp.models.measure import shape_of
 from ds_tp.models.spec import Sharding, Tier
 from ds_tp.models.stage import stage_of
+from ds_tp.probe.admission import admit
 from ds_tp.sharding.fit import check_fit
 from tests.census_export import export_problem
 from tests.ranks import SHARED
 from tests.tiny import deepspeed_config, random_samples, shared_context, world_of
 from tests.zoo import TOKENS, TYPES, model_of, zoo_config
 
-TABLE = Path(ds_tp.__file__).with_name("models") / "census.json"
+TABLE = Path(ds_tp.__file__).with_name("probe") / "census.json"
 LAYOUTS = {"tp x cp": {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}, "pp": {"pp": 2}}
 WITH_EXPERTS = LAYOUTS | {"ep": LAYOUTS["tp x cp"] | {"ep": 2}}
 

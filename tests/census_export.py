@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from ds_tp.checkpoint.export import export
 from ds_tp.checkpoint.manifest import BUFFERS, MANIFEST, WEIGHTS, Manifest, file_checksum, file_name
-from ds_tp.models.hf_config import model_class_of
-from ds_tp.models.probe import undisturbed
+from ds_tp.export.model import export
+from ds_tp.hf.config import model_class_of
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.reference import logits_of
 from ds_tp.models.weights import open_model
+from ds_tp.probe.trial import undisturbed
 from ds_tp.sharding.source import read_whole
 from tests.zoo import model_of
 

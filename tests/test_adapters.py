@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import ds_tp
-from ds_tp.checkpoint.series import candidates
+from ds_tp.checkpoint.rotation import candidates
 from ds_tp.generation.source import open_source
-from ds_tp.models.hf_config import build_model, read_hf_config
+from ds_tp.hf.config import build_model, read_hf_config
 from ds_tp.models.lora.peft_model import describe
 from ds_tp.models.lora.sources import MergedWeights
 from ds_tp.sharding.source import read_whole

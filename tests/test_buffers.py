@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import ds_tp
 from ds_tp.checkpoint.manifest import BUFFERS, read_manifest
-from ds_tp.models.hf_config import hf_config_from
+from ds_tp.hf.config import hf_config_from
 from tests.ranks import SHARED
 from tests.tiny import deepspeed_config, random_samples, shared_context, tiny_model
 

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import ds_tp
-from ds_tp.checkpoint import series
+from ds_tp.checkpoint import rotation
 from ds_tp.checkpoint.manifest import file_checksum, read_manifest
 from ds_tp.cli import main
 from ds_tp.training.folder import RunFolder
@@ -91,7 +91,7 @@ def resumes(workspace, tmp_path_factory):
         changes = {"deepspeed.scheduler": scheduler, "deepspeed.bf16.enabled": bf16, "train.save_every": 5}
         changes["deepspeed.train_batch_size"] = 4 * layout.get("dp", 1)
         unbroken[name] = run_config(workspace, folder / name / "unbroken", layout, zero, 10, **changes)
-        halfway = series.checkpoint_path(folder / name / "unbroken", 5)
+        halfway = rotation.checkpoint_path(folder / name / "unbroken", 5)
         resumed[name] = unbroken[name].updated({"train.output_dir": folder / name / "resumed", "train.resume": halfway})
     run_in_turn(train, unbroken)
     run_in_turn(train, resumed)
@@ -113,7 +113,7 @@ def _resave(config, target):
 
 
 def _resave_in_turn(workspace, first, folder):
-    source = series.list_checkpoints(first)[-1]
+    source = rotation.list_checkpoints(first)[-1]
     for number, (layout, zero) in enumerate([({"tp": 2}, 1), ({"cp": 3}, 3), ({"tp": 2}, 0)]):
         config = run_config(workspace, folder / f"run-{number}", layout, zero, **{"train.resume": source})
         source = folder / f"saved-{number}"
@@ -183,7 +183,7 @@ def damaged(workspace, finished, tmp_path_factory):
     folder, configs = tmp_path_factory.mktemp("damaged"), {}
     for name, (file_name, damage) in DAMAGES.items():
         run = shutil.copytree(finished, folder / name, symlinks=True)
-        file = series.checkpoint_path(run, 3) / file_name
+        file = rotation.checkpoint_path(run, 3) / file_name
         if damage:
             file.write_bytes(damage(file.read_bytes()))
         else:
@@ -195,8 +195,8 @@ def damaged(workspace, finished, tmp_path_factory):
 @pytest.mark.parametrize("name", DAMAGES)
 def test_a_damaged_checkpoint_is_named_and_passed_over(finished, damaged, name):
     folder, outputs = damaged
-    run, newest = folder / name, series.checkpoint_path(folder / name, 3)
-    assert [series.step_of(checkpoint) for checkpoint in series.list_checkpoints(finished)] == [2, 3]
+    run, newest = folder / name, rotation.checkpoint_path(folder / name, 3)
+    assert [rotation.step_of(checkpoint) for checkpoint in rotation.list_checkpoints(finished)] == [2, 3]
     assert f"WARNING: {newest / DAMAGES[name][0]}" in outputs[name]
     assert column(read_metrics(run), "loss") == pytest.approx(column(read_metrics(finished), "loss"), rel=1e-5)
     assert newest.with_name(f"{newest.name}.damaged-1").is_dir()
@@ -206,14 +206,14 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(finished, damaged, name):
 
 
 def test_a_run_with_no_whole_checkpoint_is_not_started_afresh(workspace, run):
-    for checkpoint in series.list_checkpoints(run):
+    for checkpoint in rotation.list_checkpoints(run):
         (checkpoint / "manifest.json").write_text("{")
     assert "no whole checkpoint" in run_ranks(1, _refusal, run_config(workspace, run))[0]
     assert len(read_metrics(run)) == 3
 
 
 def test_a_missing_tensor_is_an_error(workspace, run):
-    newest = series.list_checkpoints(run)[-1]
+    newest = rotation.list_checkpoints(run)[-1]
     manifest, file = read_manifest(newest), newest / SHARD
     save_file({key: value for key, value in load_file(file).items() if "layers.1.mlp.up_proj" not in key}, file)
     manifest.files[file.name].update(bytes=file.stat().st_size, sha256=file_checksum(file))
@@ -257,12 +257,12 @@ def test_other_data_is_refused_and_another_folder_forks_the_run(workspace, finis
 
 
 def test_a_checkpoint_that_was_moved_and_linked_back_loses_only_its_link(workspace, finished, run, tmp_path):
-    for checkpoint in series.list_checkpoints(run):
+    for checkpoint in rotation.list_checkpoints(run):
         checkpoint.symlink_to(checkpoint.rename(tmp_path / checkpoint.name))
     (run / "checkpoints/.step-00000001.partial").symlink_to(tmp_path / "step-00000002")  # of a removal that failed
     train_on_ranks(run_config(workspace, run, steps=5, **{"train.save_every": 1, "train.keep_last": 1}))
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-00000005"]
-    assert_same_state(tmp_path / "step-00000002", series.checkpoint_path(finished, 2))
+    assert_same_state(tmp_path / "step-00000002", rotation.checkpoint_path(finished, 2))
     assert_same_state(tmp_path / "step-00000003", finished)
 
 

@@ -20,8 +20,8 @@ from ds_tp.cli import main
 from ds_tp.cli.compare import plan_trials
 from ds_tp.errors import RunError
 from ds_tp.launch import launcher
+from ds_tp.training.interleave import Turns
 from ds_tp.training.rounds import take_turns
-from ds_tp.training.turns import Turns
 from tests.jobs import Job
 from tests.ranks import Ranks, run_as_main, run_ranks
 from tests.report.samples import make_config, make_row, write_run

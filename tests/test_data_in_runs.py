@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ds_tp
-from ds_tp.checkpoint.series import list_checkpoints
+from ds_tp.checkpoint.rotation import list_checkpoints
 from ds_tp.data.chat import template
 from ds_tp.training.inputs import load_inputs
 from ds_tp.training.preflight import preflight

@@ -25,9 +25,9 @@ from ds_tp.report.advice import advise
 from ds_tp.report.breakdown import MEMORY_PARTS, TIME_PARTS
 from ds_tp.sharding.ring import attended_pairs, zigzag_chunks
 from ds_tp.sharding.shape import ModelShape
-from ds_tp.training.measuring import ranks
-from ds_tp.training.measuring.traces import traced_ranks
-from ds_tp.training.measuring.work import count_tokens, dense_weights
+from ds_tp.training.metrics import ranks
+from ds_tp.training.metrics.traces import traced_ranks
+from ds_tp.training.metrics.work import count_tokens, dense_weights
 from tests.ranks import SHARED, run_ranks
 from tests.tiny import column, describe, make_workspace, reuse_groups, run_config, train_on_ranks
 

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ds_tp
 from ds_tp.cli import main
 from ds_tp.engine.backend import Backend
-from ds_tp.models.moe import find_experts
+from ds_tp.hf.moe import find_experts
 from ds_tp.models.reference import per_document_loss
 from ds_tp.models.spec import Tier
 from ds_tp.models.stage import stage_of

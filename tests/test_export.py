@@ -14,16 +14,16 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 import ds_tp
-from ds_tp.checkpoint import export
-from ds_tp.checkpoint.config_json import config_fields
 from ds_tp.checkpoint.manifest import read_manifest
-from ds_tp.checkpoint.origin import Origin
-from ds_tp.checkpoint.series import list_checkpoints
-from ds_tp.checkpoint.special_tokens import special_tokens
-from ds_tp.checkpoint.staging import staged
+from ds_tp.checkpoint.provenance import Origin
+from ds_tp.checkpoint.rotation import list_checkpoints
 from ds_tp.cli import main
 from ds_tp.data import load_tokenizer
-from ds_tp.models.hf_config import read_hf_config
+from ds_tp.export import model
+from ds_tp.export.config_json import config_fields
+from ds_tp.export.special_tokens import special_tokens
+from ds_tp.export.staging import staged
+from ds_tp.hf.config import read_hf_config
 from examples import dpo
 from tests.exports import (
     BOS,
@@ -59,7 +59,7 @@ def finished(workspace, tmp_path_factory):
 
 def test_export_gives_whole_tensors_that_transformers_loads(finished, tmp_path, monkeypatch, capsys):
     assert main(["export", str(finished), str(tmp_path / "whole")]) == 0
-    monkeypatch.setattr(export, "FILE_BYTES", 8_000)
+    monkeypatch.setattr(model, "FILE_BYTES", 8_000)
     assert main(["export", str(finished), str(tmp_path / "parts"), "--dtype", "bf16"]) == 0
     whole, parts = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("whole", "parts"))
     assert (whole.dtype, parts.dtype, whole.lm_head.weight.shape) == (torch.float32, torch.bfloat16, (101, 32))
@@ -231,7 +231,7 @@ def test_rotary_settings_by_layer_type_read_as_the_source_s_did(model_type):
     [({"rms_norm_eps": 0.5}, "would read rms_norm_eps otherwise"), ({"hidden_size": "x"}, "cannot read the config")],
 )
 def test_an_export_whose_config_does_not_read_back_fails(finished, tmp_path, monkeypatch, capsys, change, message):
-    monkeypatch.setattr(export, "config_fields", lambda *arguments: config_fields(*arguments) | change)
+    monkeypatch.setattr(model, "config_fields", lambda *arguments: config_fields(*arguments) | change)
     assert main(["export", str(finished), str(tmp_path / "out")]) == 1
     assert message in capsys.readouterr().err and not names_in(tmp_path)
 

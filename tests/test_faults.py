@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ds_tp
-from ds_tp.checkpoint.series import list_checkpoints, step_of
+from ds_tp.checkpoint.rotation import list_checkpoints, step_of
 from tests.jobs import Job, deepspeed_launchers
 from tests.ranks import Ranks, run_ranks
 from tests.tiny import (

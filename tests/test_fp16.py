@@ -8,7 +8,7 @@ import torch
 
 import ds_tp
 from ds_tp.checkpoint.manifest import read_manifest
-from ds_tp.checkpoint.series import candidates
+from ds_tp.checkpoint.rotation import candidates
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.loss_scale import allowing_fp16
 from ds_tp.errors import RunError

@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import ds_tp
 from ds_tp.checkpoint.manifest import read_manifest
-from ds_tp.checkpoint.series import list_checkpoints
+from ds_tp.checkpoint.rotation import list_checkpoints
 from ds_tp.cli import main
 from ds_tp.data import load_tokenizer
-from ds_tp.data.tokenizer import tokenizer_stamp
+from ds_tp.data.encode.tokenizer import tokenizer_stamp
 from ds_tp.generation.source import open_source
 from ds_tp.hub import config_folder, processor_files
 from ds_tp.sharding.placement import Box

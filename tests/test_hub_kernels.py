@@ -11,7 +11,7 @@ from transformers.integrations import hub_kernels
 from transformers.models.rwkv import modeling_rwkv
 
 import ds_tp
-from ds_tp.models.hf_config import build_model, read_hf_config
+from ds_tp.hf.config import build_model, read_hf_config
 from ds_tp.verification.rank import _verify
 from tests.ranks import SHARED
 from tests.tiny import deepspeed_config, make_workspace, random_samples, run_config, shared_context

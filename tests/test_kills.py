@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from ds_tp.checkpoint.series import list_checkpoints, step_of
+from ds_tp.checkpoint.rotation import list_checkpoints, step_of
 from tests.ranks import Ranks
 from tests.tiny import column, run_config, stored, train, train_on_ranks, world_of
 

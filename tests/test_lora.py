@@ -16,7 +16,7 @@ from ds_tp.engine.backend import Backend
 from ds_tp.models.lora.adapter import Adapter
 from ds_tp.models.reference import per_document_loss
 from ds_tp.sharding.placement import placement_of
-from ds_tp.training.measuring.activations import ActivationMeter
+from ds_tp.training.metrics.activations import ActivationMeter
 from tests.nccl import as_on_gpus
 from tests.parity import swept
 from tests.ranks import SHARED

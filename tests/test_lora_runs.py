@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import ds_tp
-from ds_tp.checkpoint.series import candidates
+from ds_tp.checkpoint.rotation import candidates
 from ds_tp.cli import main
 from ds_tp.generation.source import open_source
 from ds_tp.models.reference import per_document_loss

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from transformers import LlamaConfig
 
 import ds_tp
-from ds_tp.models.hf_config import read_hf_config
+from ds_tp.hf.config import read_hf_config
 from ds_tp.models.measure import shape_of
 from ds_tp.sharding.fit import check_fit
 from ds_tp.sharding.shape import stage_layers

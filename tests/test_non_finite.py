@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import ds_tp
 from ds_tp.checkpoint.manifest import read_manifest
-from ds_tp.checkpoint.series import list_checkpoints, step_of
+from ds_tp.checkpoint.rotation import list_checkpoints, step_of
 from ds_tp.engine.backend import Backend
 from ds_tp.launch.failures import Failure
 from ds_tp.report import read_run, write_report

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import ds_tp
-from ds_tp.models.own_loss import OwnLoss, own_loss_of
+from ds_tp.hf.own_loss import OwnLoss, own_loss_of
 from ds_tp.models.recurrence import torch_form
 from tests.ranks import SHARED
 from tests.tiny import deepspeed_config, random_samples, shared_context, tiny_model

@@ -15,11 +15,11 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 from ds_tp import ParallelismConfig, UserError
 from ds_tp.cli import main
-from ds_tp.models import admission
 from ds_tp.models.in_place.attention import IMPLEMENTATION, use_attention
-from ds_tp.models.in_place.known import is_known_mlp, with_fused_rotary
-from ds_tp.models.probe import Trial, probe
+from ds_tp.models.in_place.fusable import is_known_mlp, with_fused_rotary
 from ds_tp.models.spec import ModelSpec, Sharding, Tier
+from ds_tp.probe import admission
+from ds_tp.probe.trial import Trial, probe
 from tests.zoo import zoo_model
 
 LAYOUT = ParallelismConfig(tp=2, cp=2, tp_mode="reduce_scatter")
@@ -260,7 +260,7 @@ def test_a_refusal_names_the_cause_and_the_axes_that_work():
 
 def test_findings_are_cached_by_config_and_layout(monkeypatch):
     findings = admission.findings_for(new_model(""), LAYOUT)
-    monkeypatch.delattr("ds_tp.models.probe.Trial")
+    monkeypatch.delattr("ds_tp.probe.trial.Trial")
     assert admission.findings_for(new_model(""), LAYOUT) == findings
     for model, layout in ((new_model("normed"), LAYOUT), (new_model(""), ParallelismConfig(tp=4))):
         with pytest.raises(UserError, match="NameError"):

@@ -15,7 +15,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import ds_tp
 from ds_tp.models import recurrence
-from ds_tp.models.probe import probe
+from ds_tp.probe.trial import probe
 from tests.ranks import SHARED
 from tests.tiny import (
     deepspeed_config,

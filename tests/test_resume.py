@@ -12,7 +12,7 @@ import pytest
 
 import ds_tp
 from ds_tp.checkpoint.manifest import MANIFEST, read_manifest
-from ds_tp.checkpoint.series import candidates
+from ds_tp.checkpoint.rotation import candidates
 from ds_tp.training.inputs import load_inputs, provenance
 from ds_tp.training.old_overrides import config_as_trained
 from ds_tp.training.preflight import preflight

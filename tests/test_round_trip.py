@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import ds_tp
-from ds_tp.models.hf_config import build_model, model_class_of, read_hf_config
-from ds_tp.models.probe import randomized
+from ds_tp.hf.config import build_model, model_class_of, read_hf_config
 from ds_tp.models.reference import per_document_loss
 from ds_tp.models.weights import initial_weights
+from ds_tp.probe.trial import randomized
 from ds_tp.verification.reference import untouched_model
 from tests.census_export import export_problem
 from tests.exports import exported

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import ds_tp
-from ds_tp.checkpoint import series
+from ds_tp.checkpoint import rotation
 from ds_tp.training import save_clock
 from tests.ranks import SHARED
 from tests.tiny import make_workspace, reuse_groups, run_config
@@ -37,4 +37,4 @@ def _train_with_one_clock_running(config):
 def test_by_default_all_ranks_save_when_half_an_hour_has_passed_on_any(tmp_path):
     config = run_config(make_workspace(tmp_path), tmp_path / "run", {"dp": 2}, steps=5, **{"train.keep_last": 9})
     SHARED.run(2, _train_with_one_clock_running, config)
-    assert [series.step_of(path) for path in series.list_checkpoints(tmp_path / "run")] == [2, 4, 5]
+    assert [rotation.step_of(path) for path in rotation.list_checkpoints(tmp_path / "run")] == [2, 4, 5]

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_tp
-from ds_tp.models import mechanisms
-from ds_tp.models.hf_config import read_hf_config
+from ds_tp.hf import mechanisms
+from ds_tp.hf.config import read_hf_config
 from ds_tp.models.in_place import attention, stage, vocabulary
 from ds_tp.models.measure import shape_of
 from ds_tp.tensor_parallel import mappings

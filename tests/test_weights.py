@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import ds_tp
-from ds_tp.models import file_hashes
-from ds_tp.models.conversion import StoredForm
-from ds_tp.models.empty import cast_buffers, empty_model, load_buffers
-from ds_tp.models.hf_config import build_model, meta_model, model_class_of
-from ds_tp.models.random_weights import RandomWeights
+from ds_tp.hf import file_hashes
+from ds_tp.hf.config import build_model, meta_model, model_class_of
+from ds_tp.hf.conversion import StoredForm
+from ds_tp.hf.empty import cast_buffers, empty_model, load_buffers
+from ds_tp.hf.initialization import RandomWeights
 from ds_tp.models.weights import PretrainedWeights, open_files, weights_fingerprint
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.random import derive_seed, normal_box

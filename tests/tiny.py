@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import ds_tp
 from ds_tp.checkpoint.manifest import read_manifest
 from ds_tp.checkpoint.reading import stored_tensors
-from ds_tp.checkpoint.series import candidates
+from ds_tp.checkpoint.rotation import candidates
 from ds_tp.comm import topology
 from ds_tp.sharding.placement import Box
 from tests.ranks import SHARED

@@ -8,9 +8,9 @@ import torch
 from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ds_tp.models import tiny
-from ds_tp.models.hf_config import build_model, model_class_of
-from ds_tp.models.probe import randomized, undisturbed
+from ds_tp.hf.config import build_model, model_class_of
+from ds_tp.probe import tiny
+from ds_tp.probe.trial import randomized, undisturbed
 
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 TOKENS = tiny.ORDINARY_TOKENS

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ds_tp.checkpoint.manifest import BUFFERS, WEIGHTS, Manifest, check_files, file_name, read_manifest
-from ds_tp.checkpoint.series import Found, candidates, newest_whole
+from ds_tp.checkpoint.rotation import Found, candidates, newest_whole
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.source import SafetensorsSource
 

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from ds_tp.checkpoint.export import export
+    from ds_tp.export.model import export
 
     dtype = getattr(torch, args.dtype) if args.dtype else None
     export(

@@ -64,9 +64,9 @@ def job_from_arguments(args: argparse.Namespace) -> GenerationJob:
     if not (texts := [*args.prompt, *(read_prompts(args.prompts_file) if args.prompts_file else ())]):
         raise UserError("There is no prompt. Give --prompt, or a --prompts-file that holds one.")
 
-    from ds_tp.checkpoint.special_tokens import EOS, id_list, special_tokens
-    from ds_tp.checkpoint.tokenizer_files import find_tokenizer
     from ds_tp.data.chat import end_of_turn_tokens
+    from ds_tp.export.special_tokens import EOS, id_list, special_tokens
+    from ds_tp.export.tokenizer_files import find_tokenizer
     from ds_tp.generation.limits import check_length, check_model
     from ds_tp.generation.source import locate, open_source
     from ds_tp.generation.text import Codec

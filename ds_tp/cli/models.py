@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ds_tp.config import ModelConfig, ParallelismConfig
 from ds_tp.errors import UserError
-from ds_tp.models.census import read_census
+from ds_tp.probe.census import read_census
 
 _AXES = ("tp x cp", "pp", "ep", "export")
 
@@ -48,9 +48,9 @@ def _list(census: dict) -> None:
 
 def _describe(source: ModelConfig, tp: int) -> None:
     layout = ParallelismConfig(tp=tp, cp=2, tp_mode="reduce_scatter")  # type: ignore[arg-type]
-    from ds_tp.models.admission import admit, describe_tiers
-    from ds_tp.models.hf_config import meta_model, read_hf_config
+    from ds_tp.hf.config import meta_model, read_hf_config
     from ds_tp.models.measure import shape_of
+    from ds_tp.probe.admission import admit, describe_tiers
 
     hf_config = read_hf_config(source)
     model = meta_model(hf_config)

@@ -9,8 +9,8 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.config.arguments import config_from_arguments
 from ds_tp.errors import UserError
 from ds_tp.launch.slurm import client
+from ds_tp.launch.slurm.allocation import Placement, in_this_job, ranks_per_node
 from ds_tp.launch.slurm.options import SAVE_SECONDS, long_option, memory_options, signal_option
-from ds_tp.launch.slurm.placement import Placement, in_this_job, ranks_per_node
 from ds_tp.launch.slurm.script import JobScript
 from ds_tp.outputs import replace_file
 

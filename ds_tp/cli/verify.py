@@ -24,11 +24,11 @@ def run(args: argparse.Namespace) -> int:
     if args.steps < 1 or not (args.tolerance is None or args.tolerance > 0):
         raise UserError("--steps and --tolerance must be above 0.")
     share_gpus_if_asked(args)
+    from ds_tp.hf.config import read_hf_config
     from ds_tp.launch.launcher import folder_for_logs, launch_with_config
-    from ds_tp.models.admission import admit
-    from ds_tp.models.hf_config import read_hf_config
     from ds_tp.models.measure import shape_of
     from ds_tp.models.weights import base_weights
+    from ds_tp.probe.admission import admit
     from ds_tp.report.settings import layout
     from ds_tp.sharding.fit import check_fit
     from ds_tp.training.inputs import load_inputs

@@ -11,10 +11,10 @@ import numpy as np
 from ds_tp.config import DataConfig
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data.corpus import Corpus, Segment, Span
-from ds_tp.data.cutting import Cut, cut_corpus, cut_notices
-from ds_tp.data.order import samples_at
-from ds_tp.data.packing import PackedSamples
-from ds_tp.data.token_file import TokenFile
+from ds_tp.data.sampling.cutting import Cut, cut_corpus, cut_notices
+from ds_tp.data.sampling.order import samples_at
+from ds_tp.data.sampling.packing import PackedSamples
+from ds_tp.data.sources.token_file import TokenFile
 
 
 class Dataset:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ds_tp.data.cache import Cache, publish, reading
+from ds_tp.data.cache.entries import Cache, publish, reading
 from ds_tp.data.optional import import_extra
-from ds_tp.data.sources import HfSource, stamp
+from ds_tp.data.sources.paths import HfSource, stamp
 from ds_tp.errors import UserError
 
 Revisions = dict[str, str | None]

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from ds_tp.data.sources import Source
+from ds_tp.data.sources.paths import Source
 from ds_tp.errors import UserError
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_tp.comm.topology import Topology
-from ds_tp.models.empty import parameter_dtypes
+from ds_tp.hf.empty import parameter_dtypes
 
 Dtypes = Mapping[nn.Parameter, torch.dtype]
 

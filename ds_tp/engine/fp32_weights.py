@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ds_tp.comm.control import on_every_rank
 from ds_tp.engine.allocate import Dtypes
 from ds_tp.engine.replacing import replacing
-from ds_tp.models.empty import parameter_dtypes
+from ds_tp.hf.empty import parameter_dtypes
 
 
 def engine_dtypes(model: nn.Module, dtype: torch.dtype, zero: Mapping[str, Any], pp: int) -> Dtypes:

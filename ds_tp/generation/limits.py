@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from ds_tp.errors import UserError
-from ds_tp.models.hf_config import meta_model
-from ds_tp.models.inference_probe import inference_form
-from ds_tp.models.tested_types import HfConfig
+from ds_tp.hf.config import meta_model
+from ds_tp.hf.tested_types import HfConfig
+from ds_tp.probe.generation import inference_form
 from ds_tp.sharding.shape import ModelShape
 
 

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ds_tp.data.textfile import read_lines
+from ds_tp.data.sources.textfile import read_lines
 from ds_tp.decoding import SURROGATE
 from ds_tp.errors import UserError
 from ds_tp.generation.job import Prompt

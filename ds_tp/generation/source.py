@@ -6,24 +6,24 @@ from typing import NamedTuple
 
 import torch
 
-from ds_tp.checkpoint.lora_export import merged_model
 from ds_tp.checkpoint.manifest import read_manifest
-from ds_tp.checkpoint.origin import Origin, fitting_model, read_origin
+from ds_tp.checkpoint.provenance import Origin, fitting_model, read_origin
 from ds_tp.checkpoint.reading import find_weights, stored_tensors
-from ds_tp.checkpoint.series import list_checkpoints
-from ds_tp.checkpoint.special_tokens import EOS, id_list, token_id
+from ds_tp.checkpoint.rotation import list_checkpoints
 from ds_tp.comm.control import on_first_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
-from ds_tp.models.empty import cast_buffers, load_buffers, parameter_dtypes
-from ds_tp.models.hf_config import check_hf_config, import_plugins, read_generation_settings, read_hf_config
+from ds_tp.export.lora import merged_model
+from ds_tp.export.special_tokens import EOS, id_list, token_id
+from ds_tp.hf.config import check_hf_config, import_plugins, read_generation_settings, read_hf_config
+from ds_tp.hf.empty import cast_buffers, load_buffers, parameter_dtypes
+from ds_tp.hf.tested_types import HfConfig
 from ds_tp.models.in_place.inference import InferenceModel
-from ds_tp.models.inference_probe import inference_form
 from ds_tp.models.lora.peft_config import CONFIG_FILE
 from ds_tp.models.recurrence import avoid_unusable_kernels
-from ds_tp.models.tested_types import HfConfig
 from ds_tp.models.weights import empty_model, initial_weights
+from ds_tp.probe.generation import inference_form
 from ds_tp.sharding.source import TensorSource, read_into
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ds_tp.data import BYTES, load_tokenizer
-from ds_tp.data.text import TextEncoder
+from ds_tp.data.encode.text import TextEncoder
 from ds_tp.errors import UserError
 
 _REPLACEMENT = "\ufffd"

@@ -11,7 +11,7 @@ from typing import Any
 from ds_tp.checkpoint import disk
 from ds_tp.checkpoint.loading import check_together
 from ds_tp.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
-from ds_tp.checkpoint.series import newest_whole
+from ds_tp.checkpoint.rotation import newest_whole
 from ds_tp.comm.control import on_every_rank, on_first_rank
 
 STATE_FOLDER = "ds_tp"  # in a checkpoint: the fp32 weights and the optimizer's state, free of the layout

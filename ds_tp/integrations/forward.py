@@ -16,9 +16,9 @@ from transformers.utils import ModelOutput
 
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
+from ds_tp.hf.own_loss import OwnLoss
 from ds_tp.integrations.rows import LocalRows
 from ds_tp.models.objective import LazyLogits, MicroBatch, mean_over
-from ds_tp.models.own_loss import OwnLoss
 from ds_tp.models.stage import Stage, kept_logits
 from ds_tp.tensor_parallel.loss import TokenStatistics
 

@@ -12,12 +12,12 @@ from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.engine.allocate import pack
 from ds_tp.errors import UserError
+from ds_tp.hf.empty import cast_buffers
 from ds_tp.integrations.forward import TrainerForward
 from ds_tp.models import hooks
-from ds_tp.models.empty import cast_buffers
 from ds_tp.models.lora.peft_model import is_peft_model, parameters_of
-from ds_tp.models.parallelize import parallelize
 from ds_tp.models.stage import Stage, stage_of
+from ds_tp.parallelization import parallelize
 
 
 def check_model(model: Any) -> None:

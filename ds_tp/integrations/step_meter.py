@@ -7,7 +7,7 @@ import torch
 
 from ds_tp.comm.meter import Meter
 from ds_tp.conventions import AXES
-from ds_tp.training.measuring.communication import communication
+from ds_tp.training.metrics.communication import communication
 
 
 class StepMeter:

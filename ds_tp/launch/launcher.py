@@ -22,7 +22,7 @@ from ds_tp.conventions import STOP_SIGNALS
 from ds_tp.engine.devices import check_ranks_fit
 from ds_tp.environment import LOOPBACK
 from ds_tp.errors import RunError, UserError
-from ds_tp.launch import notes
+from ds_tp.launch import rank_status
 from ds_tp.launch.failures import Failure, leave_progress_bar
 from ds_tp.launch.lifetime import signal_when_parent_dies
 
@@ -96,7 +96,11 @@ class _Rank:
         self.number, self._notes, self._last_words = number, folder / f"{number}.notes", b""
         stderr_path = folder / f"{number}.stderr"
         with self._notes.open("ab") as channel, stderr_path.open("ab") as stderr:
-            own = {"RANK": str(number), "LOCAL_RANK": str(number), notes.DESCRIPTOR_VARIABLE: str(channel.fileno())}
+            own = {
+                "RANK": str(number),
+                "LOCAL_RANK": str(number),
+                rank_status.DESCRIPTOR_VARIABLE: str(channel.fileno()),
+            }
             self.process = subprocess.Popen(
                 command,
                 env={**os.environ, **variables, **own},
@@ -114,7 +118,7 @@ class _Rank:
                 print(data.decode(errors="replace"), end="", file=sys.stderr, flush=True)
 
     def failure(self) -> Failure:
-        told = notes.parse(self._notes.read_bytes())
+        told = rank_status.parse(self._notes.read_bytes())
         if "failure" in told:
             return Failure(*told["failure"])
         self.relay_stderr()

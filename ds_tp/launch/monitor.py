@@ -17,7 +17,7 @@ from multiprocessing.connection import wait
 import psutil
 
 from ds_tp.conventions import STOP_SIGNALS
-from ds_tp.launch import notes
+from ds_tp.launch import rank_status
 from ds_tp.launch.exit_status import ExitStatus
 from ds_tp.launch.failures import Failure, leave_progress_bar
 
@@ -97,7 +97,7 @@ def _wait_for_failure(rank: int, process: psutil.Process, status: ExitStatus, li
             told += (data := os.read(_STDIN, _MESSAGE_BYTES))
             has_ended = not data
         returncode = status.read() if has_ended else None  # at once, before the launcher reaps it
-        facts = notes.parse(told)
+        facts = rank_status.parse(told)
         if "hub" in facts:
             links.join(rank, *facts["hub"])
         for link in ready:

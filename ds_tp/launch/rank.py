@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from ds_tp.launch import notes
+from ds_tp.launch import rank_status
 from ds_tp.launch.lifetime import signal_when_parent_dies
 from ds_tp.launch.reporting import is_under_deepspeed_or_torchrun, own_failure, report, start_monitor
 
@@ -16,8 +16,8 @@ from ds_tp.launch.reporting import is_under_deepspeed_or_torchrun, own_failure, 
 def run_rank(work: Callable[[], None]) -> None:
     """Run `work`, and end the process with one message if it fails."""
     faulthandler.enable(2)  # a crash in native code shows where Python was
-    if descriptor := os.environ.pop(notes.DESCRIPTOR_VARIABLE, None):
-        notes.send_to(int(descriptor))
+    if descriptor := os.environ.pop(rank_status.DESCRIPTOR_VARIABLE, None):
+        rank_status.send_to(int(descriptor))
     elif is_under_deepspeed_or_torchrun():
         signal_when_parent_dies(signal.SIGTERM)
     start_monitor()

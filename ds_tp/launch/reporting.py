@@ -14,7 +14,7 @@ from types import TracebackType
 
 from ds_tp.environment import LOOPBACK, Launch, read_launch
 from ds_tp.errors import CollectiveError, RunError, UserError
-from ds_tp.launch import notes
+from ds_tp.launch import rank_status
 from ds_tp.launch.failures import Failure
 
 _DEFERENCE_SECONDS = 5  # longer than the monitors wait before they kill
@@ -30,7 +30,7 @@ def note_log(path: str, size: int) -> None:
     global _log
     if path != _log[0]:
         _log = path, size
-    notes.tell(log=_log)
+    rank_status.tell(log=_log)
 
 
 def own_failure(error: BaseException) -> Failure:
@@ -49,7 +49,7 @@ def report(failure: Failure, *, aloud: bool) -> None:
     if aloud:
         with suppress(OSError):
             print(f"{failure}\n", end="", file=sys.stderr, flush=True)  # one write, as other ranks may print too
-    notes.tell(failure=failure)
+    rank_status.tell(failure=failure)
 
 
 @cache
@@ -57,7 +57,7 @@ def start_monitor() -> tuple[int, str] | None:
     """Start this rank's monitor, if another's launcher started it. Returns the monitor's port and token."""
     launch = read_launch()
     outlives_ranks = is_under_deepspeed_or_torchrun()
-    if notes.is_watched() or not launch or not (outlives_ranks or "SLURM_STEP_NUM_TASKS" in os.environ):
+    if rank_status.is_watched() or not launch or not (outlives_ranks or "SLURM_STEP_NUM_TASKS" in os.environ):
         return None
     theirs, ours = os.pipe()
     with _listener(launch) as listener:
@@ -72,8 +72,8 @@ def start_monitor() -> tuple[int, str] | None:
         )
         port = listener.getsockname()[1]
     os.close(theirs)
-    notes.send_to(ours)
-    notes.tell(log=_log)
+    rank_status.send_to(ours)
+    rank_status.tell(log=_log)
     _report_uncaught_errors()
     return port, secrets.token_hex(16)
 
@@ -88,12 +88,12 @@ def failing_together() -> Iterator[None]:
     monitor, launch = start_monitor(), read_launch()
     host = LOOPBACK if launch and launch.local_size == launch.world_size else os.environ.get("MASTER_ADDR")
     if monitor and host and dist.is_initialized():
-        notes.tell(hub=(host, *on_first_rank("Connecting the monitors", lambda: monitor)))
-    notes.tell(training=True)
+        rank_status.tell(hub=(host, *on_first_rank("Connecting the monitors", lambda: monitor)))
+    rank_status.tell(training=True)
     try:
         yield
     finally:
-        notes.tell(training=False)
+        rank_status.tell(training=False)
 
 
 def _listener(launch: Launch) -> socket.socket:

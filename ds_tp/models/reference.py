@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ds_tp.context_parallel.collator import Samples, real_tokens
 from ds_tp.conventions import IGNORE_INDEX
-from ds_tp.models.moe import balancing_of
+from ds_tp.hf.moe import balancing_of
 
 
 def logits_of(model: Callable[..., Any], input_ids: Tensor, position_ids: Tensor) -> Tensor:

@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from ds_tp.models.in_place.known import is_known_mlp, norm_offset
+from ds_tp.hf.moe import find_experts
+from ds_tp.hf.own_loss import OwnLoss
+from ds_tp.models.in_place.fusable import is_known_mlp, norm_offset
 from ds_tp.models.in_place.splits import Split, split_attention, split_mlp
 from ds_tp.models.lora.record import parse_factor
-from ds_tp.models.moe import find_experts
-from ds_tp.models.own_loss import OwnLoss
 
 _MIXES_TOKENS = re.compile(r"Attention|Attn|Mixer|Mamba|Delta|Conv|Recurrent|LSTM|Indexer")
 _HAS_EXPERTS = re.compile(r"Mo[Ee]|Experts")

@@ -11,8 +11,8 @@ from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.context_parallel.collator import Batch, ContextParallelCollator, Samples, on_host
 from ds_tp.errors import UserError
+from ds_tp.hf.own_loss import OwnLoss, check_own_loss
 from ds_tp.models.objective import LazyLogits, MicroBatch
-from ds_tp.models.own_loss import OwnLoss, check_own_loss
 from ds_tp.sharding.shape import Chunk
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")

@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from ds_tp import hub
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
-from ds_tp.models.conversion import ConvertedSource
-from ds_tp.models.empty import empty_model
-from ds_tp.models.file_hashes import file_hashes
-from ds_tp.models.growth import GrownWeights, grown_tensors
-from ds_tp.models.hf_config import meta_model, read_hf_config
+from ds_tp.hf.config import meta_model, read_hf_config
+from ds_tp.hf.conversion import ConvertedSource
+from ds_tp.hf.empty import empty_model
+from ds_tp.hf.file_hashes import file_hashes
+from ds_tp.hf.growth import GrownWeights, grown_tensors
+from ds_tp.hf.initialization import RandomWeights
+from ds_tp.hf.tested_types import HfConfig
 from ds_tp.models.lora.peft_model import describe
 from ds_tp.models.lora.sources import FreshAdapters, PeftAdapters, adapter_files
 from ds_tp.models.lora.text_names import text_names
-from ds_tp.models.random_weights import RandomWeights
 from ds_tp.models.spec import pattern_of
-from ds_tp.models.tested_types import HfConfig
 from ds_tp.models.trainable import select_trained
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.source import FileSource, SafetensorsSource, StateDictSource, TensorSource

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from ds_tp.models.moe import is_expert_stack
+from ds_tp.hf.moe import is_expert_stack
 from ds_tp.models.spec import ModelSpec
 from ds_tp.planner.parts import Work
 from ds_tp.sharding.shape import ModelShape

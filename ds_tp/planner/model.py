@@ -11,16 +11,16 @@ from torch import nn
 
 from ds_tp.config import Config, ParallelismConfig, TensorParallelLinearMode
 from ds_tp.errors import UserError
-from ds_tp.models.admission import check_experts, findings_for
-from ds_tp.models.hf_config import meta_model, read_hf_config
+from ds_tp.hf.config import meta_model, read_hf_config
 from ds_tp.models.lora.peft_model import unwrap
 from ds_tp.models.measure import shape_of
-from ds_tp.models.probe import undisturbed
 from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier, find_layers
 from ds_tp.models.trainable import select_trained
 from ds_tp.planner import from_weights
 from ds_tp.planner.parts import Trace
 from ds_tp.planner.tracing import Subject, trace
+from ds_tp.probe.admission import check_experts, findings_for
+from ds_tp.probe.trial import undisturbed
 from ds_tp.sharding.fit import check_fit
 from ds_tp.sharding.splits import aligned_split, split_heads
 from ds_tp.training.inputs import check_length

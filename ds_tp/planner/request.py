@@ -12,7 +12,7 @@ from ds_tp.config.overrides import apply_changes, parse_overrides
 from ds_tp.config.reading import read_settings
 from ds_tp.config.rules import validate_keys
 from ds_tp.errors import UserError
-from ds_tp.models.hf_config import computed_fields
+from ds_tp.hf.config import computed_fields
 from ds_tp.planner.job import CHOICES, global_batch
 
 PLACEHOLDER_DATA = "corpus.jsonl"

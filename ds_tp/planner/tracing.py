@@ -16,10 +16,10 @@ from ds_tp.models.in_place.state import wrap_forward
 from ds_tp.models.lora.adapter import Adapter, attach
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier, find_layers, pattern_of
-from ds_tp.models.tiny import brief
 from ds_tp.planner.from_weights import add_estimate, untraceable
 from ds_tp.planner.parts import AttentionCall, Exchange, Fetch, Part, Trace
 from ds_tp.planner.recorder import Account, Recorder, RecordingGroup
+from ds_tp.probe.tiny import brief
 from ds_tp.sharding.shape import Chunk, ModelShape
 from ds_tp.tensor_parallel.mappings import splits_sequence
 

@@ -10,9 +10,9 @@ from ds_tp import __version__
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.config import Config
 from ds_tp.errors import UserError
-from ds_tp.models.hf_config import meta_model
-from ds_tp.models.source_code import code_hash
+from ds_tp.hf.config import meta_model
 from ds_tp.models.weights import weights_fingerprint
+from ds_tp.probe.source_code import code_hash
 from ds_tp.training.inputs import Inputs
 
 # A node may keep its copies anywhere, since what they hold is compared. Only rank 0 talks to W&B.

@@ -6,7 +6,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from ds_tp.checkpoint import disk, series
+from ds_tp.checkpoint import disk, rotation
 from ds_tp.checkpoint.manifest import read_manifest
 from ds_tp.config import Config
 from ds_tp.errors import UserError
@@ -22,8 +22,8 @@ def resumed_metadata(config: Config) -> dict[str, Any]:
     resume = config.train.resume
     with suppress(UserError):  # Resuming says what is wrong with the checkpoints.
         if resume != "never":
-            checkpoints = series.candidates(Path(config.train.output_dir if resume == "auto" else resume))
-            return series.newest_whole(checkpoints, read_manifest).manifest.metadata
+            checkpoints = rotation.candidates(Path(config.train.output_dir if resume == "auto" else resume))
+            return rotation.newest_whole(checkpoints, read_manifest).manifest.metadata
     return {}
 
 
@@ -37,7 +37,7 @@ class RunFolder:
         """Lock the folder for this process. The lock goes when the process does, however it ends."""
         if self._is_claimed:
             return
-        is_a_run = any(self.path.glob(f"{METRICS_FILE}*")) or series.list_checkpoints(self.path)
+        is_a_run = any(self.path.glob(f"{METRICS_FILE}*")) or rotation.list_checkpoints(self.path)
         if (self.path / CONFIG_FILE).exists() and not is_a_run:
             raise UserError(f"train.output_dir: {self.path} holds a {CONFIG_FILE} that is not a run's. Name another.")
         try:
@@ -55,11 +55,11 @@ class RunFolder:
 
     def resumes(self) -> bool:
         """Whether the weights are to come from a checkpoint. It needs no lock, and refuses nothing."""
-        return bool(series.list_checkpoints(self.path)) if self._resume == "auto" else self._resume != "never"
+        return bool(rotation.list_checkpoints(self.path)) if self._resume == "auto" else self._resume != "never"
 
     def resume_candidates(self) -> list[Path]:
         """The checkpoints that `train.resume` allows, oldest first; none for a fresh start."""
-        own = series.list_checkpoints(self.path)
+        own = rotation.list_checkpoints(self.path)
         if self._resume == "auto":
             return own
         if self._resume == "never":
@@ -69,7 +69,7 @@ class RunFolder:
                     "Set train.resume=auto to go on with it, or name another train.output_dir."
                 )
             return []
-        named = series.candidates(Path(self._resume))
+        named = rotation.candidates(Path(self._resume))
         if own and own[-1].resolve() != named[-1].resolve():
             raise UserError(
                 f"train.resume names {named[-1]}, but {self.path} has gone on to {own[-1].name}. "
@@ -78,9 +78,9 @@ class RunFolder:
         return named
 
     def holds(self, checkpoint: Path) -> bool:
-        return checkpoint.resolve() == series.checkpoint_path(self.path, 0).with_name(checkpoint.name).resolve()
+        return checkpoint.resolve() == rotation.checkpoint_path(self.path, 0).with_name(checkpoint.name).resolve()
 
-    def tidy(self, found: series.Found | None) -> list[str]:
+    def tidy(self, found: rotation.Found | None) -> list[str]:
         """Move aside whatever this run would otherwise write over, and say so."""
         moved = [disk.set_aside(path, "damaged") for path in (found.damaged if found else ()) if self.holds(path)]
         if not (found and self.holds(found.directory)) and self._has_metrics():
@@ -90,7 +90,8 @@ class RunFolder:
     def prune(self) -> list[str]:
         """Remove all but the newest checkpoints. A failure to is no reason to end the run, so it gives a notice."""
         return [
-            f"WARNING: an old checkpoint was not removed: {error}" for error in series.prune(self.path, self._keep_last)
+            f"WARNING: an old checkpoint was not removed: {error}"
+            for error in rotation.prune(self.path, self._keep_last)
         ]
 
     def _has_metrics(self) -> bool:

@@ -5,18 +5,18 @@ from functools import partial
 from typing import Any
 
 from ds_tp import hub
-from ds_tp.checkpoint.origin import stored_config
-from ds_tp.checkpoint.tokenizer_files import stamp_of_files
+from ds_tp.checkpoint.provenance import stored_config
 from ds_tp.config import Config
 from ds_tp.config.deepspeed_block import check_zero_with_experts
 from ds_tp.data import Dataset, open_dataset
-from ds_tp.data.cache import FORMAT
+from ds_tp.data.cache.entries import FORMAT
 from ds_tp.data.hf_datasets import Revisions
 from ds_tp.errors import UserError
-from ds_tp.models.config_checks import ropes_of
-from ds_tp.models.hf_config import read_generation_settings
+from ds_tp.export.tokenizer_files import stamp_of_files
+from ds_tp.hf.config import read_generation_settings
+from ds_tp.hf.config_checks import ropes_of
+from ds_tp.hf.tested_types import HfConfig
 from ds_tp.models.measure import shape_of
-from ds_tp.models.tested_types import HfConfig
 from ds_tp.sharding.fit import check_fit
 from ds_tp.sharding.shape import ModelShape
 from ds_tp.training.folder import resumed_metadata

@@ -4,12 +4,12 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from ds_tp.checkpoint.origin import stored_config
+from ds_tp.checkpoint.provenance import stored_config
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
-from ds_tp.models.tested_types import HfConfig
-from ds_tp.models.hf_config import hf_config_from, read_hf_config
-from ds_tp.models.merging import ROPE
+from ds_tp.hf.config import hf_config_from, read_hf_config
+from ds_tp.hf.merging import ROPE
+from ds_tp.hf.tested_types import HfConfig
 from ds_tp.training.resume import model_changes
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ds_tp.config import Config
 from ds_tp.data import Dataset
-from ds_tp.data.cache import FORMAT
+from ds_tp.data.cache.entries import FORMAT
 from ds_tp.errors import UserError
 from ds_tp.training.resume import sample_changes
 

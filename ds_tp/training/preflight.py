@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from ds_tp.checkpoint.manifest import read_manifest
-from ds_tp.checkpoint.series import newest_whole
+from ds_tp.checkpoint.rotation import newest_whole
 from ds_tp.config import Config
 from ds_tp.config.deepspeed_keys import has_passed_on_keys
 from ds_tp.engine.devices import prefer_cpu_without_gpu
-from ds_tp.models.admission import admit
-from ds_tp.models.hf_config import meta_model
+from ds_tp.hf.config import meta_model
 from ds_tp.models.trainable import select_trained
 from ds_tp.models.weights import initial_weights
+from ds_tp.probe.admission import admit
 from ds_tp.training.folder import RunFolder
 from ds_tp.training.inputs import Inputs, load_inputs, provenance
 from ds_tp.training.resume import Course, course_from

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ds_tp import hub
-from ds_tp.checkpoint import series
+from ds_tp.checkpoint import rotation
 from ds_tp.checkpoint.manifest import Manifest
 from ds_tp.config import Config, ModelConfig
 from ds_tp.data import Dataset
 from ds_tp.errors import UserError
-from ds_tp.models.hf_config import computed_fields
+from ds_tp.hf.config import computed_fields
 from ds_tp.models.weights import weights_fingerprint
 from ds_tp.training.data_position import BEGINNING, DataStart, last_step
 
@@ -43,7 +43,7 @@ class Course(NamedTuple):
 
 
 def course_from(
-    found: series.Found | None, config: Config, dataset: Dataset, now: dict[str, Any], *, is_own: bool
+    found: rotation.Found | None, config: Config, dataset: Dataset, now: dict[str, Any], *, is_own: bool
 ) -> Course:
     """Refuse a config that does not fit the checkpoint. `now` is this run's `provenance`.
 
@@ -101,7 +101,7 @@ def _in_steps(config: Config, steps: int) -> Config:
     return config.with_steps(steps) if config.train.epochs else config
 
 
-def _refusal(found: series.Found, differences: list[str], *, is_only_data: bool) -> str:
+def _refusal(found: rotation.Found, differences: list[str], *, is_only_data: bool) -> str:
     if is_only_data:
         cure = f"or begin a new stage with train.resume={found.directory} and another train.output_dir."
     else:

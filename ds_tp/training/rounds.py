@@ -8,18 +8,18 @@ from ds_tp.config import Config
 from ds_tp.errors import RunError
 from ds_tp.launch import launcher
 from ds_tp.report import Run, read_run
-from ds_tp.training import turns
+from ds_tp.training import interleave
 
 
 def take_turns(configs: Sequence[Config]) -> list[Run]:
     """All are in memory at once, and a round is one step of each."""
     with tempfile.TemporaryDirectory(prefix="ds_tp-") as folder:
-        turns.write_jobs(Path(folder), configs)
+        interleave.write_jobs(Path(folder), configs)
         jobs = [
             launcher.Job([folder, str(number)], config.parallelism.world_size, config.train.output_dir)
             for number, config in enumerate(configs)
         ]
-        is_stopped = launcher.launch_together(turns.__name__, jobs)  # in a last step too: more rounds may follow
+        is_stopped = launcher.launch_together(interleave.__name__, jobs)  # in a last step too: more rounds may follow
     runs = [read_run(config.train.output_dir) for config in configs]
     if is_stopped or any(len(run.rows) < config.steps for run, config in zip(runs, configs, strict=True)):
         raise RunError("stopped by a signal before the comparison was whole.")

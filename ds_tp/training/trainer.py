@@ -12,31 +12,31 @@ from typing import Any, Self, TextIO
 
 import torch
 
-from ds_tp.checkpoint import series
+from ds_tp.checkpoint import rotation
 from ds_tp.checkpoint.loading import check_together, restore
 from ds_tp.checkpoint.reading import stored_tensors
 from ds_tp.checkpoint.saving import save_checkpoint
-from ds_tp.checkpoint.tokenizer_files import keep_tokenizer
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.config import Config
 from ds_tp.data import Dataset
 from ds_tp.data.file_array import DataFileError
-from ds_tp.data.token_file import TokenFile
+from ds_tp.data.sources.token_file import TokenFile
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.config_check import check_with_deepspeed
 from ds_tp.engine.mpu import context_of, join_job, world_size
 from ds_tp.engine.setup import DTYPES, initialize
 from ds_tp.environment import read_launch
 from ds_tp.errors import CollectiveError, RunError, UserError
+from ds_tp.export.tokenizer_files import keep_tokenizer
 from ds_tp.kernels import choice
 from ds_tp.launch.lifetime import catching_stop_signals
-from ds_tp.models.admission import describe_tiers, known_to_pipeline
 from ds_tp.models.lora.sources import TrainedWeights
 from ds_tp.models.objective import LossFunction
-from ds_tp.models.parallelize import parallelize
 from ds_tp.models.recurrence import describe_recurrence
 from ds_tp.models.trainable import select_trained, trained_parameters
 from ds_tp.models.weights import base_weights, empty_model, initial_weights
+from ds_tp.parallelization import parallelize
+from ds_tp.probe.admission import describe_tiers, known_to_pipeline
 from ds_tp.report import RunLog
 from ds_tp.report.starts import Facts
 from ds_tp.sharding.source import TensorSource
@@ -46,9 +46,9 @@ from ds_tp.training.callbacks import Callback, Callbacks
 from ds_tp.training.evaluation import evaluate
 from ds_tp.training.folder import RunFolder
 from ds_tp.training.inputs import load_inputs, provenance
-from ds_tp.training.measuring.step import StepMonitor
-from ds_tp.training.measuring.traces import tracing
-from ds_tp.training.measuring.work import dense_weights
+from ds_tp.training.metrics.step import StepMonitor
+from ds_tp.training.metrics.traces import tracing
+from ds_tp.training.metrics.work import dense_weights
 from ds_tp.training.non_finite import NonFiniteStep, NonFiniteSteps
 from ds_tp.training.output import redirect_output
 from ds_tp.training.resume import course_from, rate_notices
@@ -225,11 +225,11 @@ class Trainer:
         launch = read_launch()
         return redirect_output(self._folder.path / "logs" / f"rank-{launch.rank if launch else 0}.log")
 
-    def _find_checkpoint(self) -> series.Found | None:
+    def _find_checkpoint(self) -> rotation.Found | None:
         task = "Opening the output folder"
         on_first_rank(task, self._folder.claim)
         candidates = on_first_rank(task, self._folder.resume_candidates)
-        found = series.newest_whole(candidates, check_together) if candidates else None
+        found = rotation.newest_whole(candidates, check_together) if candidates else None
         continues = bool(found and self._folder.holds(found.directory))
         course = course_from(found, self.config, self._inputs.dataset, self._provenance, is_own=continues)
         self._notices += [*(notice for notice in course.config.notices if notice not in self._notices), *course.notices]
@@ -241,7 +241,7 @@ class Trainer:
         self._run_id = found.manifest.metadata["run_id"] if found and continues else uuid.uuid4().hex[:12]
         return found
 
-    def _build(self, found: series.Found | None) -> None:
+    def _build(self, found: rotation.Found | None) -> None:
         config, context, hf_config = self.config, self.parallel_context, self._inputs.hf_config
         if context.device.type == "cpu":
             host.tune_for_cpu()
@@ -332,7 +332,7 @@ class Trainer:
         return self._start.samples_seen(self.step, self.config.batch_size)
 
     def _save(self) -> None:
-        directory = series.checkpoint_path(self._folder.path, self.step)
+        directory = rotation.checkpoint_path(self._folder.path, self.step)
         position = {"run_id": self._run_id, "samples_seen": self._samples_seen(), "data_start": self._start}
         position |= {"skipped_in_a_row": self._non_finite.in_a_row, "first_weights": self._first_weights}
         position |= {"last_rate": self._last_rate, "next_rate": self._backend.learning_rate}

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ds_tp.context_parallel.collator import Samples
 from ds_tp.conventions import IGNORE_INDEX
-from ds_tp.models.moe import is_expert_stack
+from ds_tp.hf.moe import is_expert_stack
 from ds_tp.models.reference import documents_of, fields_of, logits_of
 
 MARGIN = 1e-5  # of the best score

@@ -13,7 +13,7 @@ from ds_tp.comm.control import on_first_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.context_parallel.collator import Samples
 from ds_tp.errors import UserError
-from ds_tp.models.hub_kernels import remove_hub_kernels
+from ds_tp.hf.hub_kernels import remove_hub_kernels
 from ds_tp.models.lora.peft_model import describe, is_peft_model, parameters_of
 from ds_tp.models.lora.record import from_peft
 from ds_tp.models.recurrence import torch_form

@@ -5,18 +5,18 @@ from typing import Any
 
 from ds_tp.config import Config, ModelConfig
 from ds_tp.errors import UserError
-from ds_tp.models import mechanisms
-from ds_tp.models.hf_config import is_tested, meta_model
+from ds_tp.hf import mechanisms
+from ds_tp.hf.config import is_tested, meta_model
+from ds_tp.hf.mechanisms import Fields
+from ds_tp.hf.merging import ROPE, ROPE_SPELLINGS
+from ds_tp.hf.overrides import derived_fields, overridable_fields
+from ds_tp.hf.tested_types import HfConfig
 from ds_tp.models.measure import shape_of
-from ds_tp.models.mechanisms import Fields
-from ds_tp.models.merging import ROPE, ROPE_SPELLINGS
-from ds_tp.models.overrides import derived_fields, overridable_fields
-from ds_tp.models.probe import layers_of_every_kind, undisturbed
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.spec import find_layers
-from ds_tp.models.tested_types import HfConfig
-from ds_tp.models.tiny import probed_config
 from ds_tp.models.trainable import select_trained
+from ds_tp.probe.tiny import probed_config
+from ds_tp.probe.trial import layers_of_every_kind, undisturbed
 from ds_tp.verification.samples import long_document
 
 _MOST_LOGITS = 2**27  # the reference holds a whole document's, in fp64

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ds_tp.config import Config
-from ds_tp.launch.slurm.placement import Placement
+from ds_tp.launch.slurm.allocation import Placement
 from ds_tp.launch.slurm.script import JobScript
 from ds_tp.outputs import replace_file
 

@@ -9,10 +9,10 @@ from unittest import mock
 
 import pytest
 
-from ds_tp.checkpoint.series import list_checkpoints, step_of
+from ds_tp.checkpoint.rotation import list_checkpoints, step_of
 from ds_tp.config import Config
+from ds_tp.launch.slurm.allocation import Placement
 from ds_tp.launch.slurm.options import signal_option
-from ds_tp.launch.slurm.placement import Placement
 from ds_tp.launch.slurm.script import JobScript
 from ds_tp.outputs import replace_file
 from tests.cluster.local_slurm import local_slurm

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import ds_tp
-from ds_tp.checkpoint.series import list_checkpoints, step_of
+from ds_tp.checkpoint.rotation import list_checkpoints, step_of
 from ds_tp.engine.backend import Backend
 from ds_tp.report import RunLog
 from ds_tp.training import trainer

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from ds_tp.config import DataConfig
-from ds_tp.data import Dataset, flat, loading
-from ds_tp.data.store import read_corpus
+from ds_tp.data import Dataset, loading
+from ds_tp.data.cache.store import read_corpus
+from ds_tp.data.sources import flat_tokens
 from ds_tp.errors import RunError, UserError
 from tests.data.samples import STORED, column
 
@@ -71,7 +72,7 @@ def test_a_token_file_is_scanned_once_for_a_vocabulary(load, tmp_path, monkeypat
     assert load("a.npy").fingerprint == fingerprint
     with pytest.raises(UserError, match="token 7"):
         load("a.npy", vocab_size=7)
-    monkeypatch.delattr(flat, "_scan")
+    monkeypatch.delattr(flat_tokens, "_scan")
     assert load("a.npy", seq_len=2).fingerprint == fingerprint
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from ds_tp.config import DataConfig
-from ds_tp.data import open_dataset, sample_indices, tokenizer
-from ds_tp.data.order import Interleaving
+from ds_tp.data import open_dataset, sample_indices
+from ds_tp.data.encode import tokenizer
+from ds_tp.data.sampling.order import Interleaving
 from ds_tp.errors import RunError
 from tests.data.samples import write_megatron
 

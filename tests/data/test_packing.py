@@ -5,8 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from ds_tp.data import packing
 from ds_tp.data.preview import sample_lines
+from ds_tp.data.sampling import packing
 from ds_tp.errors import UserError
 from tests.data.samples import column
 from tests.data.templates import CHATML, assistant, user

@@ -10,7 +10,7 @@ import pytest
 
 from ds_tp.config import DataConfig
 from ds_tp.data import open_dataset
-from ds_tp.data.textfile import zstd
+from ds_tp.data.sources.textfile import zstd
 from ds_tp.errors import UserError
 from tests.data.samples import column
 from tests.data.templates import CHATML, TOOLS, assistant, call, user
@@ -262,7 +262,7 @@ def test_a_bad_array_is_refused_with_the_place(load, tmp_path, text, problem):
 
 
 def test_an_array_is_read_as_far_as_it_is_needed(tmp_path):
-    from ds_tp.data.json_rows import json_rows
+    from ds_tp.data.sources.json_rows import json_rows
 
     rows = [{"text": "😀\\" * 999, "hash": 2**70, "score": 0.5}] * 300
     (tmp_path / "a.json").write_text(json.dumps(rows))

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ds_tp.data.textfile import MAX_LINE
+from ds_tp.data.sources.textfile import MAX_LINE
 from ds_tp.errors import UserError
 from tests.data.samples import column, stream
 

@@ -1,6 +1,8 @@
 import pytest
 
-from ds_tp.data import demo_text, load_tokenizer, text, textfile
+from ds_tp.data import demo_text, load_tokenizer
+from ds_tp.data.encode import text
+from ds_tp.data.sources import textfile
 from ds_tp.errors import UserError
 from tests.data.samples import stream
 

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from ds_tp.data import token_file
+from ds_tp.data.sources import token_file
 from ds_tp.errors import RunError, UserError
 from tests.data.samples import column, write_megatron
 

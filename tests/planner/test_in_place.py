@@ -73,7 +73,7 @@ def test_a_model_that_fails_on_meta_tensors_is_estimated_and_the_table_says_so(m
 
 def test_what_the_probe_refuses_is_not_offered(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("ds_tp.models.probe.Trial.pipeline_problem", lambda *_: "its layers share keys")
+    monkeypatch.setattr("ds_tp.probe.trial.Trial.pipeline_problem", lambda *_: "its layers share keys")
     job = job_for("phi3")
     assert {estimate.layout.pp for estimate in plan(job, H100, 2)} == {1}
     with pytest.raises(UserError, match="cannot be cut into pipeline stages"):

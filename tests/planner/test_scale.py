@@ -14,7 +14,7 @@ from ds_tp.models.stage import stage_of
 from ds_tp.planner.job import Job, Layout
 from ds_tp.planner.memory import memory
 from ds_tp.planner.traffic import traffic
-from ds_tp.training.measuring.activations import ActivationMeter
+from ds_tp.training.metrics.activations import ActivationMeter
 from tests.planner.helpers import LLAMA_70B, config_for
 from tests.ranks import run_ranks
 

@@ -20,8 +20,8 @@ from ds_tp.comm.meter import Call
 from ds_tp.comm.topology import Topology
 from ds_tp.engine.allocate import allocate
 from ds_tp.expert_parallel import dispatch
+from ds_tp.hf.empty import empty_model, parameter_dtypes
 from ds_tp.kernels import choice
-from ds_tp.models.empty import empty_model, parameter_dtypes
 from ds_tp.models.stage import stage_of
 from tests.stub.library import counts
 

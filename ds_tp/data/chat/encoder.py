@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ds_tp.conventions import IGNORE_INDEX
-from ds_tp.data.chat.arrival import Fault, find_faults
 from ds_tp.data.chat.stops import Stops
 from ds_tp.data.chat.template import ChatTemplate, Spelling, TemplateError, spellings
-from ds_tp.data.chat.tracing import Statement, Trace, traced
+from ds_tp.data.chat.template_check import Fault, find_faults
+from ds_tp.data.chat.tracers import Statement, Trace, traced
 from ds_tp.data.chat.turns import Turn, TurnFinder
-from ds_tp.data.messages import Message
-from ds_tp.data.row import Row
-from ds_tp.data.shapes import Chat
-from ds_tp.data.text import check_characters, tokens_with_places
+from ds_tp.data.encode.messages import Message
+from ds_tp.data.encode.shapes import Chat
+from ds_tp.data.encode.text import check_characters, tokens_with_places
+from ds_tp.data.sources.row import Row
 from ds_tp.errors import UserError
 
 _CURE = "Use a tokenizer with another template, or give rows of input_ids and labels."

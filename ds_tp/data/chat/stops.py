@@ -7,10 +7,10 @@ from os.path import commonprefix
 from typing import Any
 
 from ds_tp.data.chat.template import ChatTemplate, TemplateError, spellings
-from ds_tp.data.chat.tracing import Trace, traced
+from ds_tp.data.chat.tracers import Trace, traced
 from ds_tp.data.chat.turns import Turn, first_line
-from ds_tp.data.messages import Message
-from ds_tp.data.shapes import Chat
+from ds_tp.data.encode.messages import Message
+from ds_tp.data.encode.shapes import Chat
 
 _QUESTION, _ANSWER = Message("user", "q"), Message("assistant", "a")
 _CALL = {"id": "abc123xyz", "type": "function", "function": {"name": "f", "arguments": {}}}

@@ -8,8 +8,8 @@ from datetime import datetime
 from itertools import product
 from typing import Any, NamedTuple
 
-from ds_tp.data.messages import REASONING_KEYS, Message, function_of, with_function
-from ds_tp.data.shapes import Chat
+from ds_tp.data.encode.messages import REASONING_KEYS, Message, function_of, with_function
+from ds_tp.data.encode.shapes import Chat
 
 DEFAULT_DATE = "2025-01-01"
 _INLINE_REASONING = re.compile(r"\s*<think>\s*(.*?)\s*</think>\s*", re.DOTALL)

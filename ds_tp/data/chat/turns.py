@@ -10,8 +10,8 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from ds_tp.data.chat.template import TemplateError
-from ds_tp.data.chat.tracing import Trace, traced
-from ds_tp.data.messages import Message
+from ds_tp.data.chat.tracers import Trace, traced
+from ds_tp.data.encode.messages import Message
 
 _FIRST_LINE = re.compile(r"(?<=\S)\s*(?:\n|$)")
 _HALF_TAG = re.compile(r"[<\[][^>\]\s]*$")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ds_tp.config import Config
 from ds_tp.errors import UserError
+from ds_tp.launch.slurm.allocation import Placement
 from ds_tp.launch.slurm.options import directive
-from ds_tp.launch.slurm.placement import Placement
 
 _BODY = Path(__file__).with_name("job.sh")
 

@@ -14,9 +14,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ds_tp.comm.host import to_device
 from ds_tp.context_parallel.attention import context_parallel_attention
 from ds_tp.errors import UserError
-from ds_tp.models.config_checks import ropes_of
+from ds_tp.hf.config_checks import ropes_of
+from ds_tp.hf.patches import is_upstream
 from ds_tp.models.in_place.state import current_state, wrap_forward
-from ds_tp.models.patches import is_upstream
 
 IMPLEMENTATION = "ds_tp"
 # Models hand these on to attention, whose result does not depend on them.

@@ -15,7 +15,7 @@ from ds_tp.config import TensorParallelLinearMode
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.kernels.gate import Gate
 from ds_tp.kernels.norm import head_rms_norm, rms_norm
-from ds_tp.models.in_place.known import activation_of, norm_eps, norm_offset
+from ds_tp.models.in_place.fusable import activation_of, norm_eps, norm_offset
 from ds_tp.models.in_place.splits import Split, is_transposed
 from ds_tp.models.in_place.state import (
     current_state,

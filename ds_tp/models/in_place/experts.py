@@ -15,9 +15,10 @@ from torch.utils.checkpoint import checkpoint
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.expert_parallel.dispatch import run_experts
 from ds_tp.expert_parallel.experts import ExpertMLPs, GroupedLinear
+from ds_tp.hf.moe import shared_expert_name
 from ds_tp.kernels.gate import Gate
 from ds_tp.models.in_place.blocks import Summed, TensorParallel, fuse_mlp, mapped, place
-from ds_tp.models.in_place.known import fuse_router, is_known_mlp
+from ds_tp.models.in_place.fusable import fuse_router, is_known_mlp
 from ds_tp.models.in_place.splits import split_mlp
 from ds_tp.models.in_place.state import (
     current_state,
@@ -29,7 +30,6 @@ from ds_tp.models.in_place.state import (
     wrap_forward,
 )
 from ds_tp.models.lora.adapter import enabled_adapter
-from ds_tp.models.moe import shared_expert_name
 from ds_tp.models.spec import Block, Tier
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import even_split

@@ -14,10 +14,11 @@ from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.context_parallel.collator import Batch
 from ds_tp.errors import UserError
+from ds_tp.hf.mechanisms import dropout_rates
 from ds_tp.models.in_place.attention import IMPLEMENTATION, rotate_by_document, use_attention
 from ds_tp.models.in_place.blocks import Summed, TensorParallel, apply_tier, delayed_weights, fuse_norm
 from ds_tp.models.in_place.experts import dispatch_block
-from ds_tp.models.in_place.known import norm_offset, with_fused_rotary
+from ds_tp.models.in_place.fusable import norm_offset, with_fused_rotary
 from ds_tp.models.in_place.own_forward import OwnForwardStage, refusal_of_zero_3
 from ds_tp.models.in_place.routing import Routing
 from ds_tp.models.in_place.state import (
@@ -32,7 +33,6 @@ from ds_tp.models.in_place.state import (
 )
 from ds_tp.models.in_place.vocabulary import SplitHead, WholeHead, split_embedding
 from ds_tp.models.lora.record import ROWS, Lora
-from ds_tp.models.mechanisms import dropout_rates
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.reference import logits_of
 from ds_tp.models.spec import ModelSpec, Sharding, Tier, pattern_of

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ds_tp.models.hub_kernels import without_hub_kernels
+from ds_tp.hf.hub_kernels import without_hub_kernels
 from ds_tp.models.lora.record import PEFT_PREFIX, Lora
 from ds_tp.models.spec import find_layers
 

@@ -1,0 +1,1 @@
+"""The token cache, and the formats of earlier releases."""

@@ -1,0 +1,220 @@
+"""From rows of any shape to checked tokens."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ds_tp.config import DataConfig
+from ds_tp.conventions import IGNORE_INDEX
+from ds_tp.data.chat import ChatEncoder
+from ds_tp.data.corpus import Span, start_at_zero
+from ds_tp.data.encode.row_warnings import Notes
+from ds_tp.data.encode.shapes import (
+    KNOWN_FIELDS,
+    Chat,
+    Completion,
+    Shape,
+    find_shape,
+    is_undesirable,
+    marks_against,
+    normal_form,
+)
+from ds_tp.data.encode.text import NoCutError, TextEncoder, check_characters
+from ds_tp.data.encode.token_rows import TOKEN_FIELDS, given_tokens
+from ds_tp.data.encode.tokenizer import BYTES, LazyTokenizer
+from ds_tp.data.sources.row import Row, is_empty
+from ds_tp.data.sources.textfile import BLOCK
+
+_BATCH_CHARACTERS = 2**19
+_BATCH_ROWS = 1024
+_EMPTY = "Empty rows, left out"
+
+
+class Piece(NamedTuple):
+    """The tokens of a row, or of a part of a long one. None stands for the usual labels or positions."""
+
+    row: Row
+    tokens: np.ndarray
+    labels: np.ndarray | None = None
+    positions: np.ndarray | None = None
+    starts_row: bool = True
+    kept: np.ndarray | None = None  # which of the row's `input_ids` these are
+
+
+class RowEncoder:
+    """Encodes rows in order, and loads the tokenizer only when one needs it.
+
+    Attributes:
+        used_tokenizer: whether the tokens so far depend on the tokenizer.
+        notes: what the user should be told of the rows so far.
+        stop_tokens: those with which we have ended documents and answers so far.
+    """
+
+    def __init__(self, config: DataConfig, tokenizer: LazyTokenizer, vocab_size: int) -> None:
+        self._config, self._lazy_tokenizer, self._vocab_size = config, tokenizer, vocab_size
+        self._text_field = config.text_field
+        self.used_tokenizer = False
+        self.notes = Notes()
+        self.stop_tokens: set[int] = set()
+
+    def encode(self, rows: Iterable[Row]) -> Iterator[Piece]:
+        """The pieces of the rows that are not empty."""
+        batch: list[Row] = []
+        characters = 0
+        for row in rows:
+            if not (shape := find_shape(row, self._text_field)):
+                self.notes.add(_EMPTY)
+                continue
+            if shape != ("input_ids",):
+                self._need_tokenizer(row, shape)
+            text = self._text_of(row) if shape == (self._text_field,) else None
+            is_short_text = isinstance(text, str) and len(text) <= BLOCK
+            if is_short_text:
+                batch.append(row)
+                characters += len(row.fields[self._text_field])
+            if not is_short_text or characters > _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
+                yield from self._short_texts(batch)
+                batch, characters = [], 0
+            if text is None:
+                yield from self._labelled(row, shape)
+            elif not is_short_text:
+                yield from self._long_text(row, text)
+        yield from self._short_texts(batch)
+
+    def _need_tokenizer(self, row: Row, shape: Shape) -> None:
+        if self._lazy_tokenizer.name is None:
+            raise row.error(f"{shape[0]!r} needs a tokenizer, and the model has none. Name one, or use {BYTES!r}.")
+        self.used_tokenizer = True
+
+    @property
+    def _tokenizer(self) -> Any | None:
+        return self._lazy_tokenizer.loaded
+
+    @cached_property
+    def _text(self) -> TextEncoder:
+        self.stop_tokens.update((encoder := TextEncoder(self._tokenizer)).closing[-1:].tolist())
+        return encoder
+
+    @cached_property
+    def _chat(self) -> ChatEncoder | None:
+        has_template = self._tokenizer is not None and self._tokenizer.chat_template
+        return ChatEncoder(self._tokenizer, self._config.template_date) if has_template else None
+
+    def _text_of(self, row: Row) -> str | Iterator[str]:
+        text = row.fields[self._text_field]
+        if isinstance(text, str):
+            check_characters(row, text)
+            if self._chat and self._chat.answer_header and self._chat.answer_header in text:
+                self.notes.add(
+                    "Rows of text that the chat template has rendered, whose questions are trained on too", row
+                )
+        elif not isinstance(text, Iterator):
+            raise row.wrong(self._text_field, text, "a string")
+        if len(row.fields) > 1:  # Whatever else stands beside a document is its metadata.
+            self._note_unused(row, {name: row.fields[name] for name in KNOWN_FIELDS.intersection(row.fields)}, ())
+        return text
+
+    def _special_tokens(self, head: str, tail: str) -> tuple[np.ndarray, np.ndarray]:
+        return self._text.missing_special_tokens(head, tail)
+
+    def _short_texts(self, rows: list[Row]) -> Iterator[Piece]:
+        if not rows:
+            return
+        texts = [row.fields[self._text_field] for row in rows]
+        for row, text, tokens in zip(rows, texts, self._text.encode(texts), strict=True):
+            opening, closing = self._special_tokens(text, text)
+            yield from self._checked(Piece(row, np.concatenate([opening, tokens, closing])))
+
+    def _long_text(self, row: Row, text: str | Iterator[str]) -> Iterator[Piece]:
+        blocks = (text[i : i + BLOCK] for i in range(0, len(text), BLOCK)) if isinstance(text, str) else text
+        head = tail = next(blocks, "")
+        if len(head) < BLOCK and not head.strip():
+            self.notes.add(_EMPTY)
+            return
+
+        def rest() -> Iterator[str]:
+            nonlocal tail
+            for block in blocks:
+                tail = tail[-BLOCK:] + block
+                yield block
+
+        def parts() -> Iterator[np.ndarray]:
+            yield self._special_tokens(head, "")[0]
+            yield from self._text.encode_long(chain([head], rest()))
+            yield self._special_tokens("", tail)[1]
+
+        try:
+            for index, tokens in enumerate(filter(len, parts())):
+                yield from self._checked(Piece(row, tokens, starts_row=index == 0))
+        except NoCutError as error:
+            raise row.error(str(error)) from error
+
+    def _labelled(self, row: Row, shape: Shape) -> Iterator[Piece]:
+        kept = None
+        if shape == ("input_ids",):
+            span, kept = given_tokens(row, self._vocab_size)
+            per_token = {k: v for k, v in row.fields.items() if isinstance(v, list) and len(v) == len(kept)}
+            self._note_unused(row, per_token, (*TOKEN_FIELDS, "messages"))
+        elif is_undesirable(row):
+            self.notes.add("Rows labelled false, as examples of what not to say, left out", row)
+            return
+        else:
+            tokens, labels = self._dialogue(row, shape)
+            span = Span(tokens, labels, np.arange(len(tokens)))
+        if span.position_ids[:1].any():
+            self.notes.add("Rows whose first document was numbered again, from position 0")
+        span = span._replace(position_ids=start_at_zero(span.position_ids))
+        if not span.has_target():
+            self.notes.add("Rows with no token to train on")
+        yield from self._checked(Piece(row, *span, kept=kept))
+
+    def _dialogue(self, row: Row, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+        form, used = normal_form(row, shape, has_template=self._chat is not None)
+        self._note_unused(row, row.fields, used)
+        if isinstance(form, Chat):
+            return self._conversation(row, form)
+        if shape[1] != "completion":
+            self.notes.add("Rows whose answer follows its question after a blank line, for want of a chat template")
+        return self._completion(row, form)
+
+    def _conversation(self, row: Row, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
+        if not self._chat:
+            raise row.error(
+                "a chat needs a tokenizer with a chat template. Set model.tokenizer to an instruct model's."
+            )
+        encoded = self._chat.encode(row, chat)
+        self.stop_tokens.update(encoded.stop_tokens)
+        for remark in dict.fromkeys(encoded.remarks):
+            self.notes.add(remark, row)
+        if self._chat.template.printed_date and not self._config.template_date:
+            self.notes.add(
+                f"Rows for which the chat template takes today to be {self._chat.template.date} (data.template_date)"
+            )
+        return encoded.tokens, encoded.labels
+
+    def _completion(self, row: Row, form: Completion) -> tuple[np.ndarray, np.ndarray]:
+        check_characters(row, text := form.prompt + form.completion)
+        opening, closing = self._special_tokens(text, text)
+        prompt, completion = self._text.encode_pair(*form)
+        tokens = np.concatenate([opening, prompt, completion, closing])
+        return tokens, np.where(np.arange(len(tokens)) < len(opening) + len(prompt), IGNORE_INDEX, tokens)
+
+    def _note_unused(self, row: Row, fields: Mapping[str, Any], used: Iterable[str]) -> None:
+        for mark in marks_against(row):
+            self.notes.add(f"Rows whose {mark}, which are trained on all the same", row)
+        for name in sorted(fields.keys() - {*used, self._text_field}):
+            if not is_empty(fields[name]):
+                self.notes.add_unused(name)
+
+    def _checked(self, piece: Piece) -> Iterator[Piece]:
+        if not len(piece.tokens):
+            return
+        if (highest := int(piece.tokens.max())) >= self._vocab_size:
+            raise piece.row.error(
+                f"the tokenizer {self._lazy_tokenizer.name!r} gives token {highest}, which is outside the model's "
+                f"vocabulary (0 to {self._vocab_size - 1}). Use the model's own tokenizer."
+            )
+        yield piece

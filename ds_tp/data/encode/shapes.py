@@ -1,0 +1,178 @@
+"""The shapes that rows come in, and the normal form of those that hold a chat or a prompt."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from ds_tp.data.encode.messages import TRAINING_MARKS, Message, first_role, read_messages
+from ds_tp.data.encode.token_rows import TOKEN_FIELDS
+from ds_tp.data.sources.row import Row, is_empty, is_null
+
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("instruction", "response"), ("prompt", "response"))
+_CHAT_FIELDS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
+_INSTRUCTION_FIELDS = ("input", "context", "history")
+_VERDICTS = ("label", "kto_tag")  # false on an answer that the model should not give
+_ROW_MARKS = dict.fromkeys(_VERDICTS, True) | TRAINING_MARKS
+_TRUTHS = {**dict.fromkeys(("true", "1", "1.0", "yes"), True), **dict.fromkeys(("false", "0", "0.0", "no"), False)}
+MEDIA_FIELDS = frozenset(
+    {
+        medium + ending
+        for medium in ("image", "video", "audio")
+        for ending in ("", "s", "_path", "_paths", "_url", "_urls")
+    }
+    | {"pixel_values", "pixel_values_videos", "input_features"}
+)
+PREFERENCE_FIELDS = frozenset({"chosen", "rejected", "rejected_response", "rejected_messages"})
+# The fields that bear on what a row trains.
+KNOWN_FIELDS = frozenset(
+    (*TOKEN_FIELDS, *_CONVERSATIONS, *sum(_PAIRS, ()), *_CHAT_FIELDS, *_INSTRUCTION_FIELDS, *TRAINING_MARKS, *_VERDICTS)
+)
+
+Shape = tuple[str, ...]
+"""The field that holds a row's content, or the fields of its question and its answer."""
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    # What else the template is given: `tools`, `documents` and the row's `chat_template_kwargs`.
+    variables: dict[str, Any] = field(default_factory=dict)
+
+
+class Completion(NamedTuple):
+    """Text that needs no template. The completion alone is trained on."""
+
+    prompt: str
+    completion: str
+
+
+@cache
+def shapes_by_rank(text_field: str) -> list[Shape]:
+    """Rows often hold several forms. The most worked-out one wins, unless the user has named a field."""
+    first = ("input_ids", "messages", "text") if text_field == "text" else (text_field, "input_ids", "messages")
+    return [*((name,) for name in (*first, *_CONVERSATIONS[1:])), *_PAIRS]
+
+
+def find_shape(row: Row, text_field: str) -> Shape | None:
+    """The first shape that the row fills, or None if it is empty."""
+    fields, shapes = row.fields, shapes_by_rank(text_field)
+    for shape in shapes:
+        if not is_empty(fields.get(shape[-1])) and _has_start(fields, shape[0]):
+            return shape
+    if not any(set(shape) <= fields.keys() for shape in shapes):
+        raise row.error(f"the row has no field {no_shape(list(fields), text_field)}")
+    return None
+
+
+def _has_start(fields: dict[str, Any], name: str) -> bool:
+    if name == "instruction" and name in fields and not all(is_empty(fields.get(n)) for n in ("input", "context")):
+        return True
+    return not is_null(fields.get(name))
+
+
+def no_shape(names: list[str], text_field: str) -> str:
+    """What fields of these names lack, and the cure."""
+    problem = f"{text_field!r}, 'messages', 'input_ids' or the like, only {names[:12]}."
+    if {"chosen", "rejected"} <= set(names):
+        return (
+            f"{problem} These are preference pairs. To train on the better answer, rename 'chosen': to 'messages' if "
+            "it holds the question too, and else to 'completion'."
+        )
+    return (
+        f"{problem} Name a question and its answer 'instruction' and 'output', or 'prompt' and 'completion'; a chat "
+        "'messages'; and tokens 'input_ids'. For whole documents under another name than 'text', set data.text_field."
+    )
+
+
+def is_undesirable(row: Row) -> bool:
+    """A `label` that is not a plain false may as well be a class, or meant for a loss of the user's own."""
+    return row.fields.get("label") is False or _truth(row.fields.get("kto_tag")) is False
+
+
+def marks_against(row: Row) -> Iterator[str]:
+    """The row's fields that may mean "do not train on this row", each with its value."""
+    for name in sorted(row.fields.keys() & _ROW_MARKS.keys()):
+        if _truth(value := row.fields[name]) is (not _ROW_MARKS[name]):
+            yield f"{name!r} is {json.dumps(value)}"
+
+
+def _truth(value: object) -> bool | None:
+    return _TRUTHS.get(str(value).lower()) if isinstance(value, str | int | float) else None
+
+
+def normal_form(row: Row, shape: Shape, *, has_template: bool) -> tuple[Chat | Completion, set[str]]:
+    """What a row of a chat, or of a question and its answer, says; and the fields that say it."""
+    fields = row.fields
+    used = {*shape, *(name for name in _VERDICTS if _truth(fields.get(name)) is not None)}
+    if len(shape) == 1:
+        messages = read_messages(row, shape[0])
+    elif shape[0] == "instruction":
+        messages, used = _instruction(row, shape[1]), {*used, *_INSTRUCTION_FIELDS}
+    elif not isinstance(fields["prompt"], str) or first_role(row, "prompt"):
+        # Text is what the model should write, even if it is JSON, unless it is the assistant's next turn.
+        is_turn = first_role(row, shape[1]) in ("assistant", "call")
+        answers = read_messages(row, shape[1]) if is_turn else _answers(row, shape[1])
+        messages = [*(replace(message, train=False) for message in read_messages(row, "prompt")), *answers]
+    elif shape[1] == "completion" and isinstance(fields["completion"], str):
+        return Completion(fields["prompt"], fields["completion"]), used
+    else:
+        messages = [Message("user", fields["prompt"]), *_answers(row, shape[1])]
+    if isinstance(system := fields.get("system"), str) and system.strip():
+        if not any(message.role == "system" for message in messages):
+            messages = [Message("system", system), *messages]
+        if messages[0].content == system:
+            used.add("system")
+    variables, read = _variables(row)
+    if not has_template and len(shape) == 2 and not variables:
+        *context, answer = messages
+        if answer == Message("assistant", answer.content) and all(m.role in ("system", "user") for m in context):
+            return Completion("".join(f"{message.content}\n\n" for message in context), answer.content), used
+    return Chat(messages, variables), used | read
+
+
+def _instruction(row: Row, answer: str) -> list[Message]:
+    history = [] if is_empty(row.fields.get("history")) else row.structure(row.fields["history"])
+    if not isinstance(history, list) or not all(_is_exchange(pair) for pair in history):
+        raise row.wrong("history", history, "a list of [question, answer] pairs")
+    question = "\n".join(filter(None, (_string(row, name) for name in ("instruction", "input", "context"))))
+    exchanges = [*history, [question, _string(row, answer)]]
+    return [Message(role, text) for pair in exchanges for role, text in zip(("user", "assistant"), pair, strict=True)]
+
+
+def _is_exchange(pair: object) -> bool:
+    return isinstance(pair, list) and [type(text) for text in pair] == [str, str]
+
+
+def _answers(row: Row, name: str) -> list[Message]:
+    return [Message("assistant", row.fields[name])] if isinstance(row.fields[name], str) else read_messages(row, name)
+
+
+def _string(row: Row, name: str) -> str:
+    if is_empty(value := row.fields.get(name)):
+        return ""
+    if not isinstance(value, str):
+        raise row.wrong(name, value, "a string")
+    return value
+
+
+def _variables(row: Row) -> tuple[dict[str, Any], set[str]]:
+    """Those of the template, and the fields that give them. A field of another form is taken for metadata."""
+    given = {name: row.structure(value) for name in _CHAT_FIELDS[1:] if not is_empty(value := row.fields.get(name))}
+    variables, read = {}, set()
+    if isinstance(settings := given.pop("chat_template_kwargs", None), dict):
+        variables, read = dict(settings), {"chat_template_kwargs"}
+    for name, items in given.items():
+        items = [row.structure(item) for item in items] if isinstance(items, list) else [items]
+        if not all(isinstance(item, dict) for item in items):
+            if name == "tools":
+                raise row.wrong(name, row.fields[name], "a list of objects")
+            continue
+        read.add(name)
+        if name == "functions":  # the older form of `tools`
+            name, items = "tools", [{"type": "function", "function": item} for item in items]
+        if items:  # given an empty list, some templates still print their preamble
+            variables[name] = [*variables.get(name, ()), *items]
+    return variables, read

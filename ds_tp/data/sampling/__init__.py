@@ -1,0 +1,1 @@
+"""From tokens to samples, and the order in which steps read them."""

@@ -1,0 +1,1 @@
+"""Finding the files of a source, and reading their rows or tokens."""

@@ -1,0 +1,1 @@
+"""From a checkpoint to a folder that transformers or peft loads."""

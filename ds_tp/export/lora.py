@@ -1,0 +1,103 @@
+"""A LoRA checkpoint as an adapter that peft loads, or as the weights of a whole model."""
+
+import json
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from ds_tp import hub
+from ds_tp.checkpoint.fingerprint import check_same_base, fingerprint
+from ds_tp.checkpoint.manifest import Manifest
+from ds_tp.checkpoint.provenance import Origin
+from ds_tp.checkpoint.reading import stored_tensors
+from ds_tp.config import ModelConfig
+from ds_tp.errors import UserError
+from ds_tp.export.config_json import differing_fields
+from ds_tp.hf.config import meta_model
+from ds_tp.models.lora.peft_config import CONFIG_FILE
+from ds_tp.models.lora.record import Lora, to_peft
+from ds_tp.models.lora.sources import WEIGHTS_FILE, MergedWeights, TrainedWeights
+from ds_tp.models.lora.text_names import renamed_key, renamed_options, text_names
+from ds_tp.models.weights import base_weights
+from ds_tp.sharding.placement import Box
+from ds_tp.sharding.source import TensorSource, read_whole
+
+BASE_CONFIG = "base_config"  # the folder, in an adapter's, with the config that its base model needs
+
+
+def write_adapter(
+    directory: Path, manifest: Manifest, lora: Lora, origin: Origin, folder: Path, dtype: torch.dtype
+) -> None:
+    stored = stored_tensors(directory, manifest)
+    tensors = {
+        lora.peft_key(name): to_peft(name, read_whole(stored, name, shape)).to(dtype).contiguous()
+        for name, shape in lora.shapes.items()
+    }
+    tensors |= {lora.peft_key(second): tensors[lora.peft_key(first)].clone() for second, first in lora.ties.items()}
+    options = lora.as_published().peft_config
+    if names := text_names(meta_model(origin.hf_config)):  # Each of the two classes finds its own names.
+        twins = {renamed_key(key, names.to_text): tensor for key, tensor in tensors.items()}
+        tensors |= {key: tensor.clone() for key, tensor in twins.items() if key and key not in tensors}
+        options = renamed_options(lora.as_published(), [str, names.to_text])
+    save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
+    base = origin.source and hub.absolute_name(origin.source)
+    fields = options | {"inference_mode": True, "base_model_name_or_path": base}
+    (folder / CONFIG_FILE).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
+    (folder / WEIGHTS_FILE).chmod((folder / CONFIG_FILE).stat().st_mode)  # safetensors ignores the umask
+
+
+def base_advice(origin: Origin, target: Path) -> str | None:
+    """How to load the adapter in `target`, if its base model is not what `from_pretrained` makes of the source."""
+    if origin.is_from_scratch or origin.source is None:
+        return "The adapter's base model is not in any folder that the run names. --merge exports the whole model."
+    if not (changed := _changed_settings(origin, origin.source)):
+        return None
+    grown = ", ignore_mismatched_sizes=True" * any(name.endswith("vocab_size") for name in changed)
+    return (
+        f"The run changed {', '.join(changed)} of {origin.source}, which an adapter cannot do. Load the base model "
+        f"with config=AutoConfig.from_pretrained({str(target / BASE_CONFIG)!r}){grown}, or export with --merge."
+    )
+
+
+def _changed_settings(origin: Origin, source: str) -> list[str]:
+    from transformers import AutoConfig
+
+    if folder := hub.local_folder(source):
+        with suppress(Exception):  # it may be valid only with the run's overrides; validators raise many kinds
+            return differing_fields(AutoConfig.from_pretrained(folder, trust_remote_code=False), origin.hf_config)
+    return sorted(origin.overrides or ())
+
+
+def merged_model(
+    directory: Path, manifest: Manifest, lora: Lora, origin: Origin, *, check: bool = True
+) -> tuple[Origin, TensorSource]:
+    """The merged model's origin and weights. `check` reads the whole base model, for its fingerprint."""
+    base, hf_config = _base(directory, manifest, origin), deepcopy(origin.hf_config)
+    if lora.unties:
+        hf_config.tie_word_embeddings = hf_config.get_text_config(decoder=True).tie_word_embeddings = False
+    if check:
+        model = meta_model(origin.hf_config)
+        # Trained rows leave the base model tied, and a saved copy of either end does not.
+        if lora.saved.keys() & set(chain(*model.all_tied_weights_keys.items())):
+            model = meta_model(hf_config)
+        frozen = {name: tuple(each.shape) for name, each in model.named_parameters()}
+        boxes = ((name, shape, Box.whole(shape)) for name, shape in frozen.items() if name not in lora.saved)
+        now = fingerprint((name, box, base.read(name, shape, box).to(torch.float32)) for name, shape, box in boxes)
+        check_same_base(manifest.base_fingerprint or {}, now, directory, lora.base)
+    trained = TrainedWeights(base, stored_tensors(directory, manifest), lora, manifest.buffers or ())
+    return replace(origin, hf_config=hf_config), MergedWeights(trained, lora)
+
+
+def _base(directory: Path, manifest: Manifest, origin: Origin) -> TensorSource:
+    if origin.overrides is None:  # an own loop's
+        if origin.source is None:
+            raise UserError(f"{directory} holds an adapter, and does not say for which model. Name it with --model.")
+        return base_weights(ModelConfig(name_or_path=origin.source), origin.hf_config, seed=0)
+    config = manifest.metadata["config"]
+    settings = ModelConfig(name_or_path=origin.source, init=config["model"]["init"], overrides=origin.overrides)
+    return base_weights(settings, origin.hf_config, config["train"]["seed"])

@@ -1,0 +1,91 @@
+"""The tokenizer that a run trained with, as its own files: transformers 5 saves them in a form that 4 cannot read."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ds_tp import hub
+from ds_tp.checkpoint import disk
+from ds_tp.checkpoint.provenance import Origin
+from ds_tp.data import BYTES, load_tokenizer
+from ds_tp.data.encode.tokenizer import tokenizer_stamp
+from ds_tp.errors import UserError
+
+_PROBE = "It's 12345 o'clock,  naïve\n\n\tworld! 你好 😀 "
+
+
+def stamp_of_files(name: str | None) -> str | None:
+    """None if this node has no files of the tokenizer, as when a hub model trains on token files."""
+    return tokenizer_stamp(name) if name not in (None, BYTES) and hub.tokenizer_files(str(name)) else None
+
+
+def keep_tokenizer(run_dir: Path, provenance: dict[str, Any]) -> None:
+    """Copy the tokenizer into the run's folder, once, since its own folder may move or change before an export."""
+    name, stamp = provenance["tokenizer"], provenance["tokenizer_stamp"]
+    if stamp is None or (kept := _kept_path(run_dir, stamp)).exists() or stamp_of_files(name) != stamp:
+        return
+    staging = disk.begin(kept)
+    _copy(name, staging)
+    if (folder := hub.local_folder(name)) and (folder / "config.json").is_file():  # it may decide the tokenizer's class
+        shutil.copyfile(folder / "config.json", staging / "config.json")
+    for path in hub.processor_files(name):
+        shutil.copyfile(path, staging / path.name)
+    for path in staging.rglob("*"):
+        disk.sync(path)
+    disk.commit(kept)
+
+
+def find_tokenizer(origin: Origin, checkpoint: Path) -> str | None:
+    """Its own name while its files are as they were in training, or else the run's copy."""
+    name, stamp = origin.tokenizer, origin.tokenizer_stamp
+    if stamp is None or (now := stamp_of_files(name)) == stamp:
+        return name
+    if (kept := _kept_path(checkpoint.absolute().parent.parent, stamp)).is_dir():
+        return str(kept)
+    if now is not None:
+        raise UserError(
+            f"The tokenizer files of {name} have changed since training. Name the tokenizer to take with --tokenizer."
+        )
+    return name
+
+
+def write_tokenizer(name: str, tokenizer: Any, folder: Path, say: Callable[[str], None]) -> None:
+    """Copy the files of `tokenizer`, which was loaded from `name`, to a folder that has its config.json already."""
+    _copy(name, folder)
+    if not _loads_as(tokenizer, folder):
+        _spell_out(tokenizer, folder)
+        if not _loads_as(tokenizer, folder):
+            say(f"WARNING: beside this model, transformers reads the tokenizer otherwise. Load it from {name}.")
+
+
+def _kept_path(run_dir: Path, stamp: str) -> Path:
+    return run_dir / f"tokenizer-{stamp[:12]}"
+
+
+def _copy(name: str, folder: Path) -> None:
+    for file, path in hub.tokenizer_files(name).items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / file)
+
+
+def _loads_as(tokenizer: Any, folder: Path) -> bool:
+    def behaviour(tokenizer: Any) -> tuple:
+        ends = tokenizer.bos_token_id, tokenizer.eos_token_id
+        return tokenizer.encode(_PROBE), tokenizer.get_vocab(), tokenizer.chat_template, ends
+
+    try:
+        return behaviour(load_tokenizer(str(folder))) == behaviour(tokenizer)
+    except UserError:
+        return False
+
+
+def _spell_out(tokenizer: Any, folder: Path) -> None:
+    """Some files, like GPT-2's, leave the class and its special tokens to the type or name of the model beside them."""
+    file = folder / "tokenizer_config.json"
+    settings = json.loads(file.read_bytes()) if file.exists() else {}
+    if tokenizer.is_fast:
+        tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast" if tokenizer.is_fast else type(tokenizer).__name__
+    file.write_text(json.dumps(tokenizer.special_tokens_map | settings, indent=2) + "\n")

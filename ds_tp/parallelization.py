@@ -1,0 +1,184 @@
+"""The entry to sharding a model."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from ds_tp.comm.control import on_first_rank
+from ds_tp.comm.topology import Topology
+from ds_tp.config import ParallelismConfig
+from ds_tp.errors import UserError
+from ds_tp.hf.config import check_hf_config, is_tested
+from ds_tp.hf.hub_kernels import remove_hub_kernels
+from ds_tp.hf.own_loss import OwnLoss, own_loss_of
+from ds_tp.models import hooks
+from ds_tp.models.in_place.stage import InPlaceStage
+from ds_tp.models.in_place.state import wrap_forward
+from ds_tp.models.lora.adapter import attach, disabled
+from ds_tp.models.lora.peft_model import is_peft_model, parameters_of, unwrap
+from ds_tp.models.lora.record import Lora
+from ds_tp.models.lora.token_rows import attach_rows
+from ds_tp.models.measure import shape_of
+from ds_tp.models.plan import Plan, apply_plan
+from ds_tp.models.plan_stage import PlanStage
+from ds_tp.models.recurrence import avoid_unusable_kernels, torch_form
+from ds_tp.models.spec import ModelSpec, find_layers
+from ds_tp.models.stage import Stage, refuse, stage_of
+from ds_tp.probe.admission import check_experts, findings_for, tested_findings
+from ds_tp.probe.trial import undisturbed
+from ds_tp.sharding.fit import check_fit
+from ds_tp.sharding.placement import ShardedModule
+from ds_tp.sharding.shape import chunks_of, stage_layers
+
+Model = TypeVar("Model", bound=nn.Module)
+_PLAN_LAYOUT = "ds_tp_plan_layout"
+_NEED_PEFT_S_LAYERS = ["generate", "save_pretrained", "merge_and_unload", "merge_adapter", "unload", "add_adapter"]
+_NEED_PEFT_S_LAYERS += ["load_adapter", "set_adapter", "disable_adapter_layers"]
+
+
+def parallelize(
+    model: Model,
+    parallel_context: Topology,
+    parallelism: ParallelismConfig | None = None,
+    *,
+    plan: Plan | None = None,
+    seq_len: int = 0,
+    sequence_dim: int = 0,
+    **modes: Any,
+) -> Model:
+    """Shard a transformers model, or any module given a `plan`, in place; parameters keep their names.
+
+    The model may be a `PeftModel` with one LoRA adapter.
+
+    The modes come from `parallelism`, or as its keys: `parallelize(model, context, tp_mode="reduce_scatter")`.
+    `seq_len` lets pipeline stages be balanced with attention's work counted. `sequence_dim` goes with a plan.
+    """
+    sizes = parallel_context.sizes
+    if parallelism is not None and modes:
+        raise UserError(f"Give {sorted(modes)} either in `parallelism` or as keywords, not both.")
+    layout = parallelism or ParallelismConfig(**{**sizes, **modes})
+    if (ep := parallel_context.expert_parallel_size) > 1:
+        sizes |= {"ep": ep}
+    # With dp and ep filled in, the layout is checked again.
+    given = layout.model_dump(exclude_unset=True, exclude_none=True)
+    layout = ParallelismConfig(**{name: sizes[name] for name in ("dp", "ep") if name in sizes} | given)
+    for axis, size in sizes.items():
+        if getattr(layout, axis) not in (size, None):
+            raise UserError(f"{axis} is {getattr(layout, axis)} here, but {size} in the parallel context.")
+    if stage_of(model) or any(isinstance(module, ShardedModule) for module in model.modules()):
+        raise UserError("This model has tensor-parallel layers already.")
+    remove_hub_kernels(model)
+    avoid_unusable_kernels(model, parallel_context.device)
+    if plan is not None:
+        if layout.ep > 1 or layout.moe_layer_recompute:
+            raise UserError("A plan has no rule for experts, so ep and moe_layer_recompute would have no effect.")
+        if layout.recompute_layer and not find_layers(model):
+            raise UserError(f"recompute_layer is set, but {type(model).__name__} has no nn.ModuleList of layers.")
+        apply_plan(model, plan, parallel_context.tp_pg, layout, sequence_dim)
+        for layer in find_layers(model) if layout.recompute_layer else ():
+            wrap_forward(layer, partial(checkpoint, use_reentrant=False))
+        vars(model)[_PLAN_LAYOUT] = layout
+    elif is_peft_model(model):
+        _refuse_bypassed_code(model)
+        _shard_peft_model(model, parallel_context, layout, seq_len)
+    elif isinstance(model, PreTrainedModel) and model.can_generate():
+        _refuse_bypassed_code(model)
+        _shard_in_place(model, parallel_context, layout, seq_len).take_over()
+    else:
+        raise UserError(f"{type(model).__name__} is not a transformers causal language model, so it needs a plan.")
+    return model
+
+
+def stage_for(model: nn.Module, topology: Topology) -> Stage | None:
+    """A model with a plan becomes a stage only here, since it may be meant for a pipeline of the user's own."""
+    if (layout := vars(model).pop(_PLAN_LAYOUT, None)) is not None:
+        PlanStage(model, topology, layout).take_over()
+    return stage_of(model)
+
+
+def _shard_peft_model(peft_model: Any, topology: Topology, layout: ParallelismConfig, seq_len: int) -> None:
+    """The `PeftModel` stays, as a shell around the parallelized model."""
+    check_fit(shape_of(peft_model.config), layout)  # while a refusal still leaves the model as it was
+    if layout.pp > 1 and getattr(peft_model.active_peft_config, "trainable_token_indices", None):
+        raise UserError("trainable_token_indices does not work with pp. Use modules_to_save, or set pp to 1.")
+    model, parameters = peft_model.get_base_model(), parameters_of(peft_model)
+    lora, adapters = unwrap(peft_model)
+
+    def adapt() -> None:
+        attach(model, adapters)
+        attach_rows(model, lora, parameters)
+
+    stage = _shard_in_place(model, topology, layout, seq_len, lora, adapt)
+    stage.take_over()
+
+    def disable_adapter() -> AbstractContextManager[None]:
+        if lora.saved:
+            raise UserError("The adapter cannot be disabled: the originals of its modules_to_save are not kept.")
+        return disabled(stage.model)
+
+    vars(peft_model).update(forward=stage.forward, ds_tp_stage=stage, disable_adapter=disable_adapter)
+    vars(peft_model).update(dict.fromkeys(_NEED_PEFT_S_LAYERS, refuse))
+
+
+def _shard_in_place(
+    model: Any,
+    topology: Topology,
+    layout: ParallelismConfig,
+    seq_len: int,
+    lora: Lora | None = None,
+    adapt: Callable[[], None] = lambda: None,
+) -> Stage:
+    check_hf_config(model.config)
+    if model.is_activation_checkpointing:  # transformers' own would replay a layer without our state
+        model.activation_checkpointing_disable()
+        layout = layout.model_copy(update={"recompute_layer": True})
+    shape = shape_of(model.config)
+    check_fit(shape, layout)
+    if is_tested(model.config) and _is_tied(model) != shape.tied and not (lora and lora.unties):
+        raise UserError(f"tie_word_embeddings is {shape.tied} in the model's config, but its weights say otherwise.")
+    findings = tested_findings(model, layout.tp)
+    findings = findings or on_first_rank("Probing the model", lambda: findings_for(model, layout))
+    is_of_script = not type(model).forward.__module__.startswith("transformers.")
+    if is_of_script and not any(parameter.is_meta for parameter in model.parameters()):
+        own_loss = on_first_rank("Probing the model's loss", partial(_own_loss_as_given, model))
+        findings = replace(findings, own_loss=max(own_loss, findings.own_loss))
+    spec = ModelSpec.of(model, findings, layout.tp, topology.tp_rank)
+    check_experts(spec, layout)
+    if layout.recompute_layer and not spec.layers:
+        raise UserError(f"recompute_layer is set, but {type(model).__name__} has no list of layers.")
+    spans = stage_layers(replace(shape, layers=len(spec.layers)), layout.pp * layout.chunks_per_rank, seq_len)
+    adapt()  # only now, since the spec and the probe go by the model's own modules
+    return InPlaceStage(spec, topology, layout, chunks_of(spans, layout.pp, topology.pp_rank), lora)
+
+
+def _own_loss_as_given(model: Any) -> OwnLoss:
+    """A script's class may keep the weight of a term in an attribute, which the probe's tiny copy does not have."""
+    modes = {module: module.training for module in model.modules()}
+    with undisturbed(), torch_form(model):
+        found = own_loss_of(model.train())
+    for module, was_training in modes.items():
+        module.training = was_training
+    return found
+
+
+def _refuse_bypassed_code(model: Any) -> None:
+    """Layers and their blocks are still called, so their hooks run, on this rank's tokens."""
+    layers = find_layers(model)
+    called = {*layers, *(block for layer in layers for block in layer.children())}
+    called |= {module for module in model.modules() if layers in module.modules()}
+    inner = [(name, module) for name, module in model.named_modules() if module not in called]
+    hooks.refuse_attached(
+        hooks.replaced_forwards(model.named_modules()),
+        hooks.module_hooks(inner),
+        hooks.parameter_hooks(model.named_parameters()),
+    )
+
+
+def _is_tied(model: Any) -> bool:
+    return getattr(model.get_output_embeddings(), "weight", None) is getattr(model.get_input_embeddings(), "weight", 0)
