@@ -14,7 +14,7 @@ import ds_tp
 from ds_tp.checkpoint.manifest import MANIFEST, read_manifest
 from ds_tp.checkpoint.rotation import candidates
 from ds_tp.training.inputs import load_inputs, provenance
-from ds_tp.training.old_overrides import config_as_trained
+from ds_tp.training.old_runs import config_as_trained
 from ds_tp.training.preflight import preflight
 from tests.ranks import SHARED
 from tests.tiny import make_workspace, reuse_groups, run_config, tiny_model, train, train_on_ranks

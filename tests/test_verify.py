@@ -10,10 +10,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_tp
-from ds_tp.hf import mechanisms
 from ds_tp.hf.config import read_hf_config
 from ds_tp.models.in_place import attention, stage, vocabulary
 from ds_tp.models.measure import shape_of
+from ds_tp.probe.shrink import layers_needed, narrowed, with_layers, with_low_caps, with_short_thresholds
 from ds_tp.tensor_parallel import mappings
 from ds_tp.tensor_parallel.overlap import TensorAxis
 from ds_tp.verification.rank import _verify
@@ -168,8 +168,8 @@ LONG = {"short_factor": [1.0] * 48, "long_factor": [4.0] * 48, "original_max_pos
 )
 def test_each_mechanism_of_a_real_config_still_changes_a_small_model(model_type, real, field, off):
     fields = AutoConfig.for_model(model_type, vocab_size=101, pad_token_id=None, **real).to_dict()
-    fields = mechanisms.narrowed(mechanisms.with_layers(fields, mechanisms.layers_needed(fields)))
-    fields = mechanisms.with_low_caps(mechanisms.with_short_thresholds(fields, seq_len=32768, document=48))
+    fields = narrowed(with_layers(fields, layers_needed(fields)))
+    fields = with_low_caps(with_short_thresholds(fields, seq_len=32768, document=48))
     without = json.loads(json.dumps(fields))
     (without if field in without else without["rope_parameters"])[field] = off
 
@@ -183,7 +183,7 @@ def test_each_mechanism_of_a_real_config_still_changes_a_small_model(model_type,
 
 def test_thresholds_stay_apart_and_one_that_the_run_never_reaches_stays():
     fields = {"sliding_windows": [4, 512, 1024], "attention_chunk_size": 8192, "max_window_layers": 28}
-    assert mechanisms.with_short_thresholds(fields, 4096, 60) == fields | {"sliding_windows": [4, 20, 30]}
+    assert with_short_thresholds(fields, 4096, 60) == fields | {"sliding_windows": [4, 20, 30]}
 
 
 def _ill_conditioned(fault, tolerance):

@@ -9,11 +9,11 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ds_tp.hf.config import build_model, model_class_of
-from ds_tp.probe import tiny
+from ds_tp.probe import shrink
 from ds_tp.probe.trial import randomized, undisturbed
 
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-TOKENS = tiny.ORDINARY_TOKENS
+TOKENS = shrink.ORDINARY_TOKENS
 
 
 def _alternating(field, *kinds):
@@ -62,8 +62,8 @@ def _config(model_type, settings):
         real = config_class(**fields)
         with suppress(Exception):  # Four heads are quicker, where the other sizes allow them.
             narrow = config_class(**_with_four_heads(real) | fields)
-            return tiny.tiny_config(model_class_of(narrow), narrow)
-        return tiny.tiny_config(model_class_of(real), real)
+            return shrink.tiny_config(model_class_of(narrow), narrow)
+        return shrink.tiny_config(model_class_of(real), real)
 
 
 def _with_four_heads(real):

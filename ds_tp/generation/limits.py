@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ds_tp.errors import UserError
 from ds_tp.hf.config import meta_model
-from ds_tp.hf.tested_types import HfConfig
+from ds_tp.hf.fields import HfConfig
 from ds_tp.probe.generation import inference_form
 from ds_tp.sharding.shape import ModelShape
 

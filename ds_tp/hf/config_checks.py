@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ds_tp.hf import mechanisms
-from ds_tp.hf.tested_types import HfConfig
+from ds_tp.hf.fields import HfConfig, ropes
 
 # The most that each size may be: far beyond any real model, but short of what would hang the checks themselves.
 _SIZES = {
@@ -37,7 +36,7 @@ def size_problems(fields: Mapping[str, Any], aliases: Mapping[str, str] | None =
 
 def ropes_of(hf_config: HfConfig) -> list[dict[str, Any]]:
     """The rotary settings: none, one, or one per layer type."""
-    return mechanisms.ropes(vars(hf_config))
+    return ropes(vars(hf_config))
 
 
 def unsupported_settings(hf_config: HfConfig) -> Iterator[tuple[str, str, str]]:

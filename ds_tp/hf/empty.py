@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ds_tp.errors import UserError
 from ds_tp.hf.config import build_model, meta_model
-from ds_tp.hf.tested_types import HfConfig
+from ds_tp.hf.fields import HfConfig
 from ds_tp.sharding.random import seeded
 from ds_tp.sharding.source import TensorSource, read_whole
 

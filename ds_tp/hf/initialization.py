@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from ds_tp.errors import UserError
 from ds_tp.hf.empty import partial_model
-from ds_tp.hf.tested_types import HfConfig
+from ds_tp.hf.fields import HfConfig
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.random import derive_seed, normal_box, seeded
 

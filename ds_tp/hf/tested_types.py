@@ -4,9 +4,6 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-HfConfig = Any
-"""A transformers `PreTrainedConfig`."""
-
 _BASIC_FIELDS = frozenset(
     {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "tie_word_embeddings"}
     | {"num_attention_heads", "num_key_value_heads", "head_dim", "rope_parameters", "max_position_embeddings"}

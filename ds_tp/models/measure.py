@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from ds_tp.hf.config import meta_model
+from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.moe import is_expert_stack
-from ds_tp.hf.tested_types import HfConfig
 from ds_tp.models.spec import find_layers
 from ds_tp.sharding.shape import ModelShape
 

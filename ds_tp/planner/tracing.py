@@ -19,7 +19,7 @@ from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier, find_layers, 
 from ds_tp.planner.from_weights import add_estimate, untraceable
 from ds_tp.planner.parts import AttentionCall, Exchange, Fetch, Part, Trace
 from ds_tp.planner.recorder import Account, Recorder, RecordingGroup
-from ds_tp.probe.tiny import brief
+from ds_tp.probe.shrink import brief
 from ds_tp.sharding.shape import Chunk, ModelShape
 from ds_tp.tensor_parallel.mappings import splits_sequence
 

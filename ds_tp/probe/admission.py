@@ -19,8 +19,8 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.config.sections import default_cache_dir
 from ds_tp.errors import UserError
 from ds_tp.hf.config import is_tested, meta_model
+from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.patches import patches
-from ds_tp.hf.tested_types import HfConfig
 from ds_tp.models.in_place.own_forward import refusal_of_zero_3
 from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier, pattern_of
 from ds_tp.probe.census import read_census

@@ -17,7 +17,7 @@ from ds_tp.models.in_place.inference import InferenceForm, InferenceModel
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.spec import Findings
 from ds_tp.probe.admission import cached, findings_for, tested_findings
-from ds_tp.probe.tiny import LONG_DOCUMENT, ORDINARY_TOKENS, brief, tiny_config
+from ds_tp.probe.shrink import LONG_DOCUMENT, ORDINARY_TOKENS, brief, tiny_config
 from ds_tp.probe.trial import TOLERANCE, layers_of_every_kind, randomized, undisturbed
 
 _NEW_TOKENS = 4

@@ -28,7 +28,7 @@ from ds_tp.models.recurrence import torch_form
 from ds_tp.models.reference import logits_of, per_document_loss
 from ds_tp.models.spec import Findings, ModelSpec, Sharding, find_layers, pattern_of
 from ds_tp.models.stage import TOKEN_TYPES
-from ds_tp.probe.tiny import LONG_DOCUMENT, ORDINARY_TOKENS, brief, probed_config
+from ds_tp.probe.shrink import LONG_DOCUMENT, ORDINARY_TOKENS, brief, probed_config
 from ds_tp.sharding.placement import placement_of
 from ds_tp.sharding.shape import Chunk
 from ds_tp.tensor_parallel.mappings import splits_sequence

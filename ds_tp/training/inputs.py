@@ -15,13 +15,12 @@ from ds_tp.errors import UserError
 from ds_tp.export.tokenizer_files import stamp_of_files
 from ds_tp.hf.config import read_generation_settings
 from ds_tp.hf.config_checks import ropes_of
-from ds_tp.hf.tested_types import HfConfig
+from ds_tp.hf.fields import HfConfig
 from ds_tp.models.measure import shape_of
 from ds_tp.sharding.fit import check_fit
 from ds_tp.sharding.shape import ModelShape
 from ds_tp.training.folder import resumed_metadata
-from ds_tp.training.old_overrides import config_as_trained
-from ds_tp.training.old_tokens import old_format, open_as_evaluated, open_as_trained
+from ds_tp.training.old_runs import config_as_trained, old_format, open_as_evaluated, open_as_trained
 
 
 @dataclass(frozen=True)

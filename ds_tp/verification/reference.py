@@ -8,8 +8,8 @@ from torch import nn
 from ds_tp import hub
 from ds_tp.config import ModelConfig
 from ds_tp.hf.config import build_model, meta_model, model_class_of
+from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.hub_kernels import without_hub_kernels
-from ds_tp.hf.tested_types import HfConfig
 from ds_tp.models.lora.peft_model import describe, parameters_of
 from ds_tp.models.lora.record import from_peft
 from ds_tp.models.trainable import select_trained

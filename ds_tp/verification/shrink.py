@@ -5,17 +5,14 @@ from typing import Any
 
 from ds_tp.config import Config, ModelConfig
 from ds_tp.errors import UserError
-from ds_tp.hf import mechanisms
 from ds_tp.hf.config import is_tested, meta_model
-from ds_tp.hf.mechanisms import Fields
-from ds_tp.hf.merging import ROPE, ROPE_SPELLINGS
-from ds_tp.hf.overrides import derived_fields, overridable_fields
-from ds_tp.hf.tested_types import HfConfig
+from ds_tp.hf.fields import Fields, HfConfig, dropout_rates
+from ds_tp.hf.overrides import ROPE, ROPE_SPELLINGS, derived_fields, overridable_fields
 from ds_tp.models.measure import shape_of
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.spec import find_layers
 from ds_tp.models.trainable import select_trained
-from ds_tp.probe.tiny import probed_config
+from ds_tp.probe.shrink import layers_needed, narrowed, probed_config, with_layers, with_low_caps, with_short_thresholds
 from ds_tp.probe.trial import layers_of_every_kind, undisturbed
 from ds_tp.verification.samples import long_document
 
@@ -56,12 +53,12 @@ def shrink(config: Config, hf_config: HfConfig, most_parameters: float) -> tuple
     block = next((name for name in stored if getattr(hf_config, name, None) is text), None)
     names = overridable_fields(type(text))
     fields = {name: value for name, value in (whole[block] if block else whole).items() if name in names}
-    lowered = mechanisms.with_short_thresholds(fields, seq_len, long_document(length))
+    lowered = with_short_thresholds(fields, seq_len, long_document(length))
     if is_large or config.model.init == "random":
-        lowered = mechanisms.with_low_caps(lowered, text.attribute_map.get("hidden_size", "hidden_size"))
+        lowered = with_low_caps(lowered, text.attribute_map.get("hidden_size", "hidden_size"))
     for name in (name for name in fields if lowered[name] != fields[name]):
         notes.append(f"{name} is lowered from {fields[name]} to {lowered[name]}, so that the check feels it.")
-    if rates := mechanisms.dropout_rates(lowered):
+    if rates := dropout_rates(lowered):
         notes.append(f"The check runs without dropout ({', '.join(rates)}): one process would draw other masks.")
     lowered |= dict.fromkeys(rates, 0.0)
     if changed := _changed(hf_config, whole | ({block: whole[block] | lowered} if block else lowered)):
@@ -89,8 +86,8 @@ def _shrunk(hf_config: HfConfig, chunks: int, ep: int) -> Fields:
             ).to_dict()
     layers, fields = hf_config.num_hidden_layers, hf_config.to_dict()
     kinds = shape_of(hf_config).windows
-    needed = mechanisms.layers_needed(fields), *(kinds.index(kind) + 1 for kind in kinds)
-    return mechanisms.narrowed(mechanisms.with_layers(fields, min(layers, max(2, chunks, *needed))))
+    needed = layers_needed(fields), *(kinds.index(kind) + 1 for kind in kinds)
+    return narrowed(with_layers(fields, min(layers, max(2, chunks, *needed))))
 
 
 def _selection_survives(settings: ModelConfig, large: HfConfig, small: HfConfig) -> bool:

@@ -9,7 +9,7 @@ from ds_tp.config import DataConfig
 from ds_tp.data import Dataset, loading, open_dataset
 from ds_tp.data.cache.entries import FORMAT
 from ds_tp.data.cache.store import read_corpus
-from ds_tp.training.old_tokens import open_as_evaluated, open_as_trained
+from ds_tp.training.old_runs import open_as_evaluated, open_as_trained
 from tests.data.misread import CASES, write_case
 from tests.data.samples import STORED, column
 

@@ -14,7 +14,7 @@ from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.context_parallel.collator import Batch
 from ds_tp.errors import UserError
-from ds_tp.hf.mechanisms import dropout_rates
+from ds_tp.hf.fields import dropout_rates
 from ds_tp.models.in_place.attention import IMPLEMENTATION, rotate_by_document, use_attention
 from ds_tp.models.in_place.blocks import Summed, TensorParallel, apply_tier, delayed_weights, fuse_norm
 from ds_tp.models.in_place.experts import dispatch_block

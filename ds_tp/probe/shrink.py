@@ -1,9 +1,14 @@
-"""A tiny config of any transformers model, with the same heads and kinds of layers, in which each mechanism bites."""
+"""A tiny config of any transformers model, with the same heads and kinds of layers.
+
+Each of its mechanisms must still change the result. A window as long as the sample, or a cap far above the logits,
+does nothing, and code that ignores it would pass.
+"""
 
 import copy
 import math
 import re
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -11,8 +16,7 @@ from typing import Any
 import torch
 
 from ds_tp.errors import UserError
-from ds_tp.hf import mechanisms
-from ds_tp.hf.tested_types import HfConfig
+from ds_tp.hf.fields import Fields, HfConfig, dropout_rates, ropes
 from ds_tp.models.reference import logits_of
 
 VOCABULARY = 256
@@ -40,6 +44,12 @@ _MAIN_SIZES = ("hidden_size", "num_hidden_layers", "vocab_size")
 _NO_LENGTH = re.compile(r"head|layer|vocab|_ids?$|token_index|rope_|scal|multipl|factor|seed|image|audio|vision|patch")
 _SHORT_LENGTH = 4  # so that a long document also exceeds the product of two, such as blocks and their size
 _DEPTHS = ("num_hidden_layers", "num_layers", "decoder_layers", "depth", "num_blocks")
+_WINDOW = re.compile(r"(\w+_)?(windows?(_size|_len)?|chunk_(size|length))|index_topk|floor_scale")
+_CAP = re.compile(r"\w*soft_?cap(ping)?|clip_qkv|swiglu_limit")
+_LAYER_INDEX = re.compile(r"[a-z]\w*(layer\w*|_pattern|_interval|_period|_step|_dense_replace)|layer_\w+")
+NORM_EPS = re.compile(r"\w*norm_eps(ilon)?")
+_HEAD_DIM = 8
+_NARROW_ROPE_CONTEXT = 32
 
 
 def tiny_config(
@@ -82,9 +92,9 @@ def _short_lengths(model_class: Any, tiny: HfConfig) -> dict[str, Any]:
     """Small values for those fields of the text model that may be lengths, as far as it still trains with them."""
     text = tiny.get_text_config()
     old = text.to_dict()
-    kept = {*mechanisms.thresholds(old, sys.maxsize), *text.sub_configs}
+    kept = {*thresholds(old, sys.maxsize), *text.sub_configs}
     kept |= {text.attribute_map.get(name, name) for name in _MAIN_SIZES}
-    if any(rope["rope_type"] == "longrope" for rope in mechanisms.ropes(old)):
+    if any(rope["rope_type"] == "longrope" for rope in ropes(old)):
         kept.add("max_position_embeddings")  # it sets the scale of the rotation
     new = {name: short for name in sorted(old.keys() - kept) if (short := _shortened(name, old[name])) != old[name]}
 
@@ -175,21 +185,21 @@ def _shrunk(hf_config: HfConfig, factor: int, layers: int, experts: int, keeps_i
             fields[name] = min(value, experts)
         elif not (keeps_inputs and _OF_INPUTS.search(name)):
             fields[name] = _shrunk_value(name, value, factor)
-    fields |= dict.fromkeys(mechanisms.dropout_rates(fields), 0.0)
+    fields |= dict.fromkeys(dropout_rates(fields), 0.0)
     depth = next((key for name in _DEPTHS if isinstance(fields.get(key := names.get(name, name)), int)), None)
-    if depth and (needed := max(layers, mechanisms.layers_needed(fields, depth))) < fields[depth]:
+    if depth and (needed := max(layers, layers_needed(fields, depth))) < fields[depth]:
         fields |= {name: needed for name in _DEPTHS if name != depth and fields.get(name) == fields[depth]}
-        fields = mechanisms.with_layers(fields, needed, depth)
+        fields = with_layers(fields, needed, depth)
         if by_layer := fields.get("per_layer_config"):
             fields["per_layer_config"] = {index: each for index, each in by_layer.items() if int(index) < needed}
-    for rope in mechanisms.ropes(fields):
+    for rope in ropes(fields):
         _shrink_rope(rope, factor)
     most_positions = fields.get("max_position_embeddings")
-    fields = mechanisms.with_short_thresholds(fields, sys.maxsize, LONG_DOCUMENT)
+    fields = with_short_thresholds(fields, sys.maxsize, LONG_DOCUMENT)
     if most_positions:  # Beyond them, dynamic rope is refused.
         fields["max_position_embeddings"] = most_positions
     if isinstance(fields.get(hidden := names.get("hidden_size", "hidden_size")), int):
-        capped = mechanisms.with_low_caps(fields | {"initializer_range": fields[hidden] ** -0.5}, hidden)
+        capped = with_low_caps(fields | {"initializer_range": fields[hidden] ** -0.5}, hidden)
         fields = {name: capped[name] for name in fields}
     return fields
 
@@ -199,7 +209,7 @@ def _shrunk_value(name: str, value: Any, factor: int) -> Any:
         return [_shrunk_value(name, item, factor) for item in value]
     if name == "per_layer_config" and value:
         return {index: {k: _shrunk_value(k, v, factor) for k, v in each.items()} for index, each in value.items()}
-    if isinstance(value, float) and mechanisms.NORM_EPS.fullmatch(name) and value < _LEAST_EPS:
+    if isinstance(value, float) and NORM_EPS.fullmatch(name) and value < _LEAST_EPS:
         # It then changes the result, and a norm over a few features no longer magnifies their rounding.
         return _LEAST_EPS + 100 * value
     if type(value) is not int or value <= 0:
@@ -230,3 +240,97 @@ def _shrink_rope(rope: dict[str, Any], factor: int) -> None:
     # A small head has few frequencies. Packed closer, they all turn within a short document.
     if rope.get("rope_theta"):
         rope["rope_theta"] **= 1 / 3
+
+
+def layers_needed(fields: Fields, layers_key: str = "num_hidden_layers") -> int:
+    """How many of the first layers hold every kind of layer."""
+    layers, lists = fields[layers_key], _per_layer(fields, layers_key)
+    kinds = list(zip(*lists.values(), strict=True))
+    firsts = [kinds.index(kind) for kind in kinds]
+    for name, value in fields.items():  # such as first_k_dense_replace: 3, or attn_layer_indices: [9, 18]
+        if _LAYER_INDEX.fullmatch(name) and name not in lists:
+            firsts += [index for index in _numbers(value)[:1] if isinstance(index, int) and index < layers]
+    return max(firsts, default=0) + 1
+
+
+def with_layers(fields: Fields, layers: int, layers_key: str = "num_hidden_layers") -> Fields:
+    return (
+        fields | {name: each[:layers] for name, each in _per_layer(fields, layers_key).items()} | {layers_key: layers}
+    )
+
+
+def narrowed(fields: Fields, hidden_key: str = "hidden_size", heads_key: str = "num_attention_heads") -> Fields:
+    """The same heads at a small width, for random weights."""
+    fields, heads = copy.deepcopy(fields), fields[heads_key]
+    hidden, old_head_dim = heads * _HEAD_DIM, fields.get("head_dim") or fields[hidden_key] // heads
+    head_dim = _HEAD_DIM if old_head_dim == fields[hidden_key] // heads else 2 * _HEAD_DIM
+    for name, value in fields.items():
+        if _MLP_WIDTH.fullmatch(name) and isinstance(value, int):
+            fields[name] = min(value, 2 * hidden + value % hidden)  # an awkward width stays awkward
+        elif NORM_EPS.fullmatch(name) and value:
+            fields[name] = 100 * value
+    for rope in ropes(fields):
+        # A small head has few frequencies. Packed closer, some still fall in each band of llama3 and yarn.
+        rope["rope_theta"] **= 1 / 3
+        if rope["rope_type"] in ("llama3", "yarn"):
+            rope["original_max_position_embeddings"] = _NARROW_ROPE_CONTEXT
+        if rope["rope_type"] == "yarn" and rope["factor"]:  # transformers warns if these disagree
+            fields["max_position_embeddings"] = round(_NARROW_ROPE_CONTEXT * rope["factor"])
+        for name in {"short_factor", "long_factor"} & rope.keys():
+            rope[name] = rope[name][-(len(rope[name]) * head_dim // old_head_dim) :]
+    # Activations of size 1 make attention uneven and take the MLP's activation out of its linear range.
+    sizes = {hidden_key: hidden, "head_dim": head_dim, "initializer_range": hidden**-0.5}
+    return fields | {name: size for name, size in sizes.items() if name in fields}
+
+
+def with_low_caps(fields: Fields, hidden_key: str = "hidden_size") -> Fields:
+    """Soft caps and clips at the size that random weights give a projection's output."""
+    fields = copy.deepcopy(fields)
+    size = fields.get("initializer_range", 0.02) * fields[hidden_key] ** 0.5
+    caps = sorted({name for name in fields if _CAP.fullmatch(name) and isinstance(fields[name], int | float)})
+    for place, name in enumerate(caps, 1):
+        fields[name] = min(fields[name], size / place or fields[name])
+    return fields
+
+
+def thresholds(fields: Fields, seq_len: int) -> dict[str, int]:
+    """By field, the longest length below `seq_len` beyond which a document is treated in another way."""
+    found = [
+        (name, value) for block, name in _lengths(fields) for value in _numbers(block[name]) if 0 < value < seq_len
+    ]
+    return dict(sorted(found))
+
+
+def with_short_thresholds(fields: Fields, seq_len: int, document: int) -> Fields:
+    """Whatever samples of `seq_len` tokens would cross, a `document` of so many crosses by half its length.
+
+    Thresholds that differ stay different, and in their order.
+    """
+    fields = copy.deepcopy(fields)
+    places = list(_lengths(fields))
+    lengths = sorted({value for block, name in places for value in _numbers(block[name]) if 0 < value < seq_len})
+    cut = {old: min(old, max(rank, document // 2 * rank // len(lengths))) for rank, old in enumerate(lengths, 1)}
+    for block, name in places:
+        old = block[name]
+        block[name] = [cut.get(each, each) for each in old] if isinstance(old, list) else cut.get(old, old)
+    return fields
+
+
+def _lengths(fields: Fields) -> Iterator[tuple[Fields, str]]:
+    """Where the config holds a number of tokens at which something sets in."""
+    names, blocks = {name for name in fields if _WINDOW.fullmatch(name) and _numbers(fields[name])}, ropes(fields)
+    if any(rope["rope_type"] == "dynamic" for rope in blocks):
+        names.add("max_position_embeddings")
+    if long := [rope for rope in blocks if rope["rope_type"] == "longrope"]:
+        names |= {"original_max_position_embeddings"} & fields.keys()
+        yield from ((rope, "original_max_position_embeddings") for rope in long)
+    yield from ((fields, name) for name in sorted(names))
+
+
+def _per_layer(fields: Fields, layers_key: str) -> dict[str, list[Any]]:
+    lists = {name: value for name, value in fields.items() if isinstance(value, list) and "token" not in name}
+    return {name: value for name, value in lists.items() if len(value) == fields[layers_key]}
+
+
+def _numbers(value: object) -> list[Any]:
+    return [each for each in (value if isinstance(value, list) else [value]) if type(each) in (int, float)]
