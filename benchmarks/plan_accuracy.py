@@ -17,7 +17,7 @@ from ds_tp.comm.control import on_first_rank
 from ds_tp.engine.devices import prefer_cpu_without_gpu
 from ds_tp.launch.rank import run_rank
 from ds_tp.planner.calibrate import calibrate
-from ds_tp.planner.job import Job
+from ds_tp.planner.job import Workload
 from ds_tp.planner.messages import describe
 from ds_tp.planner.search import plan
 from ds_tp.planner.table import best_of_each_grid
@@ -83,7 +83,7 @@ def main():
     cluster = calibrate("fp32", args.scale)
     with tempfile.TemporaryDirectory(prefix="ds_tp-") as folder:
         config = on_first_rank("Writing the data", lambda: make_config(args, Path(folder)))
-        estimates = best_of_each_grid(plan(Job.of(config), cluster, dist.get_world_size()))
+        estimates = best_of_each_grid(plan(Workload.of(config), cluster, dist.get_world_size()))
         configs = [
             estimate.layout.applied_to(config).updated({"train.output_dir": f"{config.train.output_dir}/{index}"})
             for index, estimate in enumerate(estimates)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ds_tp import TensorParallelLinearMode
 from ds_tp.planner.cluster import PRESETS
-from ds_tp.planner.job import Job, Layout
+from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.timing import StepTimer
 from ds_tp.report.tables import markdown
 from tests.planner.helpers import LLAMA_8B, LLAMA_70B, LLAMA_405B, config_for
@@ -68,7 +68,7 @@ RUNS = [
 @cache
 def _job(model):
     """A trace serves every length and batch. DualPipeV is our nearest to an interleaved schedule."""
-    return replace(Job.of(config_for(MODELS[model], 2048, 1)), chunks_per_rank=2)
+    return replace(Workload.of(config_for(MODELS[model], 2048, 1)), chunks_per_rank=2)
 
 
 def estimated(run):

@@ -14,7 +14,7 @@ from ds_tp.config.arguments import add_config_arguments, overrides_from_argument
 from ds_tp.errors import UserError
 from ds_tp.outputs import unused_path
 from ds_tp.planner.cluster import PRESETS, Cluster, Flops, Link, read_cluster
-from ds_tp.planner.job import DTYPE_BYTES, Job
+from ds_tp.planner.job import DTYPE_BYTES, Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         "deepspeed.fp16.enabled": args.dtype and False,
     }
     config, own_gpus = base_config(args.model, changes | _given(flags), _default_dtype(known))
-    job = Job.of(config)
+    job = Workload.of(config)
     cluster = _amended(known or _calibrate(args, job.dtype), args, job)
     gpus = args.gpus or own_gpus or cluster.gpus_per_node
     estimates = plan(job, cluster, gpus, pins)
@@ -115,7 +115,7 @@ def _calibrate(args: argparse.Namespace, dtype: str | None) -> Cluster:
     return read_cluster(str(args.calibrate))
 
 
-def _amended(cluster: Cluster, args: argparse.Namespace, job: Job) -> Cluster:
+def _amended(cluster: Cluster, args: argparse.Namespace, job: Workload) -> Cluster:
     changes = _given({"gpus_per_node": args.gpus_per_node, "memory": args.memory})
     if args.tflops:
         known = cluster.flops.get(job.dtype) or next(iter(cluster.flops.values()))

@@ -9,7 +9,7 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.config.arguments import config_from_arguments
 from ds_tp.errors import UserError
 from ds_tp.launch.slurm import client
-from ds_tp.launch.slurm.allocation import Placement, in_this_job, ranks_per_node
+from ds_tp.launch.slurm.allocation import Allocation, in_this_job, ranks_per_node
 from ds_tp.launch.slurm.options import SAVE_SECONDS, long_option, memory_options, signal_option
 from ds_tp.launch.slurm.script import JobScript
 from ds_tp.outputs import replace_file
@@ -90,9 +90,9 @@ def _usual_node(args: argparse.Namespace, partition: str | None) -> client.Node:
         return client.Node(_USUAL_GPUS, megabytes=0)
 
 
-def _in_new_job(layout: ParallelismConfig, gpus: int, cpus: int | None) -> Placement:
+def _in_new_job(layout: ParallelismConfig, gpus: int, cpus: int | None) -> Allocation:
     ranks = layout.world_size
-    return Placement(ranks, ranks_per_node(ranks, layout.tp, gpus), cpus or (_CPUS_PER_GPU if gpus else 1))
+    return Allocation(ranks, ranks_per_node(ranks, layout.tp, gpus), cpus or (_CPUS_PER_GPU if gpus else 1))
 
 
 def _write(script: JobScript) -> None:

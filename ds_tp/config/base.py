@@ -5,11 +5,11 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.rules import validate_keys
 
 
-class Section(BaseModel):
+class ConfigSection(BaseModel):
     """A frozen block of settings whose constructor raises one `UserError` with all its mistakes."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -18,13 +18,13 @@ class Section(BaseModel):
     long_names: ClassVar[Mapping[str, str]] = {}  # another spelling of a key -> the key
 
     def __init__(self, /, **settings: Any) -> None:
-        findings = Findings()
+        findings = ConfigErrors()
         draft = self._partial(settings, findings)
         findings.raise_mistakes()
         super().__init__(**draft.model_dump(exclude_unset=True))
 
     @classmethod
-    def _partial(cls, settings: object, findings: Findings) -> Self:
+    def _partial(cls, settings: object, findings: ConfigErrors) -> Self:
         """Build the section from the settings that pass. Ask `findings.is_valid` before reading a key of it."""
         if isinstance(settings, cls):
             return settings
@@ -44,5 +44,5 @@ class Section(BaseModel):
         draft._check(findings)
         return draft
 
-    def _check(self, findings: Findings) -> None:
+    def _check(self, findings: ConfigErrors) -> None:
         """Record the mistakes that span several keys of the section."""

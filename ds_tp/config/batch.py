@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.parallelism import ParallelismConfig
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -14,7 +14,7 @@ _MOST_TOKENS_AT_ONCE = 2**26  # at width 1,024, one bf16 activation of them is 1
 _MOST_TOKENS_READ = 2**32  # their ids, labels and positions are 103 GB
 
 
-def fill_batch(settings: Mapping[str, Any], dp: int | None, findings: Findings) -> dict[str, int]:
+def fill_batch(settings: Mapping[str, Any], dp: int | None, findings: ConfigErrors) -> dict[str, int]:
     """Return all three keys, with batch = micro x accumulation x dp. With dp open, check that some dp fits."""
     batch, micro, accumulation = (settings.get(key) for key in BATCH_KEYS)
     given = (micro or 1) * (accumulation or 1) * (dp or 1)
@@ -31,7 +31,9 @@ def fill_batch(settings: Mapping[str, Any], dp: int | None, findings: Findings) 
     return dict(zip(BATCH_KEYS, (batch, micro, batch // (micro * (dp or 1))), strict=True))
 
 
-def check_step_size(settings: Mapping[str, Any], seq_len: int, layout: ParallelismConfig, findings: Findings) -> None:
+def check_step_size(
+    settings: Mapping[str, Any], seq_len: int, layout: ParallelismConfig, findings: ConfigErrors
+) -> None:
     """Refuse a sample, a micro-batch or a step that no machine could hold."""
     batch, micro, _ = (settings.get(key, 0) for key in BATCH_KEYS)
     absurd = [key for key in BATCH_KEYS if settings.get(key, 0) > _MOST_SAMPLES]

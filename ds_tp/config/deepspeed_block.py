@@ -10,7 +10,7 @@ from ds_tp.config.batch import BATCH_KEYS, fill_batch
 from ds_tp.config.deepspeed_keys import KEYS, OFFLOADS, UNSET, is_off
 from ds_tp.config.deepspeed_notices import notices_of
 from ds_tp.config.deepspeed_spellings import respelt
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.optimizer import normalise_optimizer
 from ds_tp.config.parallelism import ParallelismConfig
 from ds_tp.config.precision import normalise_precision
@@ -30,7 +30,7 @@ def resolve_deepspeed(
 
     With `needs_optimizer=False`, a config without an optimizer gets none. Resolving twice changes nothing.
     """
-    findings = Findings()
+    findings = ConfigErrors()
     block = normalise_deepspeed(load_deepspeed(settings, findings), parallelism, None, needs_optimizer, findings)
     findings.raise_mistakes()
     for notice in findings.notices:
@@ -38,7 +38,7 @@ def resolve_deepspeed(
     return block | fill_batch(block, parallelism.dp or 1, findings)
 
 
-def load_deepspeed(settings: Any, findings: Findings, beside: Path | None = None, key: str = "deepspeed") -> Any:
+def load_deepspeed(settings: Any, findings: ConfigErrors, beside: Path | None = None, key: str = "deepspeed") -> Any:
     """Read the block if it is given as a path, which is tried from the working directory and then from `beside`."""
     if not isinstance(settings, str | os.PathLike):
         return settings
@@ -53,7 +53,11 @@ def load_deepspeed(settings: Any, findings: Findings, beside: Path | None = None
 
 
 def normalise_deepspeed(
-    given: object, parallelism: ParallelismConfig, train: TrainConfig | None, needs_optimizer: bool, findings: Findings
+    given: object,
+    parallelism: ParallelismConfig,
+    train: TrainConfig | None,
+    needs_optimizer: bool,
+    findings: ConfigErrors,
 ) -> dict[str, Any]:
     """Return the settings that pass, with every default written but the batch keys, which wait for dp."""
     given = respelt(given, findings)
@@ -96,7 +100,7 @@ def _without_what_is_off(given: object) -> object:
     return block
 
 
-def _raise_stage_0_if_needed(block: dict[str, Any], findings: Findings) -> None:
+def _raise_stage_0_if_needed(block: dict[str, Any], findings: ConfigErrors) -> None:
     """At stage 0, DeepSpeed offloads nothing, and divides fp16's gradients by a loss scale that it has not applied."""
     zero = block["zero_optimization"]
     offload = {key: zero[key] for key in zero if key == "offload_optimizer"}
@@ -106,7 +110,7 @@ def _raise_stage_0_if_needed(block: dict[str, Any], findings: Findings) -> None:
         findings.notices.append(f"deepspeed: {needs[0]} needs ZeRO, so stage 0 runs as a plain stage 1.")
 
 
-def _check_offloads(zero: Mapping[str, Any], findings: Findings) -> None:
+def _check_offloads(zero: Mapping[str, Any], findings: ConfigErrors) -> None:
     for name in OFFLOADS:
         key = f"deepspeed.zero_optimization.{name}.device"
         if name in zero and "device" not in zero[name] and findings.is_valid(key):
@@ -115,7 +119,7 @@ def _check_offloads(zero: Mapping[str, Any], findings: Findings) -> None:
 
 def check_zero_with_experts(zero: Mapping[str, Any]) -> None:
     """For experts whose data group is not the other weights'."""
-    findings = Findings()
+    findings = ConfigErrors()
     for key in ("contiguous_gradients", "reduce_scatter") if zero["stage"] in (1, 2) else ():
         if zero.get(key) is False:
             fix = f"ZeRO stage {zero['stage']} would average different experts with each other; set it to true"
@@ -123,7 +127,7 @@ def check_zero_with_experts(zero: Mapping[str, Any]) -> None:
     findings.raise_mistakes()
 
 
-def _check_v(batch: Mapping[str, int], layout: ParallelismConfig, findings: Findings) -> None:
+def _check_v(batch: Mapping[str, int], layout: ParallelismConfig, findings: ConfigErrors) -> None:
     _, micro, accumulation = (batch[key] for key in BATCH_KEYS)
     if layout.chunks_per_rank == 2 and accumulation < (least := 2 * layout.pp):
         fix = (
@@ -133,7 +137,7 @@ def _check_v(batch: Mapping[str, int], layout: ParallelismConfig, findings: Find
         findings.refuse("deepspeed.gradient_accumulation_steps", accumulation, fix)
 
 
-def _check_pipeline(zero: Mapping[str, Any], pp: int, findings: Findings) -> None:
+def _check_pipeline(zero: Mapping[str, Any], pp: int, findings: ConfigErrors) -> None:
     if pp > 1 and zero["stage"] > 1:
         fix = f"DeepSpeed's pipeline (parallelism.pp = {pp}) needs whole gradients; use stage 0 or 1, or pp 1"
         findings.refuse("deepspeed.zero_optimization.stage", zero["stage"], fix)

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ds_tp.config.deepspeed_keys import ZERO_KEYS, is_off
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 
 _STAGE_3 = "stage3_"
 _OLD_OFFLOADS = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offload_param"}
 
 
-def respelt(settings: Any, findings: Findings) -> Any:
+def respelt(settings: Any, findings: ConfigErrors) -> Any:
     """A copy, in which the keys that ds_tp reads have their usual names."""
     if not isinstance(settings, Mapping):
         return settings
@@ -33,7 +33,7 @@ def setting_of(path: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(str(name).removeprefix(_STAGE_3) for name in path)
 
 
-def _move(block: dict[str, Any], old: str, new: str, value: object, prefix: str, findings: Findings) -> None:
+def _move(block: dict[str, Any], old: str, new: str, value: object, prefix: str, findings: ConfigErrors) -> None:
     written = block.pop(old)
     is_switched_off = is_off(value) and (old == "bfloat16" or old in _OLD_OFFLOADS)
     if block.setdefault(new, value) != value and not is_switched_off:

@@ -10,7 +10,7 @@ _BRIEF.maxstring, _BRIEF.maxother, _BRIEF.maxlevel = 200, 200, 2
 
 
 @dataclass
-class Findings:
+class ConfigErrors:
     """Mistakes, which stop the run, and notices, which are printed when it starts."""
 
     mistakes: list[str] = field(default_factory=list)

@@ -4,13 +4,13 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from ds_tp.config.base import Section
+from ds_tp.config.base import ConfigSection
 from ds_tp.config.rules import Number, Positive, Size, Text, Texts
 
 _LARGEST_RANK = 2**16  # no low rank for a layer of any real model
 
 
-class LoraSettings(Section):
+class LoraSettings(ConfigSection):
     """The arguments of peft's `LoraConfig`, with its defaults, except that all linear layers are targets."""
 
     section: ClassVar[str] = "model.lora"

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field
 
-from ds_tp.config.base import Section
-from ds_tp.config.findings import Findings
+from ds_tp.config.base import ConfigSection
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.lora import LoraSettings
 from ds_tp.config.rules import AnyCase, PathText, Texts
 
@@ -19,7 +19,7 @@ def _plain_data(fields: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("should hold only text, finite numbers, booleans, lists and blocks") from None
 
 
-class ModelConfig(Section):
+class ModelConfig(ConfigSection):
     """Which transformers model to train: one that exists, or one described by `overrides` alone."""
 
     section: ClassVar[str] = "model"
@@ -42,7 +42,7 @@ class ModelConfig(Section):
         return "vocab_size" in self.overrides or "vocab_size" in (self.overrides.get("text_config") or ())
 
     @classmethod
-    def _partial(cls, settings: object, findings: Findings) -> Self:
+    def _partial(cls, settings: object, findings: ConfigErrors) -> Self:
         if not isinstance(settings, Mapping) or settings.get("lora") is None:
             return super()._partial(settings, findings)
         mistakes = len(findings.mistakes)
@@ -55,7 +55,7 @@ class ModelConfig(Section):
         if self.name_or_path is None and "init" not in self.model_fields_set:
             self.__dict__["init"] = "random"
 
-    def _check(self, findings: Findings) -> None:
+    def _check(self, findings: ConfigErrors) -> None:
         if self.lora is not None and self.adapter is not None:
             findings.refuse("model.adapter", self.adapter, "it brings its own LoRA settings; remove model.lora")
         if self.name_or_path is not None or not findings.is_valid("model.name_or_path"):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ds_tp.config.deepspeed_keys import UNSET, refused
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.rules import Number, Positive, Ratio, validate_keys
 
 _COMMON = {
@@ -30,7 +30,7 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 }
 
 
-def normalise_optimizer(block: Mapping[str, Any], findings: Findings) -> dict[str, Any]:
+def normalise_optimizer(block: Mapping[str, Any], findings: ConfigErrors) -> dict[str, Any]:
     """Return `{type, params}`: the name of a torch.optim class and its keyword arguments."""
     key, given = "deepspeed.optimizer", block.get("params", {})
     if given.get("lr") == "auto":

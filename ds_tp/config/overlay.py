@@ -6,7 +6,7 @@ from typing import Any
 from ds_tp.config.batch import BATCH_KEYS
 from ds_tp.config.deepspeed_keys import UNSET
 from ds_tp.config.deepspeed_spellings import respelt, setting_of
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 
 OVERLAY = "deepspeed_config"
 _DEPTH = 3  # of optimizer.params.lr
@@ -15,7 +15,7 @@ _RATE, _PEAK = ("optimizer", "params", "lr"), ("scheduler", "params", "warmup_ma
 _Path = tuple[str, ...]
 
 
-def overlaid(block: Any, file: Any, mistakes_in: Callable[[Any], list[str]], findings: Findings) -> Any:
+def overlaid(block: Any, file: Any, mistakes_in: Callable[[Any], list[str]], findings: ConfigErrors) -> Any:
     """The file's values, and the block's wherever the file has none or "auto", unless they would be a mistake there."""
     if not isinstance(file, Mapping):
         return file
@@ -25,7 +25,7 @@ def overlaid(block: Any, file: Any, mistakes_in: Callable[[Any], list[str]], fin
         given.add(_PEAK)
     spare = {
         path: value
-        for path, value in leaves(respelt(block, Findings()))
+        for path, value in leaves(respelt(block, ConfigErrors()))
         if value not in UNSET and not any(setting_of(path)[:depth] in given for depth in range(1, _DEPTH + 1))
     }
     kept = spare if not mistakes_in(_with(merged, spare)) else _compatible(merged, spare, mistakes_in)

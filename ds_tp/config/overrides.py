@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_tp.config.deepspeed_block import load_deepspeed
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.overlay import OVERLAY
 from ds_tp.config.parallelism import ContextParallelMode, ParallelismConfig
 from ds_tp.config.reading import MAX_DEPTH, parse_yaml
@@ -21,7 +21,7 @@ _TEXT_UNLESS_BRACKETED = {"deepspeed", OVERLAY, "model.plugins", "wandb.tags"}
 _RIVALS = ("train.steps", "train.epochs"), ("train.warmup_steps", "train.warmup_ratio"), ("data.path", "data.sources")
 
 
-def parse_overrides(overrides: Iterable[str], findings: Findings) -> list[tuple[str, Any]]:
+def parse_overrides(overrides: Iterable[str], findings: ConfigErrors) -> list[tuple[str, Any]]:
     """Turn `section.key=value` texts into keys and values."""
     changes = []
     for override in overrides:
@@ -48,7 +48,7 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def apply_changes(
-    settings: Mapping[str, Any], changes: Iterable[tuple[str, Any]], findings: Findings, beside: Path | None = None
+    settings: Mapping[str, Any], changes: Iterable[tuple[str, Any]], findings: ConfigErrors, beside: Path | None = None
 ) -> dict[str, Any]:
     """Return the settings with the changes made in order, and with DeepSpeed's files replaced by their content."""
     result, changed = dict(settings), set[str]()
@@ -84,7 +84,9 @@ def apply_changes(
     return result | load_deepspeed_files(result, findings, beside)
 
 
-def load_deepspeed_files(settings: Mapping[str, Any], findings: Findings, beside: Path | None = None) -> dict[str, Any]:
+def load_deepspeed_files(
+    settings: Mapping[str, Any], findings: ConfigErrors, beside: Path | None = None
+) -> dict[str, Any]:
     """The `deepspeed` block and what is laid over it, each read if it is given as a path."""
     keys = ("deepspeed",) if settings.get(OVERLAY) is None else ("deepspeed", OVERLAY)
     return {key: load_deepspeed(settings.get(key), findings, beside, key) for key in keys}

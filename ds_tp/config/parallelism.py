@@ -7,8 +7,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from ds_tp.config.base import Section
-from ds_tp.config.findings import Findings
+from ds_tp.config.base import ConfigSection
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.rules import AnyCase, Size, normalize_case
 from ds_tp.errors import UserError
 
@@ -39,7 +39,7 @@ class ContextParallelMode(_Mode):
     HYBRID = "hybrid"
 
 
-class ParallelismConfig(Section):
+class ParallelismConfig(ConfigSection):
     """The sizes and their modes. `dp=None` takes the ranks that tp, pp and cp leave. ep adds no ranks."""
 
     section: ClassVar[str] = "parallelism"
@@ -99,7 +99,7 @@ class ParallelismConfig(Section):
         """The number of ranks in the layout; an open dp counts as 1."""
         return self.tp * self.pp * (self.dp or 1) * self.cp
 
-    def _check(self, findings: Findings) -> None:
+    def _check(self, findings: ConfigErrors) -> None:
         if self.dp and findings.is_valid(*(f"parallelism.{axis}" for axis in ("tp", "cp", "dp"))):
             self._check_ep(self.tp * self.cp * self.dp, findings)
         if self.pp_engine == "dualpipev" and self.pp == 1 and findings.is_valid("parallelism.pp"):
@@ -116,7 +116,7 @@ class ParallelismConfig(Section):
         elif self.cp % size and findings.is_valid("parallelism.cp"):
             findings.refuse(key, size, f"should divide cp = {self.cp}")
 
-    def _check_ep(self, ranks: int, findings: Findings) -> None:
+    def _check_ep(self, ranks: int, findings: ConfigErrors) -> None:
         if ranks % self.ep:
             fix = (
                 f"should divide tp {self.tp} x cp {self.cp} x dp {self.dp} = {ranks}, since it adds no ranks; use "

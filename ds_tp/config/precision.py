@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from ds_tp.config.deepspeed_keys import DEFAULT_BUCKET_ELEMENTS
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -36,7 +36,7 @@ def asks_for_buckets(zero: Mapping[str, Any]) -> bool:
     return any(key in zero for key in keys) or any(map(zero.get, ("overlap_comm", "round_robin_gradients")))
 
 
-def normalise_precision(block: dict[str, Any], findings: Findings) -> None:
+def normalise_precision(block: dict[str, Any], findings: ConfigErrors) -> None:
     """Afterwards there is always a `bf16` block, and an `fp16` block only if it is enabled."""
     block.setdefault("bf16", {}).setdefault("enabled", False)
     if "fp16" in block and not block["fp16"].get("enabled"):
@@ -48,7 +48,7 @@ def normalise_precision(block: dict[str, Any], findings: Findings) -> None:
         _check_gradient_dtypes(block, model, findings)
 
 
-def _check_gradient_dtypes(block: dict[str, Any], model: Precision, findings: Findings) -> None:
+def _check_gradient_dtypes(block: dict[str, Any], model: Precision, findings: ConfigErrors) -> None:
     if model != "fp16" and block.get("communication_data_type") == "fp16":
         fix = "without fp16.enabled no loss scale keeps the gradients in its range; use fp32 or bf16"
         findings.refuse("deepspeed.communication_data_type", "fp16", fix)

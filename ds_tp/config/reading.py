@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.decoding import decoded, first_bad_byte
 from ds_tp.errors import UserError
 
@@ -26,7 +26,7 @@ _PASTED = {
 }
 
 
-def read_settings(path: Path, findings: Findings) -> dict[Any, Any]:
+def read_settings(path: Path, findings: ConfigErrors) -> dict[Any, Any]:
     """Return the file's top-level block. A repeated key goes to `findings`; a file we cannot read is an error."""
     try:
         text = _read_text(path)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr
 from ds_tp.config.batch import check_step_size, fill_batch
 from ds_tp.config.deepspeed_block import normalise_deepspeed
 from ds_tp.config.deepspeed_notices import FILLED_IN
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.model import ModelConfig
 from ds_tp.config.overlay import OVERLAY, overlaid
 from ds_tp.config.overrides import apply_changes, load_deepspeed_files, parse_overrides
@@ -46,7 +46,7 @@ class Config(BaseModel):
     _deepspeed_as_written: dict[str, Any] = PrivateAttr()
 
     def __init__(self, /, **settings: Any) -> None:
-        findings = Findings()
+        findings = ConfigErrors()
         written = load_deepspeed_files(settings, findings)
         super().__init__(**self._validated(settings | written, findings))
         self._notices = tuple(findings.notices)
@@ -55,7 +55,7 @@ class Config(BaseModel):
     @classmethod
     def from_file(cls, path: str | Path, overrides: Sequence[str] = ()) -> Self:
         """Read a YAML or JSON file, then apply `section.key=value` overrides."""
-        findings = Findings()
+        findings = ConfigErrors()
         settings = read_settings(Path(path), findings)
         settings = apply_changes(settings, parse_overrides(overrides, findings), findings, beside=Path(path).parent)
         cls._validated(settings, findings)  # lists the mistakes found so far together with the rest
@@ -65,7 +65,7 @@ class Config(BaseModel):
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A checked copy with new values at dotted keys, such as `{"parallelism.tp": 2}`."""
-        findings = Findings()
+        findings = ConfigErrors()
         settings = self.model_dump(exclude_unset=True) | self._deepspeed_as_written
         settings = apply_changes(settings, changes.items(), findings)
         self._validated(settings, findings)
@@ -83,7 +83,7 @@ class Config(BaseModel):
                 f"parallelism: tp {layout.tp} x pp {layout.pp} x dp {dp} x cp {layout.cp} = {product}, "
                 f"but the world size is {world_size}; change the sizes or start {ranks} ranks"
             )
-        findings = Findings()
+        findings = ConfigErrors()
         # Which of the block's batch keys go with an overlay's depends on dp.
         placed = self.updated({"parallelism.dp": dp}) if self.has_overlay and not layout.dp else self
         batch = fill_batch(placed.deepspeed, dp, findings)
@@ -154,7 +154,7 @@ class Config(BaseModel):
         return self.deepspeed[key]
 
     @classmethod
-    def _validated(cls, settings: Mapping[str, Any], findings: Findings) -> dict[str, Any]:
+    def _validated(cls, settings: Mapping[str, Any], findings: ConfigErrors) -> dict[str, Any]:
         """Return the checked sections, or raise every mistake, those already in `findings` included."""
         validate_keys(dict.fromkeys((*cls.model_fields, OVERLAY), Any), settings, "", findings)
         sections: dict[str, Any] = {
@@ -172,7 +172,7 @@ class Config(BaseModel):
             findings.refuse("train.timeout_seconds", train.timeout_seconds, fix)
 
         def mistakes_in(candidate: object) -> list[str]:
-            normalise_deepspeed(candidate, parallelism, train, True, trial := Findings())
+            normalise_deepspeed(candidate, parallelism, train, True, trial := ConfigErrors())
             return trial.mistakes
 
         given = settings["deepspeed"]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.suggestions import advice, misspelt
 
 
@@ -51,7 +51,7 @@ class OpenBlock(dict[str, Any]):
 
 
 def validate_keys(
-    rules: Mapping[str, Any], block: object, prefix: str, findings: Findings, *, unset: tuple[object, ...] = (None,)
+    rules: Mapping[str, Any], block: object, prefix: str, findings: ConfigErrors, *, unset: tuple[object, ...] = (None,)
 ) -> dict[str, Any]:
     """Return the settings of `block` that pass their rule, and record the others.
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from ds_tp.config.deepspeed_keys import UNSET
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.optimizer import find_type
 from ds_tp.config.rules import AnyCase, Number, Ratio, Size, validate_keys
 from ds_tp.config.train import TrainConfig
@@ -22,7 +22,7 @@ SCHEDULERS: dict[str, dict[str, Any]] = {
 
 
 def normalise_scheduler(
-    block: Mapping[str, Any] | None, lr: float | None, train: TrainConfig | None, findings: Findings
+    block: Mapping[str, Any] | None, lr: float | None, train: TrainConfig | None, findings: ConfigErrors
 ) -> dict[str, Any] | None:
     """Return `{type, params}`, or None if DeepSpeed is to have no scheduler.
 
@@ -61,7 +61,7 @@ def normalise_scheduler(
     return {"type": name, "params": params}
 
 
-def _check_transformers_schedule(block: Mapping[str, Any] | None, train: TrainConfig, findings: Findings) -> None:
+def _check_transformers_schedule(block: Mapping[str, Any] | None, train: TrainConfig, findings: ConfigErrors) -> None:
     if block is not None and (not block.get("params") or any(value != "auto" for value in block["params"].values())):
         fix = f'{_KEY} is a schedule too; remove one of them, or make all that block\'s params "auto"'
         findings.refuse("train.lr_scheduler_type", train.lr_scheduler_type, fix)
@@ -80,7 +80,7 @@ def _check_transformers_schedule(block: Mapping[str, Any] | None, train: TrainCo
         )
 
 
-def _fill_warmup(params: dict[str, Any], given: object, train: TrainConfig | None, findings: Findings) -> None:
+def _fill_warmup(params: dict[str, Any], given: object, train: TrainConfig | None, findings: ConfigErrors) -> None:
     key = f"{_KEY}.params.warmup_num_steps"
     if train is None:
         if given == "auto":

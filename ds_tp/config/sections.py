@@ -8,8 +8,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ds_tp.config.base import Section
-from ds_tp.config.findings import Findings
+from ds_tp.config.base import ConfigSection
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.rules import AnyCase, Count, PathText, Positive, Text, Texts
 
 _NOT_IN_PROJECTS = "/\\#?%:"
@@ -49,7 +49,7 @@ def _source_blocks(sources: object) -> object:
     return sources
 
 
-class DataConfig(Section):
+class DataConfig(ConfigSection):
     """Where the samples come from and how they are cut."""
 
     section: ClassVar[str] = "data"
@@ -76,7 +76,7 @@ class DataConfig(Section):
         """The training data, for a message."""
         return " + ".join(self.paths)
 
-    def _check(self, findings: Findings) -> None:
+    def _check(self, findings: ConfigErrors) -> None:
         if self.path and self.sources:
             findings.refuse("data.path", self.path, "data.sources names the data too; keep one of them")
         elif not self.paths and findings.is_valid("data.path", "data.sources"):
@@ -85,7 +85,7 @@ class DataConfig(Section):
             )
 
 
-class WandbConfig(Section):
+class WandbConfig(ConfigSection):
     """The Weights & Biases run. `mode=None` is online when logged in, else offline."""
 
     section: ClassVar[str] = "wandb"
@@ -97,7 +97,7 @@ class WandbConfig(Section):
     group: Text | None = None
     tags: Texts = Field(default_factory=list)
 
-    def _check(self, findings: Findings) -> None:
+    def _check(self, findings: ConfigErrors) -> None:
         """The rules of W&B's client, which is slow to import and would apply them only once training is under way."""
         if (mode := self.mode or os.environ.get("WANDB_MODE")) == "disabled":
             return

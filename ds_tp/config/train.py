@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, WrapValidator
 
-from ds_tp.config.base import Section
-from ds_tp.config.findings import Findings
+from ds_tp.config.base import ConfigSection
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.rules import AnyCase, AsList, Count, Number, PathText, Positive, Ratio, Size, Text
 
 NoDecay = Literal["norm", "bias", "embedding"]
@@ -33,7 +33,7 @@ def _one_or_more(steps: object) -> object:
     return [steps] if isinstance(steps, int) else steps
 
 
-class TrainConfig(Section):
+class TrainConfig(ConfigSection):
     """How long to train and on which schedule, and when to save and evaluate."""
 
     section: ClassVar[str] = "train"
@@ -68,7 +68,7 @@ class TrainConfig(Section):
         """The warm-up's length in a run of `steps`. As in transformers, `warmup_steps` below 1 is a ratio."""
         return int(self.warmup_steps) or math.ceil(steps * (self.warmup_steps or self.warmup_ratio))
 
-    def _check(self, findings: Findings) -> None:
+    def _check(self, findings: ConfigErrors) -> None:
         if self.steps and self.epochs:
             findings.refuse(
                 "train.epochs", self.epochs, f"train.steps = {self.steps} is a length too; keep one of them"

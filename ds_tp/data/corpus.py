@@ -13,7 +13,7 @@ from ds_tp.data.file_array import FileArray
 _ROWS_AT_ONCE = 2**14
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """Consecutive tokens, with labels and positions that line up with them."""
 
     input_ids: np.ndarray
@@ -74,7 +74,7 @@ class Corpus:
     extras: Mapping[str, Extra] = field(default_factory=dict)
     extras_missing_at: Mapping[str, str] = field(default_factory=dict)  # a row that lacks a field which others have
 
-    def span(self, segment: Segment) -> Span:
+    def span(self, segment: Segment) -> TokenSpan:
         """A document that began before the segment begins again at its start."""
         rows, start, stop = segment
         input_ids = self.tokens[start:stop].astype(np.int64)
@@ -84,7 +84,7 @@ class Corpus:
         positions = places - row_starts[np.searchsorted(row_starts, places, side="right") - 1]
         if self.position_deltas is not None:
             positions += self.position_deltas[start:stop]
-        return Span(input_ids, labels, start_at_zero(positions))
+        return TokenSpan(input_ids, labels, start_at_zero(positions))
 
     def segment(self, start: int, stop: int) -> Segment:
         first = bisect_right(self.bounds, start) - 1

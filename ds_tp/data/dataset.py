@@ -10,7 +10,7 @@ import numpy as np
 
 from ds_tp.config import DataConfig
 from ds_tp.conventions import IGNORE_INDEX
-from ds_tp.data.corpus import Corpus, Segment, Span
+from ds_tp.data.corpus import Corpus, Segment, TokenSpan
 from ds_tp.data.sampling.cutting import Cut, cut_corpus, cut_notices
 from ds_tp.data.sampling.order import samples_at
 from ds_tp.data.sampling.packing import PackedSamples
@@ -70,10 +70,10 @@ class Dataset:
         samples = {"input_ids": input_ids, "labels": labels, "position_ids": position_ids}
         return samples | self._read_extras(indices) if extras else samples
 
-    def span(self, index: int) -> Span:
+    def span(self, index: int) -> TokenSpan:
         """Sample `index`, without its padding."""
         corpus, segments = self._place(index)
-        return Span(*map(np.concatenate, zip(*map(corpus.span, segments), strict=True)))
+        return TokenSpan(*map(np.concatenate, zip(*map(corpus.span, segments), strict=True)))
 
     def locate(self, index: int, tokens: range | None = None) -> list[str]:
         """The file and line of each row that sample `index`, or these `tokens` of it, come from."""

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ds_tp.conventions import IGNORE_INDEX
-from ds_tp.data.corpus import Span
+from ds_tp.data.corpus import TokenSpan
 from ds_tp.data.dataset import Dataset
 
 Decode = Callable[[Sequence[int]], str]
@@ -42,12 +42,12 @@ def sample_lines(dataset: Dataset, index: int, seq_len: int, decode: Decode) -> 
     span = dataset.span(index)
     for start, stop in pairwise([*np.flatnonzero(span.position_ids == 0).tolist(), len(span.input_ids)]):
         yield Line("document", f"{dataset.locate(index, range(start, start + 1))[0]}; {stop - start:,} tokens")
-        yield from _document_lines(Span(*(values[start:stop] for values in span)), decode)
+        yield from _document_lines(TokenSpan(*(values[start:stop] for values in span)), decode)
     if padding := seq_len - len(span.input_ids):
         yield Line("padding", f"{padding:,} tokens")
 
 
-def _document_lines(document: Span, decode: Decode) -> Iterator[Line]:
+def _document_lines(document: TokenSpan, decode: Decode) -> Iterator[Line]:
     tokens, start = document.input_ids.tolist(), 0
     for is_trained, run in groupby(document.targets().tolist()):
         stop = start + len(list(run))

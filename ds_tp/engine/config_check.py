@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerC
 from pydantic import BaseModel, ValidationError
 
 from ds_tp.config.deepspeed_keys import KEYS, OFFLOADS
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.rules import explain
 from ds_tp.config.suggestions import advice
 
@@ -44,7 +44,7 @@ class _Watched(dict[str, Any]):
 
 def check_with_deepspeed(settings: Mapping[str, Any]) -> None:
     """Refuse a normalised config that has a key which DeepSpeed does not read, or a value which it rejects."""
-    findings = Findings()
+    findings = ConfigErrors()
     for key, kind in CLASSES.items():
         block = settings
         for name in key.split("."):
@@ -65,7 +65,7 @@ def top_level_names() -> list[str]:
     return _names(watched.asked)
 
 
-def _check_block(kind: type[BaseModel], block: Mapping[str, Any], prefix: str, findings: Findings) -> None:
+def _check_block(kind: type[BaseModel], block: Mapping[str, Any], prefix: str, findings: ConfigErrors) -> None:
     try:
         kind(**block)
     except ValidationError as error:
@@ -78,7 +78,7 @@ def _check_block(kind: type[BaseModel], block: Mapping[str, Any], prefix: str, f
         findings.refuse(prefix, block, str(error))
 
 
-def _check_passed_on(settings: Mapping[str, Any], findings: Findings) -> None:
+def _check_passed_on(settings: Mapping[str, Any], findings: ConfigErrors) -> None:
     known = top_level_names()
     for name, value in settings.items():
         watched = _Watched(value) if isinstance(value, Mapping) else None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_tp.errors import UserError
-from ds_tp.models.in_place.state import Weights, standing_in
+from ds_tp.models.in_place.state import Weights, override_attrs
 from ds_tp.models.lora.adapter import disabled
 from ds_tp.models.lora.peft_model import describe, originals_of, parameters_of
 from ds_tp.models.lora.record import from_peft
@@ -67,7 +67,7 @@ class ReferenceAdapter:
 
     @contextmanager
     def _disable_adapter(self) -> Iterator[None]:
-        with disabled(self._model), standing_in(self._weights):
+        with disabled(self._model), override_attrs(self._weights):
             yield
 
     def _set_adapter(self, adapter_name: str) -> None:
@@ -75,7 +75,7 @@ class ReferenceAdapter:
             raise UserError(f"The model has the adapters {self._trained!r} and {_NAME!r}, and no {adapter_name!r}.")
         self._in_use.close()
         if adapter_name == _NAME:
-            self._in_use.enter_context(standing_in(self._weights))
+            self._in_use.enter_context(override_attrs(self._weights))
         self._shell.active_adapter = adapter_name
 
 

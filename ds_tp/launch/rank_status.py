@@ -9,7 +9,7 @@ DESCRIPTOR_VARIABLE = "DS_TP_NOTES_FD"
 _descriptor: int | None = None
 
 
-class Notes(TypedDict, total=False):
+class RankStatus(TypedDict, total=False):
     failure: tuple[Any, ...]  # a `Failure`
     log: tuple[str, int]  # the rank's log, and its size when the rank opened it
     hub: tuple[str, int, str]  # where rank 0's monitor listens, and the job's token
@@ -25,15 +25,15 @@ def is_watched() -> bool:
     return _descriptor is not None
 
 
-def tell(**notes: Unpack[Notes]) -> None:
+def tell(**notes: Unpack[RankStatus]) -> None:
     if _descriptor is not None:
         with suppress(OSError):  # a run does not depend on its watcher
             os.write(_descriptor, json.dumps(notes).encode() + b"\n")
 
 
-def parse(data: bytes) -> Notes:
+def parse(data: bytes) -> RankStatus:
     """The newest value of each note. A line that is not whole yet is left out."""
-    notes: Notes = {}
+    notes: RankStatus = {}
     for line in data.split(b"\n")[:-1]:
         notes.update(json.loads(line))
     return notes

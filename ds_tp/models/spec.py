@@ -39,7 +39,7 @@ class Sharding(IntEnum):
 
 
 @dataclass(frozen=True)
-class Findings:
+class ProbeResult:
     """What the parity probe found of a model. Parameters are named by `pattern_of`."""
 
     sharding: Sharding = Sharding.NONE
@@ -74,10 +74,10 @@ class ModelSpec:
     model: Any
     layers: nn.ModuleList
     blocks: list[list[Block]]  # of each layer
-    findings: Findings
+    findings: ProbeResult
 
     @classmethod
-    def of(cls, model: Any, findings: Findings, tp: int, tp_rank: int = 0) -> "ModelSpec":
+    def of(cls, model: Any, findings: ProbeResult, tp: int, tp_rank: int = 0) -> "ModelSpec":
         layers = find_layers(model)
         return cls(model, layers, [list(_blocks(layer, "", tp, tp_rank)) for layer in layers], findings)
 

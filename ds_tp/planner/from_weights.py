@@ -6,7 +6,7 @@ from torch import nn
 
 from ds_tp.hf.moe import is_expert_stack
 from ds_tp.models.spec import ModelSpec
-from ds_tp.planner.parts import Work
+from ds_tp.planner.parts import Cost
 from ds_tp.sharding.shape import ModelShape
 
 
@@ -32,7 +32,7 @@ def active_share(layers: nn.Module, shape: ModelShape) -> float:
     return min(1, (shape.layers * shape.layer_weights - dense) / stacked) if stacked else 1
 
 
-def add_estimate(work: Work, module: nn.Module, share: float) -> None:
+def add_estimate(work: Cost, module: nn.Module, share: float) -> None:
     """Each matrix is multiplied once forward and twice backward, and its input and its output are saved."""
     for weight, is_stack in _matrices(module):
         matrices = share * len(weight) if is_stack else 1

@@ -104,7 +104,7 @@ class Gradients(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which keeps the caches cheap
-class Job:
+class Workload:
     """The settings that bear on the cost and that the planner leaves alone. ZeRO's sizes are in elements."""
 
     model: "TracedModel"

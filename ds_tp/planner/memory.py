@@ -5,7 +5,7 @@ from operator import mul
 from typing import NamedTuple
 
 from ds_tp.planner import zero
-from ds_tp.planner.job import Job, Layout
+from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.parts import Part, Trace
 from ds_tp.planner.slices import StageSlice, frozen_parameters, holdings, most_attended_heads, pipeline_stages
 from ds_tp.sharding.pieces import loss_chunk_tokens
@@ -23,7 +23,7 @@ class Memory(NamedTuple):
         return sum(self)
 
 
-def stage_memories(job: Job, layout: Layout) -> list[Memory]:
+def stage_memories(job: Workload, layout: Layout) -> list[Memory]:
     """For each kind of stage, its earliest one's: that has the most micro-batches in flight."""
     shape, trace, tokens, size = job.shape, job.trace(layout), job.tokens(layout), job.element_bytes
     hidden_states = tokens * trace.hidden_bytes
@@ -57,12 +57,12 @@ def stage_memories(job: Job, layout: Layout) -> list[Memory]:
     return memories
 
 
-def memory(job: Job, layout: Layout) -> Memory:
+def memory(job: Workload, layout: Layout) -> Memory:
     return max(stage_memories(job, layout), key=sum)
 
 
 @cache
-def _saved(job: Job, cp: int, ulysses: int, layer: Part) -> float:
+def _saved(job: Workload, cp: int, ulysses: int, layer: Part) -> float:
     """Bytes a token. With Ulysses, attention saves the q, k, v and output that it traded for, not its inputs."""
     saved = layer.saved(cp)
     for call in layer.attention if ulysses > 1 else ():
@@ -71,7 +71,7 @@ def _saved(job: Job, cp: int, ulysses: int, layer: Part) -> float:
     return saved
 
 
-def _states(job: Job, layout: Layout, trace: Trace, stage: StageSlice) -> tuple[float, float, float, float]:
+def _states(job: Workload, layout: Layout, trace: Trace, stage: StageSlice) -> tuple[float, float, float, float]:
     """Weights, gradients, optimizer state, and DeepSpeed's buffers."""
     held = holdings(layout, trace, stage)
     elements, own = sum(each.elements for each in held), sum(each.elements / each.ranks for each in held)

@@ -2,7 +2,7 @@
 
 import math
 
-from ds_tp.planner.job import CHOICES, Job, Layout, Pins
+from ds_tp.planner.job import CHOICES, Layout, Pins, Workload
 from ds_tp.planner.memory import Memory
 from ds_tp.report import units
 from ds_tp.sharding.fit import divisors, layout_errors
@@ -17,7 +17,7 @@ def describe(layout: Layout) -> str:
     return ", ".join([*words, "recompute"] if layout.recompute else words)
 
 
-def no_layout(job: Job, gpus: int, pins: Pins) -> str:
+def no_layout(job: Workload, gpus: int, pins: Pins) -> str:
     reasons = list(
         layout_errors(job.shape, tp=pins.get("tp", 1), pp=pins.get("pp", 1), ulysses=pins.get("ulysses_size", 1))
     )

@@ -14,7 +14,7 @@ from ds_tp.errors import UserError
 from ds_tp.hf.config import meta_model, read_hf_config
 from ds_tp.models.lora.peft_model import unwrap
 from ds_tp.models.measure import shape_of
-from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier, find_layers
+from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, Tier, find_layers
 from ds_tp.models.trainable import select_trained
 from ds_tp.planner import from_weights
 from ds_tp.planner.parts import Trace
@@ -128,7 +128,7 @@ class TracedModel:
             yield sizes, tuple(map(type, layer.modules())), *(values[index] for values in lists)
 
 
-def _probe(model: Any) -> tuple[Findings, str | None]:
+def _probe(model: Any) -> tuple[ProbeResult, str | None]:
     try:
         return findings_for(model, ParallelismConfig(**_PROBED, pp=2)), None
     except UserError as error:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ds_tp.config import Config, ContextParallelMode
-from ds_tp.planner.job import CHOICES, Job, Layout, Pins
+from ds_tp.planner.job import CHOICES, Layout, Pins, Workload
 from ds_tp.planner.memory import Memory, memory
 from ds_tp.planner.search import layout_series
 
@@ -22,7 +22,7 @@ def nearest_fitting(config: Config, usable_bytes: float, is_cpu: bool) -> tuple[
 
     `config` is resolved, and its layout did not fit in `usable_bytes`. The ranks and the global batch stay the same.
     """
-    job, present = Job.of(config), Layout.of(config)
+    job, present = Workload.of(config), Layout.of(config)
     held = replace(job, offloads=()) if is_cpu else job  # there, offloading frees nothing
     limit = min(usable_bytes, CLEARLY_LESS * memory(held, present).total)
     # The same grid comes first. That also saves time, since every other tp size takes a trace.
@@ -35,7 +35,7 @@ def nearest_fitting(config: Config, usable_bytes: float, is_cpu: bool) -> tuple[
     return None
 
 
-def _layouts(job: Job, config: Config, pins: Pins) -> Iterator[Layout]:
+def _layouts(job: Workload, config: Config, pins: Pins) -> Iterator[Layout]:
     for stage in range(4):  # unless it is pinned, the search leaves out a stage that saves nothing, which may be ours
         for series in layout_series(job, config.parallelism.world_size, {**pins, "zero": stage}):
             for layout in series:

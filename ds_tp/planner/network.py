@@ -7,7 +7,7 @@ from ds_tp.planner.cluster import Cluster
 from ds_tp.planner.traffic import ring_share
 
 
-class Route(NamedTuple):
+class GroupLink(NamedTuple):
     """A group of ranks, and the slowest link among them."""
 
     ranks: int

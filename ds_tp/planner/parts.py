@@ -27,7 +27,7 @@ class AttentionCall(NamedTuple):
 
 
 @dataclass
-class Work:
+class Cost:
     flops: float = 0  # in matmuls, forward and backward, but not in attention
     saved: float = 0  # from forward to backward
     largest_saved: float = 0
@@ -52,8 +52,8 @@ class Part:
     fetches: list[Fetch] = field(default_factory=list)  # of a layer, in the order of forward
     summed: Counter[int] = field(default_factory=Counter)  # by how many tp ranks add up their gradients
     norms: int = 0  # of the hidden states
-    own_tokens: Work = field(default_factory=Work)
-    all_tokens: Work = field(default_factory=Work)  # in blocks that every cp rank runs on every document
+    own_tokens: Cost = field(default_factory=Cost)
+    all_tokens: Cost = field(default_factory=Cost)  # in blocks that every cp rank runs on every document
     cp_gathered: float = 0  # the inputs of those blocks
     dispatched: float = 0  # the copies of the hidden states that this rank sends to experts
     dispatched_flops: float = 0  # of the experts on those copies, in forward

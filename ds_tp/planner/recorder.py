@@ -14,7 +14,7 @@ from torch.utils.flop_counter import flop_registry
 from ds_tp.comm.collectives import async_result
 from ds_tp.comm.meter import in_autograd
 from ds_tp.comm.simulated import SimulatedGroup
-from ds_tp.planner.parts import AttentionCall, Exchange, Part, Work
+from ds_tp.planner.parts import AttentionCall, Cost, Exchange, Part
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
@@ -22,7 +22,7 @@ _MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 
 class Account(NamedTuple):
     part: Part
-    work: Work
+    work: Cost
 
 
 class _Matmul(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from ds_tp import hub
 from ds_tp.config import Config, ModelConfig, ParallelismConfig
 from ds_tp.config.deepspeed_keys import KEYS, ZERO_KEYS
-from ds_tp.config.findings import Findings
+from ds_tp.config.findings import ConfigErrors
 from ds_tp.config.overrides import apply_changes, parse_overrides
 from ds_tp.config.reading import read_settings
 from ds_tp.config.rules import validate_keys
@@ -27,7 +27,7 @@ _RULES |= KEYS | ZERO_KEYS
 
 def split_pins(overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The overrides that make one of the planner's choices, by its name, and the others, by their key."""
-    findings, others = Findings(), {}
+    findings, others = ConfigErrors(), {}
     pins: dict[str, Any] = {}
     for key, value in parse_overrides(overrides, findings):
         if key in _NAMES:
@@ -42,7 +42,7 @@ def split_pins(overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]
 
 def base_config(target: str, changes: Mapping[str, Any], default_dtype: str) -> tuple[Config, int | None]:
     """The config with the changes made and no layout, and the number of ranks that it had, if it had a layout."""
-    findings, path = Findings(), Path(target)
+    findings, path = ConfigErrors(), Path(target)
     stored = read_settings(path, findings) if path.is_file() or path.suffix in (".json", ".yaml", ".yml") else None
     findings.raise_mistakes()
     if stored is not None and "model_type" not in stored:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ds_tp.config import TensorParallelLinearMode
 from ds_tp.errors import UserError
 from ds_tp.planner.cluster import Cluster
-from ds_tp.planner.job import Job, Layout, Pins
+from ds_tp.planner.job import Layout, Pins, Workload
 from ds_tp.planner.memory import Memory, memory
 from ds_tp.planner.messages import no_layout, no_room
 from ds_tp.planner.timing import StepTimer
@@ -28,7 +28,7 @@ class Estimate(NamedTuple):
     seconds: float
 
 
-def plan(job: Job, cluster: Cluster, gpus: int, pins: Pins | None = None) -> list[Estimate]:
+def plan(job: Workload, cluster: Cluster, gpus: int, pins: Pins | None = None) -> list[Estimate]:
     """The layouts that fit in memory, fastest first. If there is none, a `UserError` says what is short."""
     pins = pins or {}
     if job.dtype not in cluster.flops:
@@ -50,7 +50,7 @@ def plan(job: Job, cluster: Cluster, gpus: int, pins: Pins | None = None) -> lis
     return sorted(fitting, key=lambda estimate: (estimate.seconds, estimate.memory.total))
 
 
-def _until_full(job: Job, series: list[Layout], usable: float, pins: Pins) -> Iterator[tuple[Layout, Memory]]:
+def _until_full(job: Workload, series: list[Layout], usable: float, pins: Pins) -> Iterator[tuple[Layout, Memory]]:
     """Memory grows with the micro batch, except that a step of one micro-batch needs no fp32 accumulator."""
     is_full = False
     for layout in series:
@@ -65,7 +65,7 @@ def _until_full(job: Job, series: list[Layout], usable: float, pins: Pins) -> It
         is_full = need.total > usable
 
 
-def layout_series(job: Job, gpus: int, pins: Pins) -> Iterator[list[Layout]]:
+def layout_series(job: Workload, gpus: int, pins: Pins) -> Iterator[list[Layout]]:
     """Layouts that differ only in the micro batch, smallest first."""
     recompute = pins.get("recompute", False)
     for tp, pp, dp, cp, ulysses in _grids(job, gpus, pins):
@@ -87,13 +87,13 @@ def layout_series(job: Job, gpus: int, pins: Pins) -> Iterator[list[Layout]]:
                 yield series
 
 
-def _has_heads_for(job: Job, layout: Layout, pins: Pins) -> bool:
+def _has_heads_for(job: Workload, layout: Layout, pins: Pins) -> bool:
     """Without our attention, Ulysses would only repeat the ring's row."""
     heads = (call.heads for layer in job.trace(layout).layers for call in layer.attention)
     return layout.ulysses <= min(heads, default=layout.cp if "cp_mode" in pins else 1)
 
 
-def _grids(job: Job, gpus: int, pins: Pins) -> Iterator[tuple[int, int, int, int, int]]:
+def _grids(job: Workload, gpus: int, pins: Pins) -> Iterator[tuple[int, int, int, int, int]]:
     fits = cache(lambda tp, pp, ulysses: not any(layout_errors(job.shape, tp=tp, pp=pp, ulysses=ulysses)))
     # Beyond its heads, a model in place only replicates more.
     most_tp = pins.get("tp") or job.shape.heads or _MOST_TP_WITHOUT_HEADS

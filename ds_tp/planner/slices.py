@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from ds_tp.planner.job import Job, Layout
+from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.parts import AttentionCall, Part, Trace
 from ds_tp.sharding.ring import live_hops
 from ds_tp.sharding.shape import Chunk, chunks_of, stage_layers
@@ -28,7 +28,7 @@ class Stages(NamedTuple):
 
 
 @cache
-def pipeline_stages(job: Job, pp: int) -> list[Stages]:
+def pipeline_stages(job: Workload, pp: int) -> list[Stages]:
     kinds = job.model.kinds
     spans = stage_layers(replace(job.shape, layers=len(kinds)), pp * job.chunks(pp), job.seq_len)
 

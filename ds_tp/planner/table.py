@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ds_tp.conventions import AXES, GRID_AXES
 from ds_tp.planner.cluster import UNCALIBRATED_RANGE, Cluster
-from ds_tp.planner.job import Job
+from ds_tp.planner.job import Workload
 from ds_tp.planner.messages import describe
 from ds_tp.planner.search import Estimate
 from ds_tp.planner.traffic import traffic
@@ -12,7 +12,7 @@ from ds_tp.report import units
 from ds_tp.report.tables import markdown
 
 
-def summary(job: Job, cluster: Cluster, gpus: int, estimates: Sequence[Estimate], top: int) -> str:
+def summary(job: Workload, cluster: Cluster, gpus: int, estimates: Sequence[Estimate], top: int) -> str:
     axes = AXES if job.model.shares_experts else GRID_AXES
     table = [["layout", "memory", "of it activations", *(f"{axis} sent" for axis in axes), "step time"]]
     rows = best_of_each_grid(estimates)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ds_tp.planner import zero
 from ds_tp.planner.cluster import Cluster
-from ds_tp.planner.job import Job, Layout
-from ds_tp.planner.network import Route
+from ds_tp.planner.job import Layout, Workload
+from ds_tp.planner.network import GroupLink
 from ds_tp.planner.parts import AttentionCall, Exchange, Part
 from ds_tp.planner.slices import (
     Holding,
@@ -47,11 +47,11 @@ class _MicroBatch(NamedTuple):
 
 
 class StepTimer:
-    def __init__(self, job: Job, cluster: Cluster, gpus: int) -> None:
+    def __init__(self, job: Workload, cluster: Cluster, gpus: int) -> None:
         self._job, self._cluster = job, cluster
         self._flops = cluster.flops[job.dtype]
         self._form = "compiled" if cluster.device == "cuda" and job.compiles else "plain"
-        self._route = cache(lambda ranks, stride: Route.among(cluster, gpus, ranks, stride))
+        self._route = cache(lambda ranks, stride: GroupLink.among(cluster, gpus, ranks, stride))
         self._micro_batch, self._update = cache(self._time_micro_batch), cache(self._time_update)
 
     def seconds(self, layout: Layout) -> float:
@@ -204,7 +204,7 @@ class StepTimer:
         beside, after = (scatter, 0.0) if self._cluster.device == "cuda" else (0.0, scatter)
         return data.exposed(forward, hides) + data.exposed(backward + beside, 2 * hides) + after
 
-    def _data_route(self, layout: Layout, held: Holding) -> Route:
+    def _data_route(self, layout: Layout, held: Holding) -> GroupLink:
         return self._route(held.ranks, layout.ep if held.of_experts else layout.tp)
 
     def _multiplying(self, flops: float) -> float:

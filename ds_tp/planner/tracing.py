@@ -15,7 +15,7 @@ from ds_tp.models.in_place.stage import InPlaceStage
 from ds_tp.models.in_place.state import wrap_forward
 from ds_tp.models.lora.adapter import Adapter, attach
 from ds_tp.models.objective import LazyLogits
-from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier, find_layers, pattern_of
+from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, Tier, find_layers, pattern_of
 from ds_tp.planner.from_weights import add_estimate, untraceable
 from ds_tp.planner.parts import AttentionCall, Exchange, Fetch, Part, Trace
 from ds_tp.planner.recorder import Account, Recorder, RecordingGroup
@@ -27,7 +27,7 @@ from ds_tp.tensor_parallel.mappings import splits_sequence
 class Subject(NamedTuple):
     model: Any  # on the meta device, with its first layers only
     shape: ModelShape
-    findings: Findings
+    findings: ProbeResult
     examples: list[int]  # a layer of each kind
     active_share: float  # of the experts
     adapters: dict[str, Adapter]
@@ -67,7 +67,7 @@ class _Tracer:
         tied = 0 if stage.tied_weight is None else stage.tied_weight.numel()
         return Trace(self._tokens, self._embedding, layers, self._head, vocab, hidden_bytes, tied, shared, failure)
 
-    def _in_place(self, topology: Any, findings: Findings) -> InPlaceStage:
+    def _in_place(self, topology: Any, findings: ProbeResult) -> InPlaceStage:
         """Our wrappers go on first, so that they see what the model's own code is given."""
         spec = ModelSpec.of(self._subject.model, findings, self._layout.tp, topology.tp_pg.rank())
         attach(spec.model, self._subject.adapters)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ds_tp.expert_parallel.route import slots_per_rank
 from ds_tp.planner import zero
-from ds_tp.planner.job import Job, Layout
+from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.parts import Part, Trace
 from ds_tp.planner.slices import StageSlice, held_parts, holdings, parameters, pipeline_stages, ring_hops, ulysses_heads
 
@@ -18,7 +18,7 @@ class Traffic(NamedTuple):
     ep: float
 
 
-def traffic(job: Job, layout: Layout) -> Traffic:
+def traffic(job: Workload, layout: Layout) -> Traffic:
     mean: Counter[str] = Counter()
     for rank, fraction in job.model.ranks(layout.tp).items():
         trace = job.model.trace(layout.tp, layout.tp_mode, rank)
@@ -33,13 +33,13 @@ def ring_share(ranks: int) -> float:
     return (ranks - 1) / ranks
 
 
-def gradient_sum_bytes(job: Job, tp: int, part: Part) -> float:
+def gradient_sum_bytes(job: Workload, tp: int, part: Part) -> float:
     """What a part sends over tp, each micro-batch, for weights that several ranks hold, such as norms and kv heads."""
     copies = ((2 * ring_share(tp) if ranks == tp else ranks - 1) * size for ranks, size in part.summed.items())
     return job.element_bytes * sum(copies)
 
 
-def _of_rank(job: Job, layout: Layout, trace: Trace, stage: StageSlice) -> Traffic:
+def _of_rank(job: Workload, layout: Layout, trace: Trace, stage: StageSlice) -> Traffic:
     tp = cp = ep = 0.0
     for part, count in held_parts(trace, stage):
         # Recomputation stops at a layer's last saved tensor, but that is saved after its last collective.
@@ -60,14 +60,14 @@ def _of_rank(job: Job, layout: Layout, trace: Trace, stage: StageSlice) -> Traff
     return Traffic(tp + over_model, cp, dp, pp, ep)
 
 
-def _tp_part(job: Job, layout: Layout, part: Part, forwards: int) -> float:
+def _tp_part(job: Workload, layout: Layout, part: Part, forwards: int) -> float:
     whole = sum(
         (1 if each.is_backward else forwards) * (each.gathered + 2 * each.all_reduced) for each in part.exchanges
     )
     return ring_share(layout.tp) * whole * job.tokens(layout) + gradient_sum_bytes(job, layout.tp, part)
 
 
-def _cp_part(job: Job, layout: Layout, part: Part, forwards: int) -> float:
+def _cp_part(job: Workload, layout: Layout, part: Part, forwards: int) -> float:
     """The mean over a Ulysses group, whose ranks may have different numbers of heads."""
     sent = (forwards + 1) * (layout.cp - 1) * part.cp_gathered
     for call in part.attention:
@@ -79,11 +79,11 @@ def _cp_part(job: Job, layout: Layout, part: Part, forwards: int) -> float:
     return sent * job.tokens(layout)
 
 
-def expert_forwards(job: Job, layout: Layout) -> int:
+def expert_forwards(job: Workload, layout: Layout) -> int:
     return 1 + (layout.recompute or job.recomputes_experts)
 
 
-def _ep_part(job: Job, layout: Layout, part: Part) -> float:
+def _ep_part(job: Workload, layout: Layout, part: Part) -> float:
     """With even loads. The tokens go out and back in each forward pass, and so do their gradients."""
     forwards = expert_forwards(job, layout)
     tokens = 2 * (forwards + 1) * ring_share(layout.ep) * part.dispatched * job.tokens(layout)
@@ -91,7 +91,7 @@ def _ep_part(job: Job, layout: Layout, part: Part) -> float:
     return tokens + forwards * (layout.ep - 1) * layout.ep * slots_per_rank(local_experts) * 8
 
 
-def _pp_step(job: Job, layout: Layout, trace: Trace, stage: StageSlice) -> float:
+def _pp_step(job: Workload, layout: Layout, trace: Trace, stage: StageSlice) -> float:
     if layout.pp == 1:
         return 0
     handed = layout.accumulation * stage.neighbours * job.tokens(layout) * trace.hidden_bytes

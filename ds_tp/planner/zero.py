@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ds_tp.config.precision import asks_for_buckets
-from ds_tp.planner.job import Job, Layout
+from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.parts import Fetch, Trace
 from ds_tp.planner.slices import Holding
 
@@ -28,7 +28,7 @@ class Zero3Residency(NamedTuple):
     released: int  # gathered again in backward
 
 
-def uses_bf16_optimizer(job: Job, layout: Layout) -> bool:
+def uses_bf16_optimizer(job: Workload, layout: Layout) -> bool:
     """Whether DeepSpeed picks `BF16_Optimizer`, which accumulates in one flat buffer."""
     if job.precision != "bf16":
         return False
@@ -39,12 +39,12 @@ def uses_bf16_optimizer(job: Job, layout: Layout) -> bool:
     return layout.zero == 1 and job.gradients(layout).accumulated_bytes == 4 and not needs_zero
 
 
-def partitions_optimizer(job: Job, layout: Layout) -> bool:
+def partitions_optimizer(job: Workload, layout: Layout) -> bool:
     """If so, each rank updates its part of the weights and gathers the rest. `BF16_Optimizer` does at stage 0 too."""
     return layout.zero > 0 or uses_bf16_optimizer(job, layout)
 
 
-def volumes(job: Job, layout: Layout, trace: Trace, held: Holding) -> Volumes:
+def volumes(job: Workload, layout: Layout, trace: Trace, held: Holding) -> Volumes:
     gradients = held.elements * job.gradients(layout).sent_bytes * reductions(layout)
     if layout.zero < 3:  # stages 1 and 2 all-reduce whole buckets, and each rank keeps its part
         gathered = partitions_optimizer(job, layout) * held.elements * job.element_bytes
@@ -61,7 +61,7 @@ def reductions(layout: Layout) -> int:
 
 
 @cache
-def residence(job: Job, trace: Trace, ep: int, of_experts: bool) -> Zero3Residency:
+def residence(job: Workload, trace: Trace, ep: int, of_experts: bool) -> Zero3Residency:
     """A module stays gathered if its next use is within the reuse distance, or the prefetcher has passed that use."""
 
     def gathered(tensors: list[int]) -> int:
@@ -88,7 +88,7 @@ def residence(job: Job, trace: Trace, ep: int, of_experts: bool) -> Zero3Residen
     return Zero3Residency(total - kept - released, kept, released)
 
 
-def step_scalar_bytes(job: Job, layout: Layout, elements: int) -> int:
+def step_scalar_bytes(job: Workload, layout: Layout, elements: int) -> int:
     """The squared norm and the overflow flag, which the optimizer all-reduces over each of its groups."""
     if layout.zero == 3:  # an fp64 norm for each sub-group
         return 8 * math.ceil(elements / layout.data_ranks / job.sub_group)

@@ -22,7 +22,7 @@ from ds_tp.hf.config import is_tested, meta_model
 from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.patches import patches
 from ds_tp.models.in_place.own_forward import refusal_of_zero_3
-from ds_tp.models.spec import Findings, ModelSpec, Sharding, Tier, pattern_of
+from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, Tier, pattern_of
 from ds_tp.probe.census import read_census
 from ds_tp.probe.source_code import code_hash
 from ds_tp.probe.trial import probe
@@ -33,9 +33,9 @@ _NO_BEARING = ("_name_or_path", "architectures", "dtype", "use_cache")
 Result = TypeVar("Result")
 
 
-def findings_for(model: Any, layout: ParallelismConfig) -> Findings:
+def findings_for(model: Any, layout: ParallelismConfig) -> ProbeResult:
     """Raises `UserError` if the model cannot be exact in this layout."""
-    return tested_findings(model, layout.tp) or cached(probe, Findings, model, layout)
+    return tested_findings(model, layout.tp) or cached(probe, ProbeResult, model, layout)
 
 
 def known_to_pipeline(hf_config: HfConfig) -> bool:
@@ -43,14 +43,14 @@ def known_to_pipeline(hf_config: HfConfig) -> bool:
     return read_census()["types"].get(hf_config.model_type, {}).get("pp") == "exact"
 
 
-def tested_findings(model: Any, tp: int) -> Findings | None:
+def tested_findings(model: Any, tp: int) -> ProbeResult | None:
     """Every block fused, for a tested type whose modules and code are as transformers made them."""
     if not (is_tested(model.config) and _has_only_stock_modules(model)) or patches(model):
         return None
-    tiers = {name: ladder[0] for name, ladder in ModelSpec.of(model, Findings(), tp).ladders().items()}
+    tiers = {name: ladder[0] for name, ladder in ModelSpec.of(model, ProbeResult(), tp).ladders().items()}
     if set(tiers.values()) - {Tier.FUSED}:  # as with more tp ranks than heads
         return None
-    return Findings(Sharding.EVERYWHERE, tiers, splits_vocabulary=True, prologue=("model.embed_tokens.weight",))
+    return ProbeResult(Sharding.EVERYWHERE, tiers, splits_vocabulary=True, prologue=("model.embed_tokens.weight",))
 
 
 def _has_only_stock_modules(model: Any) -> bool:

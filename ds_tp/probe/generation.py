@@ -15,7 +15,7 @@ from ds_tp.hf.config import build_model
 from ds_tp.hf.config_checks import ropes_of
 from ds_tp.models.in_place.inference import InferenceForm, InferenceModel
 from ds_tp.models.recurrence import torch_form
-from ds_tp.models.spec import Findings
+from ds_tp.models.spec import ProbeResult
 from ds_tp.probe.admission import cached, findings_for, tested_findings
 from ds_tp.probe.shrink import LONG_DOCUMENT, ORDINARY_TOKENS, brief, tiny_config
 from ds_tp.probe.trial import TOLERANCE, layers_of_every_kind, randomized, undisturbed
@@ -37,7 +37,9 @@ def _probe(model: Any, layout: ParallelismConfig) -> InferenceForm:
     may_pad = all(rope["rope_type"] != "dynamic" for rope in ropes_of(model.config.get_text_config()))
     with undisturbed(), torch_form(model):
         trial = _Trial(model)
-        for choices in product((findings, Findings()), (True, False), dict.fromkeys((may_pad, False)), (False, True)):
+        for choices in product(
+            (findings, ProbeResult()), (True, False), dict.fromkeys((may_pad, False)), (False, True)
+        ):
             if not (problem := trial.problem(form := InferenceForm(*choices), layout.tp)):
                 return form
     raise UserError(
@@ -69,7 +71,7 @@ class _Trial:
 
     def _untouched_logits(self, use_cache: bool) -> Tensor:
         # Only the eager form is sure to apply everything, such as a soft cap.
-        whole = InferenceForm(Findings(), use_cache, takes_padding=False)
+        whole = InferenceForm(ProbeResult(), use_cache, takes_padding=False)
         eager = self._build(attn_implementation="eager", experts_implementation="eager")
         return self._logits(eager, whole, SimulatedGroup())
 

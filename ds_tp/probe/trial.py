@@ -26,7 +26,7 @@ from ds_tp.models.in_place.state import hidden_of
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.reference import logits_of, per_document_loss
-from ds_tp.models.spec import Findings, ModelSpec, Sharding, find_layers, pattern_of
+from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, find_layers, pattern_of
 from ds_tp.models.stage import TOKEN_TYPES
 from ds_tp.probe.shrink import LONG_DOCUMENT, ORDINARY_TOKENS, brief, probed_config
 from ds_tp.sharding.placement import placement_of
@@ -40,7 +40,7 @@ _BY_TOKEN = {nn.Identity, nn.Dropout, nn.Linear, nn.LayerNorm, nn.RMSNorm}
 _DOCUMENTS = ([11, LONG_DOCUMENT], [LONG_DOCUMENT - 5, 3, 13])
 
 
-def probe(model: Any, layout: ParallelismConfig) -> Findings:
+def probe(model: Any, layout: ParallelismConfig) -> ProbeResult:
     """The best tiers at which `model` is exact in this layout. Only its class and its config are looked at."""
     is_balanced = balancing_of(model) is not None
     with undisturbed(), torch_form(model):
@@ -63,7 +63,7 @@ def probe(model: Any, layout: ParallelismConfig) -> Findings:
     return _without_untried_parts(findings, model, trial.subject, layout)
 
 
-def _balancing_problem(model: Any, findings: Findings, layout: ParallelismConfig) -> str | None:
+def _balancing_problem(model: Any, findings: ProbeResult, layout: ParallelismConfig) -> str | None:
     try:
         trial = Trial(model, is_balanced=True)
     except Exception as error:  # the model's own code may raise anything
@@ -72,7 +72,9 @@ def _balancing_problem(model: Any, findings: Findings, layout: ParallelismConfig
     return problem or (trial.pipeline_problem(findings) if layout.pp > 1 else None)
 
 
-def _without_untried_parts(findings: Findings, model: Any, tried: nn.Module, layout: ParallelismConfig) -> Findings:
+def _without_untried_parts(
+    findings: ProbeResult, model: Any, tried: nn.Module, layout: ParallelismConfig
+) -> ProbeResult:
     """Where the user has put in a module of another class, such as an adapter, it must run whole and unchanged.
 
     Outside the blocks, the embedding and the head, that takes running the model one document at a time.
@@ -111,13 +113,13 @@ def _shared_weight(model: Any) -> str | None:
     return next((f"several layers use {name}" for name, each in layers.named_parameters() if users[each] > 1), None)
 
 
-def _best_tiers(trial: "Trial", layout: ParallelismConfig) -> Findings:
+def _best_tiers(trial: "Trial", layout: ParallelismConfig) -> ProbeResult:
     ladders = ModelSpec.of(trial.subject, trial.findings, layout.tp).ladders()
     most = Sharding.EVERYWHERE if splits_sequence(layout.tp_mode) and layout.tp > 1 else Sharding.CONTEXT
     best = replace(trial.findings, sharding=most, tiers={name: each[0] for name, each in ladders.items()})
     problems: dict[str, str | None] = {}
 
-    def passes(findings: Findings) -> bool:
+    def passes(findings: ProbeResult) -> bool:
         if (key := repr(findings)) not in problems:
             problems[key] = trial.problem(findings, layout.tp, min(layout.cp, 2))
         return problems[key] is None
@@ -162,7 +164,7 @@ class Trial:
             text.output_router_logits, text.router_aux_loss_coef = is_balanced, 1.0
         self._prepare(type(model), hf_config)
 
-    def problem(self, findings: Findings, tp: int, cp: int) -> str | None:
+    def problem(self, findings: ProbeResult, tp: int, cp: int) -> str | None:
         """How the model differs from the untouched one in this form, if it does."""
         mode = "reduce_scatter" if findings.sharding >= Sharding.LAYERS else "all_reduce"
         layout = ParallelismConfig(tp=tp, cp=cp, tp_mode=mode)  # type: ignore[arg-type]
@@ -180,7 +182,7 @@ class Trial:
         differences = (self._difference(sum(losses[rank::tp]), models[rank::tp], models) for rank in range(tp))
         return next(filter(None, differences), None)
 
-    def pipeline_problem(self, findings: Findings) -> str | None:
+    def pipeline_problem(self, findings: ProbeResult) -> str | None:
         """The same, with a stage for each layer and one for the head."""
         if not (count := len(find_layers(self.subject))):
             return "it has no list of layers"
@@ -235,13 +237,13 @@ class Trial:
             name: float((grad - true).norm()) for name, grad, true in grads if grad is not None and true is not None
         }
 
-    def _observe(self, reference: Any) -> Findings:
+    def _observe(self, reference: Any) -> ProbeResult:
         layers, outputs, state = find_layers(reference), list[Any](), torch.get_rng_state()
         hooks = [layer.register_forward_hook(lambda _, __, output: outputs.append(output)) for layer in layers]
         logits_of(reference, self._samples["input_ids"][:1], torch.arange(sum(_DOCUMENTS[0]))[None])
         for hook in hooks:
             hook.remove()
-        findings = Findings(is_random=not torch.equal(state, torch.get_rng_state()), own_loss=own_loss_of(reference))
+        findings = ProbeResult(is_random=not torch.equal(state, torch.get_rng_state()), own_loss=own_loss_of(reference))
         findings = replace(findings, ignores_token_types=_ignores_token_types(reference, self._samples["input_ids"]))
         if not outputs:
             return findings

@@ -1,4 +1,4 @@
-"""Draws the panels for a set of stretches, with matplotlib."""
+"""Draws the panels for a set of segments, with matplotlib."""
 
 import io
 import textwrap

@@ -53,8 +53,8 @@ TEMPLATE = """\
 <p class="note">{{ run.path }}: steps {{ run.steps[0] }} to {{ run.steps[-1] }},
   last loss {{ "%.4f" | format(run.trained_ends[1].loss) }}
   {%- if run.skipped_steps %}, {{ run.skipped_steps | length }} skipped as non-finite{% endif %}.
-  {% for stretch in run.stretches %}
-  {{ "Resumed as" if not loop.first }} {{ label_runs([stretch])[0] }}.
+  {% for segment in run.segments %}
+  {{ "Resumed as" if not loop.first }} {{ label_runs([segment])[0] }}.
   {% endfor %}</p>
 {% endfor %}
 {% if comparison %}<p class="advice">{{ comparison.advice }}</p>{% endif %}
@@ -94,21 +94,21 @@ def write_report(runs: Sequence[Run], path: str | Path, comparison: Comparison |
         raise UserError(f"{path} exists and is not an earlier report. Remove it, or choose another name.")
     from ds_tp.report import charts  # a training run should not wait for matplotlib
 
-    stretches = [stretch for run in runs for stretch in run.stretches]
+    segments = [segment for run in runs for segment in run.segments]
     advice: dict[tuple[tuple[str, str], ...], list[int]] = {}
-    for index, stretch in enumerate(stretches):
-        advice.setdefault(tuple(advice_lines(stretch)), []).append(index)
+    for index, segment in enumerate(segments):
+        advice.setdefault(tuple(advice_lines(segment)), []).append(index)
     template = Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined).from_string(TEMPLATE)
     html = template.render(
         models=", ".join(dict.fromkeys(run.model_name for run in runs)),
         runs=runs,
-        labels=label_runs(stretches),
-        table=comparison.rows if comparison else run_costs(stretches),
-        unequal_work=UNEQUAL_WORK * is_unequal(stretches),
+        labels=label_runs(segments),
+        table=comparison.rows if comparison else run_costs(segments),
+        unequal_work=UNEQUAL_WORK * is_unequal(segments),
         comparison=comparison,
         advice=advice,
         sections={
-            title: [(panel, svg) for panel in panels if (svg := charts.draw(panel, stretches))]
+            title: [(panel, svg) for panel in panels if (svg := charts.draw(panel, segments))]
             for title, panels in SECTIONS.items()
         },
         label_runs=label_runs,

@@ -20,11 +20,11 @@ _MARKS_OF_A_LAYOUT = ("tokens", "comm/tp/bytes", "comm/dp/bytes", "comm/pp/bytes
 
 
 class Run:
-    """Costs mean something only within one of its `stretches`, each of which is a `Run` too.
+    """Costs mean something only within one of its `segments`, each of which is a `Run` too.
 
     Attributes:
         config: of the last start.
-        is_part: whether it is one of several stretches.
+        is_part: whether it is one of several segments.
         is_unrecorded: whether its steps ran in a layout that was not recorded, and is not the config's.
     """
 
@@ -38,18 +38,18 @@ class Run:
         self._is_skipped = self.rows.column("skipped", 0) != 0
 
     @cached_property
-    def stretches(self) -> list["Run"]:
+    def segments(self) -> list["Run"]:
         """The runs of steps between which a resume changed something that bears on the cost."""
         edges = [*np.searchsorted(self.steps, [start.first_step for start in self.starts]).tolist(), len(self.rows)]
         spans = [(start, range(*span)) for start, span in zip(self.starts, pairwise(edges), strict=True)]
-        stretches: list[Run] = []
+        segments: list[Run] = []
         for _, alike in groupby(filter(lambda item: item[1], spans), lambda item: _cost_facts(item[0])):
             starts, own = zip(*alike, strict=True)
-            stretch = Run(self.path, starts[-1].config, self.rows[own[0].start : own[-1].stop], starts)
-            stretches += stretch._cut_by_traffic() if starts[0].facts is None else [stretch]
-        for stretch in stretches:
-            stretch.is_part = len(stretches) > 1
-        return stretches or [self]
+            segment = Run(self.path, starts[-1].config, self.rows[own[0].start : own[-1].stop], starts)
+            segments += segment._cut_by_traffic() if starts[0].facts is None else [segment]
+        for segment in segments:
+            segment.is_part = len(segments) > 1
+        return segments or [self]
 
     def _cut_by_traffic(self) -> Iterator["Run"]:
         """For starts that were not recorded. Each measured its activations once, and each layout has its own bytes."""
@@ -58,9 +58,9 @@ class Run:
         spans = pairwise([0, *restarts.tolist(), len(self.rows)])
         for _, alike in groupby(spans, lambda span: [mark[span[1] - 1] for mark in marks]):
             firsts, stops = zip(*alike, strict=True)
-            stretch = Run(self.path, self.config, self.rows[firsts[0] : stops[-1]], self.starts)
-            stretch.is_unrecorded = stops[-1] < len(self.rows)
-            yield stretch
+            segment = Run(self.path, self.config, self.rows[firsts[0] : stops[-1]], self.starts)
+            segment.is_unrecorded = stops[-1] < len(self.rows)
+            yield segment
 
     @property
     def facts(self) -> Facts:

@@ -13,7 +13,7 @@ from ds_tp.models.weights import initial_weights
 from ds_tp.probe.admission import admit
 from ds_tp.training.folder import RunFolder
 from ds_tp.training.inputs import Inputs, load_inputs, provenance
-from ds_tp.training.resume import Course, course_from
+from ds_tp.training.resume import ResumePlan, course_from
 from ds_tp.training.schedule import schedule_of
 
 
@@ -31,7 +31,7 @@ def in_steps(config: Config) -> Config:
     return _course(config, RunFolder(config).resume_candidates(), load_inputs(config)).config
 
 
-def _course(config: Config, resumes: list[Path], inputs: Inputs) -> Course:
+def _course(config: Config, resumes: list[Path], inputs: Inputs) -> ResumePlan:
     found = newest_whole(resumes, read_manifest) if resumes else None
     is_own = bool(found and RunFolder(config).holds(found.directory))
     return course_from(found, config, inputs.dataset, provenance(config, inputs), is_own=is_own)

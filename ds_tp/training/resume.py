@@ -34,7 +34,7 @@ _WITHOUT_THE_BLOCK = (
 )
 
 
-class Course(NamedTuple):
+class ResumePlan(NamedTuple):
     """What is ahead of a run."""
 
     config: Config  # with `train.steps`, also if the length was given in epochs
@@ -44,13 +44,13 @@ class Course(NamedTuple):
 
 def course_from(
     found: rotation.Found | None, config: Config, dataset: Dataset, now: dict[str, Any], *, is_own: bool
-) -> Course:
+) -> ResumePlan:
     """Refuse a config that does not fit the checkpoint. `now` is this run's `provenance`.
 
     `is_own`: the checkpoint lies in this run's folder. If not, other samples or another batch begin a new stage.
     """
     if found is None:
-        return Course(_in_steps(config, last_step(config, dataset, BEGINNING)), BEGINNING, [])
+        return ResumePlan(_in_steps(config, last_step(config, dataset, BEGINNING)), BEGINNING, [])
     then, now, step = found.manifest.metadata, json.loads(json.dumps(now)), found.manifest.step
     if "config" not in then:
         raise UserError(f"{found.directory} was not saved by a Trainer. Load it with ds_tp.load_checkpoint.")
@@ -84,7 +84,7 @@ def course_from(
             f"The optimizer's state is kept, and the step count and the schedule go on, to step {steps}."
         )
     notices += _changes_to_tell(found.manifest, now)
-    return Course(_in_steps(config, steps), start, notices)
+    return ResumePlan(_in_steps(config, steps), start, notices)
 
 
 def rate_notices(manifest: Manifest, rate: float) -> list[str]:

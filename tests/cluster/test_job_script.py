@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ds_tp.config import Config
-from ds_tp.launch.slurm.allocation import Placement
+from ds_tp.launch.slurm.allocation import Allocation
 from ds_tp.launch.slurm.script import JobScript
 from ds_tp.outputs import replace_file
 
@@ -27,7 +27,7 @@ def work_dir(tmp_path, monkeypatch):
 def run_job(resume="auto", restarts=0):
     train = {"steps": 12, "output_dir": "run", "resume": resume}
     config = Config(model={"name_or_path": "model"}, data={"path": "data.txt", "seq_len": 8}, train=train)
-    script = JobScript(config, Placement(2, 0, 1))
+    script = JobScript(config, Allocation(2, 0, 1))
     for path, text in script.files.items():
         replace_file(path, [text])
     assert Config.from_file(script.path.with_suffix(".json")) == config

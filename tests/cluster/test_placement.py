@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 from ds_tp.config import ParallelismConfig
-from ds_tp.launch.slurm.allocation import Placement, in_this_job, ranks_per_node
+from ds_tp.launch.slurm.allocation import Allocation, in_this_job, ranks_per_node
 
 
 @pytest.mark.parametrize(
@@ -22,11 +22,11 @@ TWO_GPU_NODES = {"JOB_NUM_NODES": "2", "GPUS_ON_NODE": "8", "JOB_CPUS_PER_NODE":
     ("job", "layout", "wants_gpus", "expected"),
     [
         ({"TASKS_PER_NODE": "1"}, {"tp": 2}, False, None),
-        ({"TASKS_PER_NODE": "8"}, {"tp": 2}, False, Placement(2, 0, 1)),
-        ({"TASKS_PER_NODE": "8", "NTASKS": "8", "CPUS_PER_TASK": "2"}, {"tp": 2}, False, Placement(8, 0, 2)),
+        ({"TASKS_PER_NODE": "8"}, {"tp": 2}, False, Allocation(2, 0, 1)),
+        ({"TASKS_PER_NODE": "8", "NTASKS": "8", "CPUS_PER_TASK": "2"}, {"tp": 2}, False, Allocation(8, 0, 2)),
         ({"JOB_CPUS_PER_NODE": "64"}, {"tp": 2}, True, None),
-        (TWO_GPU_NODES, {"tp": 4}, True, Placement(16, 8, 8)),
-        (TWO_GPU_NODES, {"tp": 4, "dp": 1}, True, Placement(4, 4, 16)),
+        (TWO_GPU_NODES, {"tp": 4}, True, Allocation(16, 8, 8)),
+        (TWO_GPU_NODES, {"tp": 4, "dp": 1}, True, Allocation(4, 4, 16)),
         (TWO_GPU_NODES, {"tp": 4, "dp": 8}, True, None),
         (TWO_GPU_NODES | {"JOB_CPUS_PER_NODE": "1(x2)"}, {"tp": 4}, True, None),
     ],

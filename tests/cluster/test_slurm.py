@@ -11,7 +11,7 @@ import pytest
 
 from ds_tp.checkpoint.rotation import list_checkpoints, step_of
 from ds_tp.config import Config
-from ds_tp.launch.slurm.allocation import Placement
+from ds_tp.launch.slurm.allocation import Allocation
 from ds_tp.launch.slurm.options import signal_option
 from ds_tp.launch.slurm.script import JobScript
 from ds_tp.outputs import replace_file
@@ -60,7 +60,7 @@ def test_ranks_that_outlast_the_limit_are_requeued_from_their_last_checkpoint(sl
     stub("stuck", "trap '' USR1 TERM; mkdir -p run/checkpoints/step-00000005; ((SLURM_RESTART_COUNT)) || sleep 600")
     config = Config(model={"name_or_path": "m"}, data={"path": "d.txt", "seq_len": 8}, train={"steps": 9})
     with chdir(tmp_path), mock.patch("sys.executable", shutil.which("stuck")):
-        script = JobScript(config.updated({"train.output_dir": "run"}), Placement(1, 0, 1), [signal_option("1", 20)])
+        script = JobScript(config.updated({"train.output_dir": "run"}), Allocation(1, 0, 1), [signal_option("1", 20)])
     replace_file(script.path, [script.text])
     job = slurm.run("sbatch", "--parsable", "--time=1", script.path)
     slurm.drain()

@@ -7,7 +7,7 @@ import pytest
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 
 import ds_tp
-from ds_tp.planner.job import Job, Layout
+from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.memory import stage_memories
 from ds_tp.planner.traffic import traffic
 from tests.parity import swept
@@ -150,7 +150,7 @@ def run(request, tmp_path_factory):
         },
     ).updated(changes)
     rows, states = zip(*SHARED.run(config.parallelism.world_size, _steady_row, config), strict=True)
-    return Job.of(config), Layout.of(config), rows[0], states
+    return Workload.of(config), Layout.of(config), rows[0], states
 
 
 def test_bytes_equal_the_meters_on_our_axes_and_are_within_2_percent_on_deepspeeds(run):

@@ -7,7 +7,7 @@ from transformers import Phi3ForCausalLM
 
 from ds_tp import Config, TensorParallelLinearMode, UserError
 from ds_tp.planner.cluster import PRESETS
-from ds_tp.planner.job import Job, Layout
+from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.search import plan
 from ds_tp.planner.table import summary
 from tests.planner.helpers import QWEN3_30B_A3B, config_for
@@ -17,7 +17,7 @@ H100, ALL_REDUCE = PRESETS["h100"], TensorParallelLinearMode.ALL_REDUCE
 
 
 def job_for(model_type, **fields):
-    return Job.of(config_for(SHAPE | {"model_type": model_type} | fields, 32, 4))
+    return Workload.of(config_for(SHAPE | {"model_type": model_type} | fields, 32, 4))
 
 
 def test_a_token_pays_for_its_own_experts_and_tp_ranks_divide_the_tokens():
@@ -46,7 +46,7 @@ def test_replicated_experts_are_whole_on_each_rank_and_are_called_an_estimate(mo
 def test_the_search_shares_out_a_large_mixture_and_the_shipped_layout_fits():
     shipped = Config.from_file(Path(__file__).parents[2] / "configs/qwen3-30b-a3b-16gpu.yaml")
     config = shipped.updated({"model": {"overrides": QWEN3_30B_A3B | shipped.model.overrides}})
-    estimates = plan(job := Job.of(config), H100, 16)
+    estimates = plan(job := Workload.of(config), H100, 16)
     assert 30e9 < job.shape.parameters < 31e9
     assert Layout.of(config) in [estimate.layout for estimate in estimates]
     assert estimates[0].layout.ep > 1
@@ -83,4 +83,4 @@ def test_what_the_probe_refuses_is_not_offered(monkeypatch, tmp_path):
 def test_a_length_that_training_would_refuse_is_refused():
     gpt2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 12}
     with pytest.raises(UserError, match="only 12 positions"):
-        Job.of(config_for(gpt2, 32, 4))
+        Workload.of(config_for(gpt2, 32, 4))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ds_tp import Config
-from ds_tp.planner.job import Job, Layout
+from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.memory import memory
 from ds_tp.planner.nearest import CLEARLY_LESS, nearest_fitting
 from ds_tp.sharding.fit import check_fit
@@ -28,7 +28,7 @@ def suggested(tmp_path):
     def suggest(config, usable):
         overrides, need = nearest_fitting(config, usable, is_cpu=False)
         (file := tmp_path / "run.json").write_text(json.dumps(config.to_dict()))
-        changed, job = Config.from_file(file, overrides).resolved(config.parallelism.world_size), Job.of(config)
+        changed, job = Config.from_file(file, overrides).resolved(config.parallelism.world_size), Workload.of(config)
         check_fit(job.shape, changed.parallelism)
         assert changed.batch_size == config.batch_size
         assert need == memory(job, Layout.of(changed))

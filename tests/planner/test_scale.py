@@ -11,7 +11,7 @@ import ds_tp
 from ds_tp.comm.topology import Topology
 from ds_tp.models.objective import LazyLogits, MicroBatch
 from ds_tp.models.stage import stage_of
-from ds_tp.planner.job import Job, Layout
+from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.memory import memory
 from ds_tp.planner.traffic import traffic
 from ds_tp.training.metrics.activations import ActivationMeter
@@ -35,7 +35,7 @@ def test_one_rank_of_70b_on_1024():
     modes = {"tp_mode": "reduce_scatter", "cp_mode": "hybrid", "ulysses_size": 2}
     config = config_for(LLAMA_70B, 32768, 16, tp=16, cp=4, dp=16, **modes)
     ((sent, activations, weights),) = run_ranks(1, _one_micro_batch, config)
-    job, layout = Job.of(config), Layout.of(config)
+    job, layout = Workload.of(config), Layout.of(config)
     one, two = (traffic(job, layout._replace(accumulation=count)) for count in (1, 2))  # no optimizer ran here
     assert (two.tp - one.tp, two.cp - one.cp) == (sent["tp"], sent["cp"])
     assert memory(job, layout).activations == pytest.approx(activations, rel=0.1)

@@ -3,8 +3,8 @@ import pytest
 from ds_tp import UserError
 from ds_tp.planner.calibrate import calibrate
 from ds_tp.planner.cluster import PRESETS, Link, read_cluster
-from ds_tp.planner.job import Job, Layout
-from ds_tp.planner.network import Route
+from ds_tp.planner.job import Layout, Workload
+from ds_tp.planner.network import GroupLink
 from ds_tp.planner.search import plan
 from ds_tp.sharding.fit import check_fit
 from tests.planner.helpers import LLAMA_70B, config_for
@@ -12,7 +12,7 @@ from tests.ranks import run_ranks
 
 H100 = PRESETS["h100"]
 CONFIG = config_for(LLAMA_70B, 4096, 128)
-JOB = Job.of(CONFIG)
+JOB = Workload.of(CONFIG)
 
 
 def test_listed_layouts_are_valid_configs_that_fit_in_order():
@@ -43,7 +43,7 @@ def test_layers_are_recomputed_only_where_memory_is_short():
 
 @pytest.mark.parametrize("pins", [{}, {"recompute": False}])
 def test_stopping_at_the_first_micro_batch_that_does_not_fit_loses_no_layout(pins):
-    job = Job.of(config_for(LLAMA_70B, 4096, 24))
+    job = Workload.of(config_for(LLAMA_70B, 4096, 24))
     one_by_one = [plan(job, H100, 48, pins | {"micro": micro}) for micro in (1, 2, 3, 4, 6, 8, 12, 24)]
     assert set(plan(job, H100, 48, pins)) == set().union(*one_by_one)
 
@@ -51,7 +51,7 @@ def test_stopping_at_the_first_micro_batch_that_does_not_fit_loses_no_layout(pin
 @pytest.mark.parametrize(("ranks", "waits"), [(1, 0), (2, 1), (512, 1)])
 def test_a_collective_waits_once_for_a_late_rank_however_many_hops_it_has(ranks, waits):
     link = Link(bandwidth=1e9, latency=0, skew=1)
-    route = Route.among(H100.model_copy(update={"inside": link, "between": link}), 512, ranks, 1)
+    route = GroupLink.among(H100.model_copy(update={"inside": link, "between": link}), 512, ranks, 1)
     assert route.gather(0) == route.all_reduce(0) == waits
 
 
@@ -63,4 +63,4 @@ def test_calibration_on_one_node_gives_a_file_that_does_not_guess_the_network(tm
     with pytest.raises(UserError, match="bf16 speed"):
         plan(JOB, cluster, 2)
     with pytest.raises(UserError, match="link between nodes is not known"):
-        plan(Job.of(CONFIG.updated({"deepspeed.bf16.enabled": False})), cluster, 4)
+        plan(Workload.of(CONFIG.updated({"deepspeed.bf16.enabled": False})), cluster, 4)

@@ -125,4 +125,4 @@ def test_steps_that_an_earlier_start_profiled_stay_out_of_the_costs(tmp_path):
     config = make_config(tmp_path)
     write_run(config.updated({"train.profile_steps": [2]}), [make_row(1), make_row(2, seconds=9)])
     write_run(config, [make_row(3), make_row(4)], first_step=3)
-    assert [each.mean("step_seconds") for each in read_run(tmp_path).stretches] == [0.2]
+    assert [each.mean("step_seconds") for each in read_run(tmp_path).segments] == [0.2]

@@ -77,9 +77,9 @@ def _resumed_at_cp_2(tmp_path):
     return make_run(tmp_path / "run", [row | {"comm/tp/bytes": 0} for row in later], tp=1, first_step=5)
 
 
-def test_each_stretch_of_a_resumed_run_is_under_its_own_layout(tmp_path):
+def test_each_segment_of_a_resumed_run_is_under_its_own_layout(tmp_path):
     run = _resumed_at_cp_2(tmp_path)
-    assert [(label, calls, time) for label, _, calls, _, time, _ in run_costs(run.stretches)[1:]] == [
+    assert [(label, calls, time) for label, _, calls, _, time, _ in run_costs(run.segments)[1:]] == [
         ("tp 2, all_reduce, steps 1 to 4", "16", "200 ms (200 ms to 200 ms)"),
         ("cp 2, ring, steps 5 to 7", "8", "400 ms (400 ms to 400 ms)"),
     ]
@@ -88,22 +88,22 @@ def test_each_stretch_of_a_resumed_run_is_under_its_own_layout(tmp_path):
     assert 'id="change"' in html
 
 
-def test_a_resume_that_changes_no_cost_is_one_stretch_with_two_warm_up_steps(tmp_path):
+def test_a_resume_that_changes_no_cost_is_one_segment_with_two_warm_up_steps(tmp_path):
     make_run(tmp_path, [make_row(1, seconds=9), make_row(2)])
     run = make_run(tmp_path, [make_row(3, seconds=9), make_row(4)], {"train.steps": 9}, first_step=3)
-    assert [stretch.steady("step").tolist() for stretch in run.stretches] == [[2, 4]]
+    assert [segment.steady("step").tolist() for segment in run.segments] == [[2, 4]]
 
 
 def test_steps_of_an_unrecorded_layout_are_not_credited_to_the_last(tmp_path):
     (_resumed_at_cp_2(tmp_path).path / "starts.jsonl").unlink()
-    labels = label_runs(read_run(tmp_path / "run").stretches)
+    labels = label_runs(read_run(tmp_path / "run").segments)
     assert labels == ["an unrecorded layout, steps 1 to 4", "cp 2, ring, steps 5 to 7"]
 
 
 def test_a_resume_records_the_layout_of_a_run_that_had_no_record(tmp_path):
     (make_run(tmp_path, [make_row(1)], cp=1).path / "starts.jsonl").unlink()
     run = make_run(tmp_path, [make_row(2)], tp=1, first_step=2)
-    assert label_runs(run.stretches) == ["tp 2, all_reduce, steps 1 to 1", "cp 2, ring, steps 2 to 2"]
+    assert label_runs(run.segments) == ["tp 2, all_reduce, steps 1 to 1", "cp 2, ring, steps 2 to 2"]
 
 
 @pytest.mark.parametrize(
@@ -114,9 +114,9 @@ def test_stored_runs_open(tmp_path, folder):
 
 
 def test_the_stored_record_of_starts_is_read():
-    stretches = read_run(STORED / "run-with-starts").stretches
-    assert label_runs(stretches) == ["tp 2, all_reduce, steps 1 to 2", "cp 2, ring, steps 3 to 4"]
-    assert stretches[0].facts.hosts == ["localhost"] * 2
+    segments = read_run(STORED / "run-with-starts").segments
+    assert label_runs(segments) == ["tp 2, all_reduce, steps 1 to 2", "cp 2, ring, steps 3 to 4"]
+    assert segments[0].facts.hosts == ["localhost"] * 2
 
 
 def test_the_report_gives_the_advice(tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ds_tp.conventions import IGNORE_INDEX
-from ds_tp.data.encode.rows import Piece, RowEncoder
+from ds_tp.data.encode.rows import EncodedRow, RowEncoder
 from ds_tp.data.encode.shapes import Shape
 from ds_tp.data.encode.text import check_characters, tokens_with_places
 from ds_tp.data.encode.token_rows import SAMPLE_FIELDS
@@ -28,7 +28,7 @@ def is_read(file: Path) -> bool:
 
 
 class Encoder(RowEncoder):
-    def encode(self, rows: Iterable[Row]) -> Iterator[Piece]:
+    def encode(self, rows: Iterable[Row]) -> Iterator[EncodedRow]:
         read = {self._text_field, *SAMPLE_FIELDS, "messages", "tools"}
         return super().encode(row._replace(fields={k: v for k, v in row.fields.items() if k in read}) for row in rows)
 

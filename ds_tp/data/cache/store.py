@@ -14,7 +14,7 @@ from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data.cache.entries import FORMAT, reading
 from ds_tp.data.corpus import Corpus, Extra, token_dtype
 from ds_tp.data.encode.extra_fields import ExtrasWriter
-from ds_tp.data.encode.rows import Piece, RowEncoder
+from ds_tp.data.encode.rows import EncodedRow, RowEncoder
 from ds_tp.data.file_array import FileArray
 from ds_tp.data.sources.row import Row
 
@@ -106,7 +106,7 @@ def read_corpus(folder: Path) -> Corpus:
         )
 
 
-def _deltas(piece: Piece) -> tuple[np.ndarray | None, np.ndarray | None]:
+def _deltas(piece: EncodedRow) -> tuple[np.ndarray | None, np.ndarray | None]:
     return (
         None if piece.labels is None else piece.labels - piece.tokens,
         None if piece.positions is None else piece.positions - np.arange(len(piece.tokens)),

@@ -12,7 +12,7 @@ from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data.chat.stops import Stops
 from ds_tp.data.chat.template import ChatTemplate, Spelling, TemplateError, spellings
 from ds_tp.data.chat.template_check import Fault, find_faults
-from ds_tp.data.chat.tracers import Statement, Trace, traced
+from ds_tp.data.chat.tracers import Statement, TracedChat, traced
 from ds_tp.data.chat.turns import Turn, TurnFinder
 from ds_tp.data.encode.messages import Message
 from ds_tp.data.encode.shapes import Chat
@@ -35,7 +35,7 @@ class EncodedChat(NamedTuple):
 
 class _Rendering(NamedTuple):
     render: Callable[..., str]
-    trace: Trace
+    trace: TracedChat
     faults: list[Fault]
 
 
@@ -77,7 +77,7 @@ class ChatEncoder:
         """What stands between a question and its answer, or "" if that has no token of its own or cannot be told."""
         exchange = [traced(Message(role, "a"), index)[0] for index, role in enumerate(("user", "assistant", "user"))]
         try:
-            trace = Trace(self.template.render([{"role": m.role, "content": m.content} for m in exchange], {}))
+            trace = TracedChat(self.template.render([{"role": m.role, "content": m.content} for m in exchange], {}))
         except TemplateError:
             return ""
         region = trace.regions.get(1)
@@ -100,7 +100,7 @@ class ChatEncoder:
         for spelling in spellings(chat):
             render = partial(self.template.render_as, spelling, variables=chat.variables)
             try:
-                trace = Trace(render(messages))
+                trace = TracedChat(render(messages))
             except TemplateError as error:
                 errors += [] if spelling.parts_apart else [error]
                 continue
@@ -151,7 +151,7 @@ def _refusal(row: Row, error: TemplateError) -> UserError:
     return row.error(f"the chat template refuses these messages: {error}")
 
 
-def _misreads_parts(chat: Chat, spelling: Spelling, trace: Trace, faults: list[Fault]) -> bool:
+def _misreads_parts(chat: Chat, spelling: Spelling, trace: TracedChat, faults: list[Fault]) -> bool:
     """A template that expects a string may print a list of parts as it stands, or only some of them."""
     if (spelling.content_as_parts or spelling.parts_apart) and _PRINTED_PART.search(trace.frame):
         return True

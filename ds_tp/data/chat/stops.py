@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any
 
 from ds_tp.data.chat.template import ChatTemplate, TemplateError, spellings
-from ds_tp.data.chat.tracers import Trace, traced
+from ds_tp.data.chat.tracers import TracedChat, traced
 from ds_tp.data.chat.turns import Turn, first_line
 from ds_tp.data.encode.messages import Message
 from ds_tp.data.encode.shapes import Chat
@@ -64,13 +64,13 @@ class Stops:
         region = trace.regions[1]
         return {*self._tokens(trace.text[region.start : region.stop])} - {*self._tokens(trace.tail)[-1:]}
 
-    def _probe(self, answer: Message, *following: Message) -> Trace | None:
+    def _probe(self, answer: Message, *following: Message) -> TracedChat | None:
         """A question and these messages, in the first spelling in which all of the answer arrives."""
         chat = Chat([_QUESTION, answer, *following])
         messages, said = zip(*(traced(message, index) for index, message in enumerate(chat.messages)), strict=True)
         for spelling in spellings(chat):
             with suppress(TemplateError):
-                trace = Trace(self._template.render_as(spelling, messages, {}))
+                trace = TracedChat(self._template.render_as(spelling, messages, {}))
                 if all(trace.copies(1, number) for number in range(len(said[1]))):
                     return trace
         return None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ds_tp.data.chat.template import Spelling, arguments_text, has_inline_reasoning
-from ds_tp.data.chat.tracers import REASONING_TAG, Statement, Trace
+from ds_tp.data.chat.tracers import REASONING_TAG, Statement, TracedChat
 from ds_tp.data.encode.messages import Message, function_of
 from ds_tp.data.encode.shapes import Chat
 
@@ -24,7 +24,7 @@ class Fault(NamedTuple):
     message: int | None = None
 
 
-def find_faults(chat: Chat, said: Sequence[list[Statement]], trace: Trace, spelling: Spelling) -> Iterator[Fault]:
+def find_faults(chat: Chat, said: Sequence[list[Statement]], trace: TracedChat, spelling: Spelling) -> Iterator[Fault]:
     last_answer = max((i for i, message in enumerate(chat.messages) if message.trained), default=None)
     for index, message in enumerate(chat.messages):
         arrived = []

@@ -83,7 +83,7 @@ def traced(message: Message, index: int) -> tuple[Message, list[Statement]]:
     return replace(message, content=content, parts=parts, reasoning=reasoning, tool_calls=calls), statements
 
 
-class Trace:
+class TracedChat:
     """A template's output for traced messages.
 
     Attributes:

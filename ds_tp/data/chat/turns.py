@@ -10,7 +10,7 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from ds_tp.data.chat.template import TemplateError
-from ds_tp.data.chat.tracers import Trace, traced
+from ds_tp.data.chat.tracers import TracedChat, traced
 from ds_tp.data.encode.messages import Message
 
 _FIRST_LINE = re.compile(r"(?<=\S)\s*(?:\n|$)")
@@ -31,7 +31,7 @@ def first_line(text: str) -> str:
 class TurnFinder:
     """`render` takes messages and `prompt`, and `trace` is of its output for all the `messages`, which are traced."""
 
-    def __init__(self, messages: Sequence[Message], trace: Trace, render: Callable[..., str]) -> None:
+    def __init__(self, messages: Sequence[Message], trace: TracedChat, render: Callable[..., str]) -> None:
         self._messages, self._trace, self._render = messages, trace, render
         self._spare = len(messages)  # an index for a message of our own
         self._answer = traced(Message("assistant", "a"), self._spare)[0]
@@ -106,8 +106,8 @@ class TurnFinder:
         ending = first_line(commonprefix([after[len(rest) :], plain.tail]))  # noqa: RUF071
         return len(rest), len(rest) + len(ending)
 
-    def _traced(self, messages: list[Message], *, prompt: bool = False) -> Trace | None:
+    def _traced(self, messages: list[Message], *, prompt: bool = False) -> TracedChat | None:
         try:
-            return Trace(self._render(messages, prompt=prompt))
+            return TracedChat(self._render(messages, prompt=prompt))
         except TemplateError:
             return None

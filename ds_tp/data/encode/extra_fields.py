@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ds_tp.data.encode.rows import Piece
+from ds_tp.data.encode.rows import EncodedRow
 from ds_tp.data.encode.token_rows import SAMPLE_FIELDS
 
 _NUMBERS = (int, float, bool)
@@ -33,7 +33,7 @@ class ExtrasWriter:
         self._gaps: dict[str, str] = {}
         self._first_place = ""
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: EncodedRow) -> None:
         """Takes the first piece of each row."""
         values = _numeric_fields(piece)
         if self._columns is None:
@@ -70,7 +70,7 @@ class ExtrasWriter:
         return _Column(path, self._stack.enter_context(path.open("wb")), isinstance(value, np.ndarray))
 
 
-def _numeric_fields(piece: Piece) -> dict[str, Any]:
+def _numeric_fields(piece: EncodedRow) -> dict[str, Any]:
     found = {}
     for name, value in piece.row.fields.items():
         if name in SAMPLE_FIELDS:

@@ -7,7 +7,7 @@ from ds_tp.data.sources.row import Row
 _MOST_NAMES = 12
 
 
-class Notes:
+class RowWarnings:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}

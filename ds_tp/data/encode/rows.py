@@ -10,8 +10,8 @@ import numpy as np
 from ds_tp.config import DataConfig
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data.chat import ChatEncoder
-from ds_tp.data.corpus import Span, start_at_zero
-from ds_tp.data.encode.row_warnings import Notes
+from ds_tp.data.corpus import TokenSpan, start_at_zero
+from ds_tp.data.encode.row_warnings import RowWarnings
 from ds_tp.data.encode.shapes import (
     KNOWN_FIELDS,
     Chat,
@@ -33,7 +33,7 @@ _BATCH_ROWS = 1024
 _EMPTY = "Empty rows, left out"
 
 
-class Piece(NamedTuple):
+class EncodedRow(NamedTuple):
     """The tokens of a row, or of a part of a long one. None stands for the usual labels or positions."""
 
     row: Row
@@ -57,10 +57,10 @@ class RowEncoder:
         self._config, self._lazy_tokenizer, self._vocab_size = config, tokenizer, vocab_size
         self._text_field = config.text_field
         self.used_tokenizer = False
-        self.notes = Notes()
+        self.notes = RowWarnings()
         self.stop_tokens: set[int] = set()
 
-    def encode(self, rows: Iterable[Row]) -> Iterator[Piece]:
+    def encode(self, rows: Iterable[Row]) -> Iterator[EncodedRow]:
         """The pieces of the rows that are not empty."""
         batch: list[Row] = []
         characters = 0
@@ -120,15 +120,15 @@ class RowEncoder:
     def _special_tokens(self, head: str, tail: str) -> tuple[np.ndarray, np.ndarray]:
         return self._text.missing_special_tokens(head, tail)
 
-    def _short_texts(self, rows: list[Row]) -> Iterator[Piece]:
+    def _short_texts(self, rows: list[Row]) -> Iterator[EncodedRow]:
         if not rows:
             return
         texts = [row.fields[self._text_field] for row in rows]
         for row, text, tokens in zip(rows, texts, self._text.encode(texts), strict=True):
             opening, closing = self._special_tokens(text, text)
-            yield from self._checked(Piece(row, np.concatenate([opening, tokens, closing])))
+            yield from self._checked(EncodedRow(row, np.concatenate([opening, tokens, closing])))
 
-    def _long_text(self, row: Row, text: str | Iterator[str]) -> Iterator[Piece]:
+    def _long_text(self, row: Row, text: str | Iterator[str]) -> Iterator[EncodedRow]:
         blocks = (text[i : i + BLOCK] for i in range(0, len(text), BLOCK)) if isinstance(text, str) else text
         head = tail = next(blocks, "")
         if len(head) < BLOCK and not head.strip():
@@ -148,11 +148,11 @@ class RowEncoder:
 
         try:
             for index, tokens in enumerate(filter(len, parts())):
-                yield from self._checked(Piece(row, tokens, starts_row=index == 0))
+                yield from self._checked(EncodedRow(row, tokens, starts_row=index == 0))
         except NoCutError as error:
             raise row.error(str(error)) from error
 
-    def _labelled(self, row: Row, shape: Shape) -> Iterator[Piece]:
+    def _labelled(self, row: Row, shape: Shape) -> Iterator[EncodedRow]:
         kept = None
         if shape == ("input_ids",):
             span, kept = given_tokens(row, self._vocab_size)
@@ -163,13 +163,13 @@ class RowEncoder:
             return
         else:
             tokens, labels = self._dialogue(row, shape)
-            span = Span(tokens, labels, np.arange(len(tokens)))
+            span = TokenSpan(tokens, labels, np.arange(len(tokens)))
         if span.position_ids[:1].any():
             self.notes.add("Rows whose first document was numbered again, from position 0")
         span = span._replace(position_ids=start_at_zero(span.position_ids))
         if not span.has_target():
             self.notes.add("Rows with no token to train on")
-        yield from self._checked(Piece(row, *span, kept=kept))
+        yield from self._checked(EncodedRow(row, *span, kept=kept))
 
     def _dialogue(self, row: Row, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         form, used = normal_form(row, shape, has_template=self._chat is not None)
@@ -209,7 +209,7 @@ class RowEncoder:
             if not is_empty(fields[name]):
                 self.notes.add_unused(name)
 
-    def _checked(self, piece: Piece) -> Iterator[Piece]:
+    def _checked(self, piece: EncodedRow) -> Iterator[EncodedRow]:
         if not len(piece.tokens):
             return
         if (highest := int(piece.tokens.max())) >= self._vocab_size:

@@ -5,7 +5,7 @@ import reprlib
 import numpy as np
 
 from ds_tp.conventions import IGNORE_INDEX
-from ds_tp.data.corpus import Span
+from ds_tp.data.corpus import TokenSpan
 from ds_tp.data.sources.row import Row, is_null
 
 SAMPLE_FIELDS = ("input_ids", "labels", "position_ids", "attention_mask")
@@ -13,7 +13,7 @@ _LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mas
 TOKEN_FIELDS = (*SAMPLE_FIELDS, *_LOSS_MASKS, "seq_lengths")
 
 
-def given_tokens(row: Row, vocab_size: int) -> tuple[Span, np.ndarray]:
+def given_tokens(row: Row, vocab_size: int) -> tuple[TokenSpan, np.ndarray]:
     """A row of `input_ids` less its padding, and which of the given tokens those are."""
     has = {name for name in TOKEN_FIELDS if not is_null(row.fields.get(name))}
     tokens = labels = _integers(row, "input_ids", vocab_size, "the model's vocabulary")
@@ -27,7 +27,7 @@ def given_tokens(row: Row, vocab_size: int) -> tuple[Span, np.ndarray]:
         positions = _integers(row, "position_ids", 2**31, "the positions")[kept]
     else:
         positions = _packed_positions(row, int(kept.sum())) if "seq_lengths" in has else np.arange(kept.sum())
-    return Span(tokens[kept], labels[kept], positions), kept
+    return TokenSpan(tokens[kept], labels[kept], positions), kept
 
 
 def _packed_positions(row: Row, total: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.environment import per_node
 
 
-class Placement(NamedTuple):
+class Allocation(NamedTuple):
     ranks: int
     gpus_per_node: int  # one rank each; with 0, SLURM spreads the ranks over whatever CPUs are free
     cpus_per_rank: int
@@ -32,7 +32,7 @@ def ranks_per_node(ranks: int, tp: int, gpus: int) -> int:
     return max([count for count in even if count % tp == 0] or even, default=0)
 
 
-def in_this_job(layout: ParallelismConfig, wants_gpus: bool) -> Placement | None:
+def in_this_job(layout: ParallelismConfig, wants_gpus: bool) -> Allocation | None:
     """The layout within the running batch job's allocation, or None if that is too small."""
     env, ranks = os.environ, layout.world_size
     nodes, gpus = int(env["SLURM_JOB_NUM_NODES"]), int(env.get("SLURM_GPUS_ON_NODE", 0))
@@ -40,8 +40,8 @@ def in_this_job(layout: ParallelismConfig, wants_gpus: bool) -> Placement | None
         tasks = sum(per_node(env["SLURM_TASKS_PER_NODE"]))
         if layout.dp is None and "SLURM_NTASKS" in env:
             ranks *= max(1, tasks // ranks)
-        return Placement(ranks, 0, int(env.get("SLURM_CPUS_PER_TASK", 1))) if ranks <= tasks else None
+        return Allocation(ranks, 0, int(env.get("SLURM_CPUS_PER_TASK", 1))) if ranks <= tasks else None
     if layout.dp is None:
         ranks *= max(1, nodes * gpus // ranks)
     each, cpus = ranks_per_node(ranks, layout.tp, gpus), min(per_node(env["SLURM_JOB_CPUS_PER_NODE"]))
-    return Placement(ranks, each, cpus // each) if ranks <= nodes * each and each <= cpus else None
+    return Allocation(ranks, each, cpus // each) if ranks <= nodes * each and each <= cpus else None

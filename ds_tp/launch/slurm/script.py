@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ds_tp.config import Config
 from ds_tp.errors import UserError
-from ds_tp.launch.slurm.allocation import Placement
+from ds_tp.launch.slurm.allocation import Allocation
 from ds_tp.launch.slurm.options import directive
 
 _BODY = Path(__file__).with_name("job.sh")
@@ -18,7 +18,7 @@ _BODY = Path(__file__).with_name("job.sh")
 class JobScript:
     """`options` are sbatch's, and win over ours."""
 
-    def __init__(self, config: Config, placement: Placement, options: Sequence[str] = ()) -> None:
+    def __init__(self, config: Config, placement: Allocation, options: Sequence[str] = ()) -> None:
         run_dir = Path(config.train.output_dir).absolute()
         if "\\" in str(run_dir):
             raise UserError(f"train.output_dir: SLURM cannot write its log under {run_dir}, which has a backslash.")

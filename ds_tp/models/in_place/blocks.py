@@ -20,9 +20,9 @@ from ds_tp.models.in_place.splits import Split, is_transposed
 from ds_tp.models.in_place.state import (
     current_state,
     hidden_of,
+    override_attrs,
     reseed,
     running,
-    standing_in,
     with_hidden,
     wrap_forward,
 )
@@ -39,7 +39,7 @@ from ds_tp.tensor_parallel.recomputed import Recomputed, recipe_of
 _ALL_REDUCE = TensorParallelLinearMode.ALL_REDUCE
 
 
-class Summed(NamedTuple):
+class PartialGrad(NamedTuple):
     """A parameter of whose gradient each of these tp ranks computes one term."""
 
     module: nn.Module
@@ -64,10 +64,10 @@ class TensorParallel:
     def axis(self) -> TensorAxis:
         return TensorAxis(self.pg, self.sequence_parallel, self.overlap)
 
-    def summed(self, module: nn.Module, skipped: set[nn.Parameter]) -> list[Summed]:
+    def summed(self, module: nn.Module, skipped: set[nn.Parameter]) -> list[PartialGrad]:
         """Every parameter of the module, but those `skipped`."""
         return [
-            Summed(owner, name, range(self.pg.size()))
+            PartialGrad(owner, name, range(self.pg.size()))
             for owner in module.modules()
             for name, parameter in owner.named_parameters(recurse=False)
             if parameter not in skipped
@@ -83,7 +83,7 @@ def place(parameter: nn.Parameter, placement: Placement) -> None:
         raise ValueError("a weight is shared by two layers that split it in different ways")
 
 
-def apply_tier(block: Block, tier: Tier, tp: TensorParallel) -> list[Summed]:
+def apply_tier(block: Block, tier: Tier, tp: TensorParallel) -> list[PartialGrad]:
     module = block.module
     if block.kind == "norm":
         if tier is Tier.FUSED:
@@ -138,7 +138,7 @@ def delayed_weights(block: Block, tier: Tier, tp: TensorParallel) -> list[Tensor
     return [layer.weight for name in names if not is_transposed(layer := getattr(block.module, name))]
 
 
-def _split(block: Block, split: Split, tp: TensorParallel, *, is_fused: bool) -> list[Summed]:
+def _split(block: Block, split: Split, tp: TensorParallel, *, is_fused: bool) -> list[PartialGrad]:
     module, split = block.module, lora.with_adapters(block.module, split)
     for name, placement in split.placements.items():
         place(module.get_parameter(name), placement)
@@ -167,7 +167,7 @@ def _split(block: Block, split: Split, tp: TensorParallel, *, is_fused: bool) ->
     summed = tp.summed(module, complete)
     for name, ranks in split.copies.items():
         path, _, attribute = name.rpartition(".")
-        summed.append(Summed(module.get_submodule(path), attribute, ranks))
+        summed.append(PartialGrad(module.get_submodule(path), attribute, ranks))
     return summed
 
 
@@ -240,7 +240,9 @@ def _with_fused_columns(
     outputs = joined.split([len(_matrix(layer)) for layer in columns], -1)
     shape_only = _nan(joined.dtype, joined.device).expand(*joined.shape[:-1], hidden_states.shape[-1])
     reseed(per_tp_rank=True)
-    with standing_in({(layer, "forward"): lambda _, own=own: own for layer, own in zip(columns, outputs, strict=True)}):
+    with override_attrs(
+        {(layer, "forward"): lambda _, own=own: own for layer, own in zip(columns, outputs, strict=True)}
+    ):
         return forward(shape_only, *args, **kwargs)
 
 

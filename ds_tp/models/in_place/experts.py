@@ -17,15 +17,15 @@ from ds_tp.expert_parallel.dispatch import run_experts
 from ds_tp.expert_parallel.experts import ExpertMLPs, GroupedLinear
 from ds_tp.hf.moe import shared_expert_name
 from ds_tp.kernels.gate import Gate
-from ds_tp.models.in_place.blocks import Summed, TensorParallel, fuse_mlp, mapped, place
+from ds_tp.models.in_place.blocks import PartialGrad, TensorParallel, fuse_mlp, mapped, place
 from ds_tp.models.in_place.fusable import fuse_router, is_known_mlp
 from ds_tp.models.in_place.splits import split_mlp
 from ds_tp.models.in_place.state import (
     current_state,
     hidden_of,
+    override_attrs,
     reseed,
     running,
-    standing_in,
     with_hidden,
     wrap_forward,
 )
@@ -44,7 +44,7 @@ _ALONE = TensorParallel(SimulatedGroup(), sequence_parallel=False, overlap=False
 
 def dispatch_block(
     block: Block, tier: Tier, tp: TensorParallel, ep_pg: ProcessGroup, observe: Observer, *, recompute: bool = False
-) -> list[Summed]:
+) -> list[PartialGrad]:
     """The router and a shared expert stay whole, and each tp rank applies them to its own tokens."""
     module, experts = block.module, block.experts
     if ep_pg.size() * tp.pg.size() > 1:  # otherwise the experts are data-parallel like any other weight
@@ -129,7 +129,7 @@ def _with_late_shared_expert(
 ) -> Any:
     token = _shared_expert.set(late := _LateSharedExpert(getattr(block, name)))
     try:
-        with standing_in({(block, name): late}):
+        with override_attrs({(block, name): late}):
             return forward(*args, **kwargs)
     finally:
         _shared_expert.reset(token)

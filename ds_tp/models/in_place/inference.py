@@ -19,7 +19,7 @@ from ds_tp.models.in_place.blocks import TensorParallel, apply_tier, place
 from ds_tp.models.in_place.experts import dispatch_block
 from ds_tp.models.in_place.state import wrap_forward
 from ds_tp.models.in_place.vocabulary import split_embedding
-from ds_tp.models.spec import Findings, ModelSpec, Tier
+from ds_tp.models.spec import ModelSpec, ProbeResult, Tier
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import aligned_split
 
@@ -30,7 +30,7 @@ _PADDING = 0  # It is masked, so any ordinary token will do.
 class InferenceForm:
     """How a model generates. The defaults are the fastest."""
 
-    findings: Findings
+    findings: ProbeResult
     use_cache: bool = True
     takes_padding: bool = True  # a prompt that is padded on the left gives what it gives alone
     eager: bool = False

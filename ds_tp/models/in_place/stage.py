@@ -16,7 +16,7 @@ from ds_tp.context_parallel.collator import Batch
 from ds_tp.errors import UserError
 from ds_tp.hf.fields import dropout_rates
 from ds_tp.models.in_place.attention import IMPLEMENTATION, rotate_by_document, use_attention
-from ds_tp.models.in_place.blocks import Summed, TensorParallel, apply_tier, delayed_weights, fuse_norm
+from ds_tp.models.in_place.blocks import PartialGrad, TensorParallel, apply_tier, delayed_weights, fuse_norm
 from ds_tp.models.in_place.experts import dispatch_block
 from ds_tp.models.in_place.fusable import norm_offset, with_fused_rotary
 from ds_tp.models.in_place.own_forward import OwnForwardStage, refusal_of_zero_3
@@ -26,8 +26,8 @@ from ds_tp.models.in_place.state import (
     Weights,
     current_state,
     hidden_of,
+    override_attrs,
     running,
-    standing_in,
     with_hidden,
     wrap_forward,
 )
@@ -95,7 +95,7 @@ class InPlaceStage(OwnForwardStage):
         state = replace(state, membership=self._routing.membership(batch))
         hidden_states = self._routing.begin(batch, hidden_states)
         outside = {key: at_ends[key] for each in self._summed_at_ends if (key := each[:2]) in at_ends}
-        with standing_in(outside), running(state, sequence_parallel=self._ends.sequence_parallel):
+        with override_attrs(outside), running(state, sequence_parallel=self._ends.sequence_parallel):
             if self._sharding:
                 hidden_states = self._call(partial(self._sharded_logits, batch), hidden_states, chunk)
             else:
@@ -129,7 +129,7 @@ class InPlaceStage(OwnForwardStage):
         blocks = (block for index in self.layers for block in self.spec.blocks[index] if block.kind != "norm")
         return [block.module for block in blocks if self.spec.tier(block) in (Tier.REPLICATED, Tier.PER_DOCUMENT)]
 
-    def _shard_ends(self) -> list[Summed]:
+    def _shard_ends(self) -> list[PartialGrad]:
         """All that is outside the layers. The first stage holds what comes before them, and what is never used."""
         model, findings, tp = self.model, self.spec.findings, self._ends
         in_layers = set(self.spec.layers.modules())
@@ -167,9 +167,9 @@ class InPlaceStage(OwnForwardStage):
         shards = self._ends.pg.size() if self._ends.sequence_parallel else 1
         return self._any_parameter().new_zeros(*ids.shape[:-1], ids.shape[-1] // shards, width)
 
-    def _shard_layer(self, index: int) -> list[Summed]:
+    def _shard_layer(self, index: int) -> list[PartialGrad]:
         layer, blocks, tp = self.spec.layers[index], self.spec.blocks[index], self._tp
-        summed, delayed, recompute = list[Summed](), list[Tensor](), self.layout.recompute_layer
+        summed, delayed, recompute = list[PartialGrad](), list[Tensor](), self.layout.recompute_layer
         for block in blocks:
             tier = self.spec.tier(block)
             if block.kind == "mixer" and tier is Tier.FUSED:
@@ -191,7 +191,7 @@ class InPlaceStage(OwnForwardStage):
             def compute(hidden_states: Tensor) -> Any:
                 with (
                     running(state.part(index), sequence_parallel=tp.sequence_parallel),
-                    standing_in(weights),
+                    override_attrs(weights),
                     delay_wgrad(hidden_states, delayed) as hidden_states,
                 ):
                     return forward(hidden_states, *args, **kwargs)
@@ -252,11 +252,11 @@ def _has_dropout(model: Any) -> bool:
     return any(rates) or any(module.p for module in model.modules() if isinstance(module, nn.Dropout))
 
 
-def _parameters(summed: Iterable[Summed]) -> list[Any]:
+def _parameters(summed: Iterable[PartialGrad]) -> list[Any]:
     return [each.module._parameters[each.name] for each in summed]
 
 
-def _with_summed_gradients(summed: list[Summed], tp: TensorParallel) -> Weights:
+def _with_summed_gradients(summed: list[PartialGrad], tp: TensorParallel) -> Weights:
     by_ranks = defaultdict(list)
     for each, parameter in zip(summed, _parameters(summed), strict=True):
         is_replaced = each.name in vars(each.module)  # by DPO's frozen reference

@@ -79,7 +79,7 @@ def running(state: ForwardState, *, sequence_parallel: bool) -> Iterator[None]:
 
 
 @contextmanager
-def standing_in(attributes: Mapping[tuple[nn.Module, str], Any]) -> Iterator[None]:
+def override_attrs(attributes: Mapping[tuple[nn.Module, str], Any]) -> Iterator[None]:
     """An instance attribute hides a parameter or a method from the module's code, but not from torch or DeepSpeed."""
     hidden = {(module, name): module.__dict__[name] for module, name in attributes if name in module.__dict__}
     for (module, name), value in attributes.items():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_tp.models.in_place.splits import is_transposed
-from ds_tp.models.in_place.state import standing_in, wrap_forward
+from ds_tp.models.in_place.state import override_attrs, wrap_forward
 from ds_tp.models.lora.record import ROWS, SUFFIX, Target
 
 
@@ -52,7 +52,7 @@ def disabled(model: nn.Module) -> Iterator[None]:
     for adapter in adapters:
         adapter.is_enabled = False
     try:
-        with standing_in({(module, ROWS): None for module in model.modules() if hasattr(module, ROWS)}):
+        with override_attrs({(module, ROWS): None for module in model.modules() if hasattr(module, ROWS)}):
             yield
     finally:
         for adapter in adapters:
@@ -67,5 +67,5 @@ def _beside(host: nn.Module, forward: Callable[..., Tensor], features: Tensor) -
 def _merged(host: nn.Module, weight: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For a module that uses its weight in its own way, such as a router."""
     base, adapter = getattr(host, weight), enabled_adapter(host, weight)
-    with standing_in({} if adapter is None else {(host, weight): base + adapter().to(base.dtype)}):
+    with override_attrs({} if adapter is None else {(host, weight): base + adapter().to(base.dtype)}):
         return forward(*args, **kwargs)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ds_tp.models.in_place.state import standing_in, wrap_forward
+from ds_tp.models.in_place.state import override_attrs, wrap_forward
 from ds_tp.models.lora.record import ROWS, Lora
 from ds_tp.tensor_parallel.embedding import look_up
 from ds_tp.tensor_parallel.mappings import sum_gradients
@@ -50,7 +50,7 @@ def weight_with_rows(host: Any) -> Tensor:
 
 def _with_rows(host: nn.Module, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     weight = weight_with_rows(host)
-    with standing_in({(host, "weight"): weight}):
+    with override_attrs({(host, "weight"): weight}):
         return look_up(forward, inputs, weight) if isinstance(host, nn.Embedding) else forward(inputs)
 
 

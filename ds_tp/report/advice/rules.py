@@ -33,7 +33,7 @@ class Advice(NamedTuple):
 
 
 def advise(run: Run) -> list[Advice]:
-    """For one stretch, the largest gain first."""
+    """For one segment, the largest gain first."""
     if not run.has("time/forward"):
         return []
     timed = (_slow_device, _uneven_work, _slow_data, _bubble, _slow_link) if run.timed_steps >= _LEAST_STEPS else ()
