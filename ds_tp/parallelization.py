@@ -18,13 +18,13 @@ from ds_tp.hf.config import check_hf_config, is_tested
 from ds_tp.hf.hub_kernels import remove_hub_kernels
 from ds_tp.hf.own_loss import OwnLoss, own_loss_of
 from ds_tp.models import hooks
-from ds_tp.models.in_place.stage import InPlaceStage
-from ds_tp.models.in_place.state import wrap_forward
+from ds_tp.models.in_place_stage import InPlaceStage
 from ds_tp.models.lora.adapter import attach, disabled
 from ds_tp.models.lora.peft_model import is_peft_model, parameters_of, unwrap
 from ds_tp.models.lora.record import Lora
 from ds_tp.models.lora.token_rows import attach_rows
 from ds_tp.models.measure import shape_of
+from ds_tp.models.patching import wrap_forward
 from ds_tp.models.plan import Plan, apply_plan
 from ds_tp.models.plan_stage import PlanStage
 from ds_tp.models.recurrence import avoid_unusable_kernels, torch_form

@@ -18,7 +18,7 @@ import transformers
 import ds_tp
 from ds_tp.hf.config import check_hf_config
 from ds_tp.models.measure import shape_of
-from ds_tp.models.spec import Sharding, Tier
+from ds_tp.models.spec import Sharding
 from ds_tp.models.stage import stage_of
 from ds_tp.probe.admission import admit
 from ds_tp.sharding.fit import check_fit
@@ -50,8 +50,8 @@ def _how_it_runs(model):
     spec = stage_of(model).spec
     if spec.findings.sharding is Sharding.NONE:
         return "a document at a time"
-    tiers = {spec.tier(block) for blocks in spec.blocks for block in blocks if block.kind != "norm"}
-    return "split" if tiers <= {Tier.FUSED, Tier.SPLIT} else "partly replicated"
+    is_split = not any(block.is_replicated for block in spec.all_blocks if block.has_matrices)
+    return "split" if is_split else "partly replicated"
 
 
 def measure(model_type):

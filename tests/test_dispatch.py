@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ds_tp
 from ds_tp.comm import collectives
 from ds_tp.kernels import choice, grouped
-from ds_tp.models.in_place.fusable import fuse_router
+from ds_tp.models.blocks.experts import fuse_router
 from tests.dispatch_reference import dispatch_errors
 from tests.nccl import as_on_gpus
 from tests.parity import swept

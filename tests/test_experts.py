@@ -19,7 +19,6 @@ from ds_tp.cli import main
 from ds_tp.engine.backend import Backend
 from ds_tp.hf.moe import find_experts
 from ds_tp.models.reference import per_document_loss
-from ds_tp.models.spec import Tier
 from ds_tp.models.stage import stage_of
 from tests.nccl import as_on_gpus
 from tests.parity import swept
@@ -236,8 +235,8 @@ def _named(hf_config, layout):
     model = ds_tp.parallelize(copy.deepcopy(reference), context, ds_tp.ParallelismConfig(**layout))
     stage = stage_of(model)
     for block in (block for index in stage.layers for block in stage.spec.blocks[index]):
-        assert stage.spec.tier(block) in (Tier.FUSED, Tier.SPLIT) or "Delta" in block.class_name or block.kind == "norm"
-        assert block.kind != "moe" or len(block.experts.down_proj) * layout["ep"] == block.experts.num_experts
+        assert not block.is_replicated or "Delta" in block.class_name or not block.has_matrices
+        assert not block.has_experts or len(block.experts.down_proj) * layout["ep"] == block.experts.num_experts
     rows = 4 * context.data_parallel_size
     batches = [random_samples(rows, 32, seed, TOKENS, documents=0.04, masked=0.2) for seed in range(2)]
     return ds_tp.verify(model, reference, context, deepspeed_config(1), batches, tolerance=1e-4)

@@ -31,7 +31,7 @@ from ds_tp.generation.output import Printer
 from ds_tp.generation.rank import run_job
 from ds_tp.generation.source import open_source
 from ds_tp.generation.text import Codec
-from ds_tp.models.in_place.inference import InferenceModel
+from ds_tp.models.inference import InferenceModel
 from ds_tp.probe.generation import inference_form
 from tests.exports import END, EOS, TEMPLATE, write_tokenizer
 from tests.parity import swept

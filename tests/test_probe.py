@@ -15,9 +15,11 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 from ds_tp import ParallelismConfig, UserError
 from ds_tp.cli import main
-from ds_tp.models.in_place.attention import IMPLEMENTATION, use_attention
-from ds_tp.models.in_place.fusable import is_known_mlp, with_fused_rotary
-from ds_tp.models.spec import ModelSpec, Sharding, Tier
+from ds_tp.models.blocks.attention import IMPLEMENTATION, use_attention
+from ds_tp.models.blocks.base import BY_DOCUMENT, FUSED, REPLICATED, SPLIT
+from ds_tp.models.blocks.mlp import is_known_mlp
+from ds_tp.models.blocks.rotary import with_fused_rotary
+from ds_tp.models.spec import ModelSpec, Sharding
 from ds_tp.probe import admission
 from ds_tp.probe.trial import Trial, probe
 from tests.zoo import zoo_model
@@ -109,16 +111,16 @@ def own_cache(tmp_path, monkeypatch):
     ("quirk", "lowered"),
     [
         ("", {}),
-        ("normed", {"NormedMLP": Tier.REPLICATED}),
-        ("gated", {"GatedAttention": Tier.REPLICATED}),
-        ("shifted", {"ShiftedAttention": Tier.PER_DOCUMENT}),
-        ("damped", {"DampedAttention": Tier.PER_DOCUMENT}),
+        ("normed", {"NormedMLP": REPLICATED}),
+        ("gated", {"GatedAttention": REPLICATED}),
+        ("shifted", {"ShiftedAttention": BY_DOCUMENT}),
+        ("damped", {"DampedAttention": BY_DOCUMENT}),
     ],
 )
 def test_only_the_block_that_fails_drops_a_tier(quirk, lowered):
     state = torch.get_rng_state()
     findings = probe(new_model(quirk), LAYOUT)
-    assert {name: tier for name, tier in findings.tiers.items() if tier is not Tier.FUSED} == lowered
+    assert {name: tier for name, tier in findings.tiers.items() if tier != FUSED} == lowered
     assert (findings.sharding, findings.splits_vocabulary) == (Sharding.EVERYWHERE, True)
     assert torch.equal(state, torch.get_rng_state())
 
@@ -130,8 +132,8 @@ def test_a_block_with_a_part_that_the_user_put_in_stays_whole():
     model = new_model("")
     model.model.layers[1].mlp.up_proj.__class__ = model.lm_head.__class__ = Adapted
     spec = ModelSpec.of(model, probe(model, LAYOUT), 2)
-    tiers = {block.name: spec.tier(block) for block in spec.blocks[1] if block.kind != "norm"}
-    assert tiers == {"self_attn": Tier.FUSED, "mlp": Tier.REPLICATED} and not spec.findings.splits_vocabulary
+    tiers = [block.tier for block in spec.blocks[1] if block.has_matrices]
+    assert tiers == [FUSED, REPLICATED] and not spec.findings.splits_vocabulary
 
 
 def test_a_layer_that_the_user_put_in_runs_a_document_at_a_time():
@@ -158,7 +160,7 @@ def test_attention_to_chosen_blocks_is_not_run_dense():
 def test_an_indexer_has_to_choose_in_the_probe():
     """Qwen4's reads the block's input, which the fused tier withholds. Up to 2,048 tokens it takes every key."""
     trial = Trial(zoo_model("qwen4_text"))
-    fused, split = (replace(trial.findings, tiers={"Qwen4TextAttention": tier}) for tier in (Tier.FUSED, Tier.SPLIT))
+    fused, split = (replace(trial.findings, tiers={"Qwen4TextAttention": tier}) for tier in (FUSED, SPLIT))
     assert trial.problem(fused, 1, 1) and not trial.problem(split, 1, 1)
 
 

@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_tp
 from ds_tp.hf.config import read_hf_config
-from ds_tp.models.in_place import attention, stage, vocabulary
+from ds_tp.models import in_place_stage
+from ds_tp.models.blocks import attention, vocabulary
 from ds_tp.models.measure import shape_of
 from ds_tp.probe.shrink import layers_needed, narrowed, with_layers, with_low_caps, with_short_thresholds
 from ds_tp.tensor_parallel import mappings
@@ -27,7 +28,7 @@ RS = {"tp_mode": "reduce_scatter"}
 
 
 def _without_the_norm_weight_sum(*arguments):
-    stage.sum_gradients = lambda weights, *_: weights
+    in_place_stage.sum_gradients = lambda weights, *_: weights
     return _verdict(*arguments)
 
 

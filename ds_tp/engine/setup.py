@@ -34,8 +34,8 @@ from ds_tp.engine.traffic import mark_phases, meter_deepspeed
 from ds_tp.engine.workarounds import apply_workarounds, checking_duplicates_quickly, without_memory_reports
 from ds_tp.errors import UserError
 from ds_tp.hf.empty import cast_buffers, load_buffers
-from ds_tp.models.in_place.stage import InPlaceStage
-from ds_tp.models.in_place.state import first_argument
+from ds_tp.models.in_place_stage import InPlaceStage
+from ds_tp.models.patching import first_argument
 from ds_tp.models.stage import stage_of
 from ds_tp.parallelization import stage_for
 from ds_tp.sharding.placement import placement_of

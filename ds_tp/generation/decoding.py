@@ -12,7 +12,7 @@ from transformers.generation import BaseStreamer, TemperatureLogitsWarper, TopKL
 from ds_tp.comm import collectives
 from ds_tp.errors import RunError
 from ds_tp.generation.job import Sampling
-from ds_tp.models.in_place.inference import InferenceModel
+from ds_tp.models.inference import InferenceModel
 from ds_tp.sharding.random import derive_seed
 
 Finish = Literal["eos", "length"]

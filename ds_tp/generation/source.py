@@ -19,7 +19,7 @@ from ds_tp.export.special_tokens import EOS, id_list, token_id
 from ds_tp.hf.config import check_hf_config, import_plugins, read_generation_settings, read_hf_config
 from ds_tp.hf.empty import cast_buffers, load_buffers, parameter_dtypes
 from ds_tp.hf.fields import HfConfig
-from ds_tp.models.in_place.inference import InferenceModel
+from ds_tp.models.inference import InferenceModel
 from ds_tp.models.lora.peft_config import CONFIG_FILE
 from ds_tp.models.recurrence import avoid_unusable_kernels
 from ds_tp.models.weights import empty_model, initial_weights

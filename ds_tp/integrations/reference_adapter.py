@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from ds_tp.errors import UserError
-from ds_tp.models.in_place.state import Weights, override_attrs
 from ds_tp.models.lora.adapter import disabled
 from ds_tp.models.lora.peft_model import describe, originals_of, parameters_of
 from ds_tp.models.lora.record import from_peft
 from ds_tp.models.lora.sources import adapter_files
+from ds_tp.models.patching import override_attrs
+from ds_tp.models.state import Weights
 from ds_tp.sharding.placement import placement_of
 
 _NAME = "ref"  # TRL's

@@ -15,10 +15,10 @@ from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.context_parallel.collator import Batch
 from ds_tp.errors import UserError
-from ds_tp.models.in_place.own_forward import OwnForwardStage, refusal_of_zero_3
-from ds_tp.models.in_place.state import hidden_of
-from ds_tp.models.in_place.vocabulary import WholeHead
+from ds_tp.models.blocks.vocabulary import WholeHead
 from ds_tp.models.objective import LazyLogits, MicroBatch
+from ds_tp.models.own_forward import OwnForwardStage, refusal_of_zero_3
+from ds_tp.models.patching import hidden_of
 from ds_tp.models.spec import find_layers
 from ds_tp.sharding.shape import Chunk, chunks_of
 from ds_tp.sharding.splits import even_split

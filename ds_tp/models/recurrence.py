@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.torch_version import TorchVersion
 
-from ds_tp.models.in_place.state import wrap_forward
+from ds_tp.models.patching import wrap_forward
 from ds_tp.models.spec import find_layers
 
 _INSTALL_COMMANDS = {"fla": "pip install fla-core", "mamba_ssm": "pip install mamba-ssm"}

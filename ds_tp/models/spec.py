@@ -1,32 +1,26 @@
-"""A model's spec: where its embedding, layers and head are, and the rule for each block of a layer."""
+"""A model's spec: where its embedding, layers and head are, and the strategy for each block of a layer."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum, StrEnum
+from enum import IntEnum
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from torch import nn
 
-from ds_tp.hf.moe import find_experts
 from ds_tp.hf.own_loss import OwnLoss
-from ds_tp.models.in_place.fusable import is_known_mlp, norm_offset
-from ds_tp.models.in_place.splits import Split, split_attention, split_mlp
+from ds_tp.models.blocks.attention import Attention
+from ds_tp.models.blocks.base import Block, CpTier, Tier
+from ds_tp.models.blocks.experts import Experts
+from ds_tp.models.blocks.mlp import MLP
+from ds_tp.models.blocks.norm import Norm
+from ds_tp.models.blocks.recurrent import Recurrent
 from ds_tp.models.lora.record import parse_factor
 
-_MIXES_TOKENS = re.compile(r"Attention|Attn|Mixer|Mamba|Delta|Conv|Recurrent|LSTM|Indexer")
-_HAS_EXPERTS = re.compile(r"Mo[Ee]|Experts")
-
-
-class Tier(StrEnum):
-    """How a block runs, the best first."""
-
-    FUSED = "fused"  # our kernels compute it from its weights; in attention, the projections, norms and rotation
-    SPLIT = "split"  # its own code runs on this tp rank's slices
-    REPLICATED = "replicated"  # every tp rank runs all of it
-    PER_DOCUMENT = "replicated by document"  # and so does every cp rank, on one document at a time
+BLOCK_KINDS: list[type[Block]] = [Norm, MLP, Experts, Recurrent, Attention]
+"""A module is of the first kind that matches it."""
 
 
 class Sharding(IntEnum):
@@ -53,18 +47,9 @@ class ProbeResult:
     own_loss: OwnLoss = OwnLoss.NEXT_TOKEN
     ignores_token_types: bool = True  # as far as they are all 0
 
-
-class Block(NamedTuple):
-    name: str  # within its layer
-    module: Any
-    kind: Literal["mixer", "mlp", "moe", "norm"]
-    tiers: tuple[Tier, ...]  # that its structure allows
-    split: Split | None = None
-    experts: Any = None  # the module that holds them
-
     @property
-    def class_name(self) -> str:
-        return type(self.module).__name__
+    def has_blocks_by_document(self) -> bool:
+        return any(tier.cp is CpTier.BY_DOCUMENT for tier in self.tiers.values())
 
 
 @dataclass(frozen=True)
@@ -79,25 +64,25 @@ class ModelSpec:
     @classmethod
     def of(cls, model: Any, findings: ProbeResult, tp: int, tp_rank: int = 0) -> "ModelSpec":
         layers = find_layers(model)
-        return cls(model, layers, [list(_blocks(layer, "", tp, tp_rank)) for layer in layers], findings)
+        blocks = [list(_blocks(layer, tp, tp_rank)) for layer in layers]
+        for block in chain(*blocks):
+            block.choose_tier(findings.tiers.get(block.class_name), in_sharded_model=bool(findings.sharding))
+        return cls(model, layers, blocks, findings)
 
-    def tier(self, block: Block) -> Tier:
-        order, allowed = list(Tier), self.findings.tiers.get(block.class_name, block.tiers[-1])
-        tier = next((tier for tier in block.tiers if order.index(tier) >= order.index(allowed)), block.tiers[-1])
-        # When the whole model runs by document, its blocks need not. And its ranks do not call their experts together.
-        is_whole = not self.findings.sharding and (tier is Tier.PER_DOCUMENT or block.kind == "moe")
-        return Tier.REPLICATED if is_whole else tier
+    @property
+    def all_blocks(self) -> list[Block]:
+        return list(chain(*self.blocks))
 
     def dispatched_blocks(self) -> list[Block]:
-        """The mixtures whose experts can be shared out."""
-        return [block for block in chain(*self.blocks) if block.kind == "moe" and self.tier(block) != Tier.REPLICATED]
+        """The mixtures whose experts can be sharded."""
+        return [block for block in self.all_blocks if block.experts and not block.is_replicated]
 
     def ladders(self) -> dict[str, list[Tier]]:
         """For each class of block, the tiers that its structure allows, the best first."""
         allowed = defaultdict[str, set[Tier]](set)
-        for block in chain(*self.blocks):
+        for block in self.all_blocks:
             allowed[block.class_name].update(block.tiers)
-        return {name: [tier for tier in Tier if tier in tiers] for name, tiers in allowed.items()}
+        return {name: sorted(tiers) for name, tiers in allowed.items()}
 
     def is_unused(self, parameter_name: str) -> bool:
         return pattern_of(parameter_name) in self.findings.unused
@@ -122,36 +107,7 @@ def find_layers(model: Any) -> nn.ModuleList:
     return nn.ModuleList()
 
 
-def _blocks(module: nn.Module, prefix: str, tp: int, tp_rank: int) -> Iterator[Block]:
-    """Names only suggest what a block is. The probe decides."""
-    for name, child in module.named_children():
-        if not (parameters := list(child.parameters())):
-            continue
-        name, class_name = prefix + name, type(child).__name__
-        is_leaf = not any(list(inner.parameters()) for inner in child.children())
-        if norm_offset(child) is not None:
-            yield Block(name, child, "norm", (Tier.FUSED, Tier.REPLICATED))
-        elif is_leaf and not isinstance(child, nn.Conv1d) and len(parameters) <= 2 and "Experts" not in class_name:
-            continue  # a norm or a linear layer
-        elif split := split_mlp(child, tp, tp_rank):
-            fused = (Tier.FUSED,) if is_known_mlp(child) else ()
-            yield Block(name, child, "mlp", (*fused, Tier.SPLIT, Tier.REPLICATED), split)
-        elif (_HAS_EXPERTS.search(class_name) and not _holds_mixer(child)) or hasattr(child, "experts"):
-            experts = find_experts(child)
-            tiers = (Tier.FUSED, Tier.SPLIT, Tier.REPLICATED) if experts else (Tier.REPLICATED,)
-            yield Block(name, child, "moe", tiers, experts=experts)
-        elif _MIXES_TOKENS.search(class_name) and "Layer" not in class_name.replace("MambaLayer", ""):
-            is_recurrent = any(isinstance(inner, nn.Conv1d) for inner in child.modules())
-            split = None if is_recurrent else split_attention(child, tp, tp_rank)
-            allowed = {
-                Tier.FUSED: split and split.only_columns_read_input,
-                Tier.SPLIT: split,
-                Tier.REPLICATED: not is_recurrent,
-            }
-            yield Block(name, child, "mixer", tuple(tier for tier in Tier if allowed.get(tier, True)), split)
-        else:
-            yield from _blocks(child, f"{name}.", tp, tp_rank)
-
-
-def _holds_mixer(module: nn.Module) -> bool:
-    return any(_MIXES_TOKENS.search(type(inner).__name__) for inner in module.modules())
+def _blocks(module: nn.Module, tp: int, tp_rank: int) -> Iterator[Block]:
+    for child in (child for child in module.children() if list(child.parameters())):
+        block = next(filter(None, (kind.match(child, tp, tp_rank) for kind in BLOCK_KINDS)), None)
+        yield from [block] if block else _blocks(child, tp, tp_rank)

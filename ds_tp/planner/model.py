@@ -12,9 +12,10 @@ from torch import nn
 from ds_tp.config import Config, ParallelismConfig, TensorParallelLinearMode
 from ds_tp.errors import UserError
 from ds_tp.hf.config import meta_model, read_hf_config
+from ds_tp.models.blocks.base import REPLICATED, SPLIT
 from ds_tp.models.lora.peft_model import unwrap
 from ds_tp.models.measure import shape_of
-from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, Tier, find_layers
+from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, find_layers
 from ds_tp.models.trainable import select_trained
 from ds_tp.planner import from_weights
 from ds_tp.planner.parts import Trace
@@ -79,9 +80,8 @@ class TracedModel:
         """What a reader of the figures should know, for a layout with this tp."""
         model, findings = self._subject.model, self._subject.findings
         spec = ModelSpec.of(model, findings, max(tp, 2))
-        blocks = (block for blocks in spec.blocks for block in blocks if block.kind != "norm")
-        tiers = dict.fromkeys(f"{block.class_name} {spec.tier(block)}" for block in blocks)
-        head = Tier.SPLIT if findings.splits_vocabulary else Tier.REPLICATED
+        tiers = dict.fromkeys(f"{block.class_name} {block.tier}" for block in spec.all_blocks if block.has_matrices)
+        head = SPLIT if findings.splits_vocabulary else REPLICATED
         yield f"At tp {max(tp, 2)}: {'; '.join([*tiers, f'embedding and head {head}'])}."
         if self.runs_by_document:
             yield "The model runs one document at a time, so every cp rank does all the work, and ZeRO-3 is left out."
@@ -101,7 +101,7 @@ class TracedModel:
         layout = ParallelismConfig(tp=tp, tp_mode=mode, **settings)
         # A model's own attention may hold every score, which is not in proportion to the tokens.
         findings = self._subject.findings
-        has_own_attention = self.runs_by_document or Tier.PER_DOCUMENT in findings.tiers.values()
+        has_own_attention = self.runs_by_document or findings.has_blocks_by_document
         length = self._seq_len if has_own_attention else min(self._seq_len, _SHORT_TRACE)
         subject = copy.deepcopy(self._subject)
         with undisturbed():

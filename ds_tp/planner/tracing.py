@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from ds_tp.comm.meter import in_autograd
 from ds_tp.comm.simulated import SimulatedTopology
 from ds_tp.config import ParallelismConfig
-from ds_tp.models.in_place.stage import InPlaceStage
-from ds_tp.models.in_place.state import wrap_forward
+from ds_tp.models.in_place_stage import InPlaceStage
 from ds_tp.models.lora.adapter import Adapter, attach
 from ds_tp.models.objective import LazyLogits
-from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, Tier, find_layers, pattern_of
+from ds_tp.models.patching import wrap_forward
+from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, find_layers, pattern_of
 from ds_tp.planner.from_weights import add_estimate, untraceable
 from ds_tp.planner.parts import AttentionCall, Exchange, Fetch, Part, Trace
 from ds_tp.planner.recorder import Account, Recorder, RecordingGroup
@@ -73,7 +73,7 @@ class _Tracer:
         attach(spec.model, self._subject.adapters)
         for module in untraceable(spec):
             wrap_forward(module, partial(self._estimated, module))
-        for block in (block for blocks in spec.blocks for block in blocks if spec.tier(block) is Tier.PER_DOCUMENT):
+        for block in (block for block in spec.all_blocks if block.runs_by_document):
             wrap_forward(block.module, self._on_all_tokens)
         self._book_layers()
         stage = InPlaceStage(spec, topology, self._layout, [Chunk(range(len(spec.layers)))])
@@ -122,17 +122,14 @@ class _Tracer:
         self._called, whole = list(spec.layers.modules()), shape.hidden * self._dtype.itemsize
         self._head.own_tokens.flops = 6 * shape.hidden * (len(self._stage.head.span) or shape.vocab)
         for layer, blocks, part in zip(spec.layers, spec.blocks, self._parts, strict=True):
-            for block in (block for block in blocks if block.kind != "norm"):
-                is_split = block.split is not None and spec.tier(block) in (Tier.FUSED, Tier.SPLIT)
-                if is_split:
+            for block in blocks:
+                if block.sums_over_tp:
                     part.exchanges += [Exchange(back, all_reduces=1, all_reduced=whole) for back in (False, True)]
-                if spec.tier(block) is Tier.PER_DOCUMENT:
+                if block.runs_by_document:
                     add_estimate(part.all_tokens, block.module, share)
                     part.cp_gathered += whole
-                elif block.kind == "mixer" and shape.heads and spec.findings.sharding:
-                    sizes = block.split.sizes if block.split and is_split else {}
-                    heads, kv_heads = sizes.get("num_heads", shape.heads), sizes.get("num_key_value_heads")
-                    part.attention.append(AttentionCall(heads, kv_heads or shape.kv_heads, shape.head_dim, None, 0))
+                if shape.heads and spec.findings.sharding and (heads := block.local_heads(shape.heads, shape.kv_heads)):
+                    part.attention.append(AttentionCall(*heads, shape.head_dim, None, 0))
             add_estimate(part.own_tokens, layer, share)
             part.own_tokens.flops -= part.all_tokens.flops
             part.own_tokens.saved -= part.all_tokens.saved

@@ -21,8 +21,9 @@ from ds_tp.errors import UserError
 from ds_tp.hf.config import is_tested, meta_model
 from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.patches import patches
-from ds_tp.models.in_place.own_forward import refusal_of_zero_3
-from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, Tier, pattern_of
+from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT, CpTier, Tier, TpTier
+from ds_tp.models.own_forward import refusal_of_zero_3
+from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, pattern_of
 from ds_tp.probe.census import read_census
 from ds_tp.probe.source_code import code_hash
 from ds_tp.probe.trial import probe
@@ -48,7 +49,7 @@ def tested_findings(model: Any, tp: int) -> ProbeResult | None:
     if not (is_tested(model.config) and _has_only_stock_modules(model)) or patches(model):
         return None
     tiers = {name: ladder[0] for name, ladder in ModelSpec.of(model, ProbeResult(), tp).ladders().items()}
-    if set(tiers.values()) - {Tier.FUSED}:  # as with more tp ranks than heads
+    if set(tiers.values()) - {FUSED}:  # as with more tp ranks than heads
         return None
     return ProbeResult(Sharding.EVERYWHERE, tiers, splits_vocabulary=True, prologue=("model.embed_tokens.weight",))
 
@@ -88,7 +89,7 @@ def admit(hf_config: HfConfig, layout: ParallelismConfig, zero_stage: int = 0) -
 
 def check_experts(spec: ModelSpec, layout: ParallelismConfig) -> None:
     """Refuse settings for experts that would have no effect."""
-    mixtures = [block for blocks in spec.blocks for block in blocks if block.kind == "moe"]
+    mixtures = [block for block in spec.all_blocks if block.has_experts]
     if (layout.ep > 1 or layout.moe_layer_recompute) and not spec.dispatched_blocks():
         why = "it runs a document at a time" if not spec.findings.sharding else "they are not exact when dispatched"
         if not any(block.experts for block in mixtures):
@@ -102,19 +103,19 @@ def check_experts(spec: ModelSpec, layout: ParallelismConfig) -> None:
 def describe_tiers(model: Any, layout: ParallelismConfig) -> tuple[str, list[str]]:
     """For a model that is not parallelised yet: each kind of block with its tier, and what the lower tiers cost."""
     spec = ModelSpec.of(model, findings := findings_for(model, layout), layout.tp)
-    total, sizes = _size(model), Counter[tuple[str, Tier, str]]()
-    for block in (block for blocks in spec.blocks for block in blocks):
-        sizes[block.class_name, spec.tier(block), block.kind] += _size(block.module)
+    total, sizes = _size(model), Counter[tuple[str, Tier, bool]]()
+    for block in spec.all_blocks:
+        sizes[block.class_name, block.tier, block.has_matrices] += _size(block.module)
     tiers = [f"{name} {tier}" for name, tier, _ in sizes]
-    tiers.append("embedding and head " + (Tier.SPLIT if findings.splits_vocabulary else Tier.REPLICATED))
+    tiers.append(f"embedding and head {SPLIT if findings.splits_vocabulary else REPLICATED}")
 
     rest = _size(spec.layers) - sizes.total()
     if rest > 0.01 * total:
-        sizes["The rest of a layer", Tier.REPLICATED, ""] = rest
+        sizes["The rest of a layer", REPLICATED, True] = rest
     costs = []
-    for (name, tier, kind), size in sizes.items():
-        ranks = layout.tp * (layout.cp if tier is Tier.PER_DOCUMENT else 1)
-        if kind != "norm" and tier in (Tier.REPLICATED, Tier.PER_DOCUMENT) and ranks > 1:
+    for (name, tier, has_matrices), size in sizes.items():
+        ranks = layout.tp * (layout.cp if tier.cp is CpTier.BY_DOCUMENT else 1)
+        if has_matrices and tier.tp is TpTier.REPLICATED and ranks > 1:
             costs.append(
                 f"{name} is {tier}: every tp rank holds all of it, {size / total:.0%} of the model's parameters, and "
                 f"{ranks} ranks do the same work in it."

@@ -13,7 +13,7 @@ from ds_tp.config import ParallelismConfig, TensorParallelLinearMode
 from ds_tp.errors import UserError
 from ds_tp.hf.config import build_model
 from ds_tp.hf.config_checks import ropes_of
-from ds_tp.models.in_place.inference import InferenceForm, InferenceModel
+from ds_tp.models.inference import InferenceForm, InferenceModel
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.spec import ProbeResult
 from ds_tp.probe.admission import cached, findings_for, tested_findings

@@ -21,9 +21,9 @@ from ds_tp.errors import RunError, UserError
 from ds_tp.hf.hub_kernels import without_hub_kernels
 from ds_tp.hf.moe import NO_BALANCING, balancing_of
 from ds_tp.hf.own_loss import own_loss_of
-from ds_tp.models.in_place.stage import InPlaceStage
-from ds_tp.models.in_place.state import hidden_of
+from ds_tp.models.in_place_stage import InPlaceStage
 from ds_tp.models.objective import LazyLogits
+from ds_tp.models.patching import hidden_of
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.reference import logits_of, per_document_loss
 from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, find_layers, pattern_of
@@ -84,7 +84,7 @@ def _without_untried_parts(
     def is_tried(module: nn.Module | None) -> bool:
         return module is None or all(type(inner) in known for inner in module.modules())
 
-    blocks = [block for blocks in ModelSpec.of(model, findings, layout.tp).blocks for block in blocks]
+    blocks = ModelSpec.of(model, findings, layout.tp).all_blocks
     untried = {block.class_name for block in blocks if not is_tried(block.module)}
     findings = replace(findings, tiers={name: tier for name, tier in findings.tiers.items() if name not in untried})
     ends = model.get_input_embeddings(), model.get_output_embeddings()

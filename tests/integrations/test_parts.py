@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import ds_tp
 from ds_tp.integrations.models import shard
 from ds_tp.kernels import choice
-from ds_tp.models.in_place.vocabulary import WholeHead
+from ds_tp.models.blocks.vocabulary import WholeHead
 from ds_tp.sharding import pieces
 from tests.integrations.runs import PARALLEL, RANKS, Script, build, run, zero
 from tests.parity import SMALL_PIECES, swept

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ds_tp.errors import UserError
-from ds_tp.models.in_place.splits import is_transposed
 from ds_tp.models.lora.adapter import Adapter
 from ds_tp.models.lora.peft_config import check_options, import_peft
 from ds_tp.models.lora.record import ROWS, Lora, Target, factor_name, from_peft
+from ds_tp.models.split import is_transposed
 
 STORED_ENDS = "ds_tp_stored_ends"  # an attribute of a PeftModel; see `Lora.stored_ends`
 _WRAPPING = re.compile(r"\.(base_layer|token_adapter|original_module)(?![^.])|\.modules_to_save\.[^.]+")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ds_tp.models.in_place.state import override_attrs, wrap_forward
 from ds_tp.models.lora.record import ROWS, Lora
+from ds_tp.models.patching import override_attrs, wrap_forward
 from ds_tp.tensor_parallel.embedding import look_up
 from ds_tp.tensor_parallel.mappings import sum_gradients
 

@@ -14,7 +14,7 @@ from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.context_parallel.collator import Batch
 from ds_tp.errors import UserError
-from ds_tp.models.in_place.state import hidden_of, wrap_forward
+from ds_tp.models.patching import hidden_of, wrap_forward
 from ds_tp.models.stage import Stage
 from ds_tp.sharding.shape import Chunk
 

@@ -15,8 +15,8 @@ from ds_tp.errors import UserError
 from ds_tp.expert_parallel import balancing
 from ds_tp.hf.moe import balancing_of
 from ds_tp.kernels.router import Routed
-from ds_tp.models.in_place.state import current_state
 from ds_tp.models.spec import ModelSpec
+from ds_tp.models.state import current_state
 
 
 class Routing:

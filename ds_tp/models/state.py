@@ -1,11 +1,9 @@
 """What our parts of a model share during one call of its own `forward`, which has no argument for it."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import wraps
 from itertools import count
 from typing import Any
 
@@ -76,43 +74,3 @@ def running(state: ForwardState, *, sequence_parallel: bool) -> Iterator[None]:
             yield
     finally:
         _current.reset(token)
-
-
-@contextmanager
-def override_attrs(attributes: Mapping[tuple[nn.Module, str], Any]) -> Iterator[None]:
-    """An instance attribute hides a parameter or a method from the module's code, but not from torch or DeepSpeed."""
-    hidden = {(module, name): module.__dict__[name] for module, name in attributes if name in module.__dict__}
-    for (module, name), value in attributes.items():
-        module.__dict__[name] = value
-    try:
-        yield
-    finally:
-        for module, name in attributes:
-            del module.__dict__[name]
-        for (module, name), value in hidden.items():
-            module.__dict__[name] = value
-
-
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """From now on the module runs `wrapper(forward, hidden_states, *args, **kwargs)`, however it is given them."""
-    inner = module.forward
-    first = first_argument(module)
-
-    @wraps(inner)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(inner, *(args or [kwargs.pop(first)]), **kwargs)
-
-    module.forward = forward
-
-
-def first_argument(module: nn.Module) -> str:
-    return next(iter(inspect.signature(module.forward).parameters))
-
-
-def hidden_of(output: Any) -> Tensor:
-    """Blocks and layers return their hidden states alone, or first of several values."""
-    return output if isinstance(output, Tensor) else output[0]
-
-
-def with_hidden(output: Any, hidden_states: Tensor) -> Any:
-    return hidden_states if isinstance(output, Tensor) else (hidden_states, *output[1:])

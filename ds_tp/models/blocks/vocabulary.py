@@ -10,9 +10,10 @@ from torch import Tensor
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.errors import UserError
 from ds_tp.kernels.cross_entropy import local_moments, soft_cap
-from ds_tp.models.in_place.blocks import TensorParallel, place, sequence_dim
-from ds_tp.models.in_place.state import is_running, wrap_forward
+from ds_tp.models.blocks.context import TensorParallel, place, sequence_dim
 from ds_tp.models.lora.token_rows import split_rows, weight_with_rows
+from ds_tp.models.patching import replace_forward, wrap_forward
+from ds_tp.models.state import is_running
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import aligned_split
 from ds_tp.tensor_parallel.chunked_loss import ChunkedLoss
@@ -62,7 +63,7 @@ class SplitHead:
             place(parameter, Placement(whole, 0, (self.span,)))
         self._scale, self._softcap, self._is_fitted = 1.0, softcap, False
         self._received: list[Tensor] = []
-        layer.forward = self._receive
+        replace_forward(layer, self._receive, "split_head")
 
     def input_from(self, logits: Tensor) -> Tensor:
         """After the model's `forward` has returned `logits`: what to call this head with, `[tokens, hidden]`."""

@@ -15,27 +15,20 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.context_parallel.collator import Batch
 from ds_tp.errors import UserError
 from ds_tp.hf.fields import dropout_rates
-from ds_tp.models.in_place.attention import IMPLEMENTATION, rotate_by_document, use_attention
-from ds_tp.models.in_place.blocks import PartialGrad, TensorParallel, apply_tier, delayed_weights, fuse_norm
-from ds_tp.models.in_place.experts import dispatch_block
-from ds_tp.models.in_place.fusable import norm_offset, with_fused_rotary
-from ds_tp.models.in_place.own_forward import OwnForwardStage, refusal_of_zero_3
-from ds_tp.models.in_place.routing import Routing
-from ds_tp.models.in_place.state import (
-    ForwardState,
-    Weights,
-    current_state,
-    hidden_of,
-    override_attrs,
-    running,
-    with_hidden,
-    wrap_forward,
-)
-from ds_tp.models.in_place.vocabulary import SplitHead, WholeHead, split_embedding
+from ds_tp.models.blocks.attention import IMPLEMENTATION, use_attention
+from ds_tp.models.blocks.base import FUSED
+from ds_tp.models.blocks.context import BlockContext, PartialGrad, TensorParallel
+from ds_tp.models.blocks.norm import fuse_norm, norm_offset
+from ds_tp.models.blocks.rotary import rotate_by_document
+from ds_tp.models.blocks.vocabulary import SplitHead, WholeHead, split_embedding
 from ds_tp.models.lora.record import ROWS, Lora
 from ds_tp.models.objective import LazyLogits
+from ds_tp.models.own_forward import OwnForwardStage, refusal_of_zero_3
+from ds_tp.models.patching import hidden_of, override_attrs, with_hidden, wrap_forward
 from ds_tp.models.reference import logits_of
-from ds_tp.models.spec import ModelSpec, Sharding, Tier, pattern_of
+from ds_tp.models.routing import Routing
+from ds_tp.models.spec import ModelSpec, Sharding, pattern_of
+from ds_tp.models.state import ForwardState, Weights, current_state, running
 from ds_tp.sharding.placement import placement_of
 from ds_tp.sharding.random import derive_seed, draw_seed
 from ds_tp.sharding.shape import Chunk
@@ -61,7 +54,7 @@ class InPlaceStage(OwnForwardStage):
         self._ends = replace(self._tp, sequence_parallel=can_split and findings.sharding is Sharding.EVERYWHERE)
         self._is_random = findings.is_random or _has_dropout(model)
         self.own_loss, self.ignores_token_types = findings.own_loss, findings.ignores_token_types
-        self._has_recurrence = Tier.PER_DOCUMENT in findings.tiers.values()
+        self._has_recurrence = findings.has_blocks_by_document
 
         if findings.sharding or findings.needs_eager:
             use_attention(model, IMPLEMENTATION if findings.sharding else "eager")
@@ -72,9 +65,11 @@ class InPlaceStage(OwnForwardStage):
                 parameter.requires_grad_(False)
         self._routing = Routing(spec, topology)
         self.balancing_coefficient = self._routing.balancing.coefficient if self._routing.balancing else None
+        recomputes_experts = layout.moe_layer_recompute and not layout.recompute_layer
+        self._context = BlockContext(self._tp, None, self._routing.add_choices, recomputes_experts)
         if spec.dispatched_blocks():
             self.ep = layout.ep if layout.ep * layout.tp > 1 else 0
-            self._ep_pg = topology.expert_groups(layout.ep)[0]
+            self._context = replace(self._context, ep_pg=topology.expert_groups(layout.ep)[0])
         self._summed_at_ends = self._shard_ends()
         self._summed = {index: self._shard_layer(index) for index in self.layers}
         # One all-reduce sums the gradients of all the vectors. The others are summed layer by layer.
@@ -118,7 +113,7 @@ class InPlaceStage(OwnForwardStage):
         if isinstance(self.head, SplitHead):
             readers[self.model] += self.model.get_output_embeddings().parameters()
         for index, summed in self._summed.items():
-            ours = (block for block in self.spec.blocks[index] if self.spec.tier(block) in (Tier.FUSED, Tier.SPLIT))
+            ours = (block for block in self.spec.blocks[index] if not block.is_replicated)
             in_blocks = (parameter for block in ours for parameter in block.module.parameters())
             readers[self.spec.layers[index]] = list(dict.fromkeys([*_parameters(summed), *in_blocks]))
         return readers
@@ -126,8 +121,8 @@ class InPlaceStage(OwnForwardStage):
     def irregular_blocks(self) -> list[nn.Module]:
         if not self._sharding:
             raise refusal_of_zero_3(self.model)
-        blocks = (block for index in self.layers for block in self.spec.blocks[index] if block.kind != "norm")
-        return [block.module for block in blocks if self.spec.tier(block) in (Tier.REPLICATED, Tier.PER_DOCUMENT)]
+        blocks = (block for index in self.layers for block in self.spec.blocks[index])
+        return [block.module for block in blocks if block.has_matrices and block.is_replicated]
 
     def _shard_ends(self) -> list[PartialGrad]:
         """All that is outside the layers. The first stage holds what comes before them, and what is never used."""
@@ -150,7 +145,7 @@ class InPlaceStage(OwnForwardStage):
         for table in () if self.is_whole else looked_up:
             wrap_forward(table, partial(self._look_up, table.embedding_dim))
         for module in outside.values():
-            if findings.tiers.get(type(module).__name__) is Tier.FUSED and norm_offset(module) is not None:
+            if findings.tiers.get(type(module).__name__) == FUSED and norm_offset(module) is not None:
                 fuse_norm(module)
         softcap = getattr(model.config, "final_logit_softcapping", None)
         self.head = SplitHead(head, tp, softcap) if findings.splits_vocabulary else WholeHead()
@@ -169,17 +164,9 @@ class InPlaceStage(OwnForwardStage):
 
     def _shard_layer(self, index: int) -> list[PartialGrad]:
         layer, blocks, tp = self.spec.layers[index], self.spec.blocks[index], self._tp
-        summed, delayed, recompute = list[PartialGrad](), list[Tensor](), self.layout.recompute_layer
-        for block in blocks:
-            tier = self.spec.tier(block)
-            if block.kind == "mixer" and tier is Tier.FUSED:
-                block.module.forward = with_fused_rotary(block.module)
-            if block.kind == "moe" and tier is not Tier.REPLICATED:
-                alone = self.layout.moe_layer_recompute and not recompute
-                summed += dispatch_block(block, tier, tp, self._ep_pg, self._routing.add_choices, recompute=alone)
-            else:
-                summed += apply_tier(block, tier, tp)
-            delayed += delayed_weights(block, tier, tp)
+        applied, recompute = [block.install(self._context) for block in blocks], self.layout.recompute_layer
+        summed = [grad for each in applied for grad in each.partial_grads]
+        delayed = [weight for each in applied for weight in each.delayed_wgrads]
         if tp.sequence_parallel:
             summed += tp.summed(layer, {parameter for block in blocks for parameter in block.module.parameters()})
 
@@ -212,7 +199,7 @@ class InPlaceStage(OwnForwardStage):
 
     def _split_between_ends(self) -> None:
         layers, pg = self.spec.layers, self._tp.pg
-        wrap_forward(layers[0], lambda forward, whole, *a, **k: forward(split_sequence(whole, pg, 1), *a, **k))
+        wrap_forward(layers[0], partial(_splitting_input, pg))
         wrap_forward(layers[-1], partial(_gathering_output, pg))
 
     def _sharded_logits(self, batch: Batch) -> Tensor:
@@ -267,6 +254,10 @@ def _with_summed_gradients(summed: list[PartialGrad], tp: TensorParallel) -> Wei
         for ranks, group in by_ranks.items()
         for each, weight in zip(group, sum_gradients(_parameters(group), tp.pg, ranks), strict=True)
     }
+
+
+def _splitting_input(pg: Any, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return forward(split_sequence(hidden_states, pg, 1), *args, **kwargs)
 
 
 def _gathering_output(pg: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

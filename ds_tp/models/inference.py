@@ -14,12 +14,11 @@ from transformers import GenerationConfig
 
 from ds_tp.comm import collectives
 from ds_tp.kernels.choice import DECODING_BACKENDS
-from ds_tp.models.in_place.attention import use_attention
-from ds_tp.models.in_place.blocks import TensorParallel, apply_tier, place
-from ds_tp.models.in_place.experts import dispatch_block
-from ds_tp.models.in_place.state import wrap_forward
-from ds_tp.models.in_place.vocabulary import split_embedding
-from ds_tp.models.spec import ModelSpec, ProbeResult, Tier
+from ds_tp.models.blocks.attention import use_attention
+from ds_tp.models.blocks.context import BlockContext, TensorParallel, place
+from ds_tp.models.blocks.vocabulary import split_embedding
+from ds_tp.models.patching import wrap_forward
+from ds_tp.models.spec import ModelSpec, ProbeResult
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import aligned_split
 
@@ -49,12 +48,8 @@ class InferenceModel:
         # One token is no sequence to shard, and each row is one document.
         tp = TensorParallel(pg, sequence_parallel=False, overlap=False, recompute_allgather=False)
         spec = ModelSpec.of(model, form.findings, pg.size(), pg.rank())
-        for block in (block for blocks in spec.blocks for block in blocks):
-            tier = spec.tier(block)
-            if block.kind == "moe" and tier is not Tier.REPLICATED and len(block.experts.down_proj) % pg.size() == 0:
-                dispatch_block(block, tier, tp, pg, lambda *_: None)
-            elif tier is not Tier.PER_DOCUMENT:
-                apply_tier(block, tier, tp)
+        for block in spec.all_blocks:
+            block.install(BlockContext(tp, ep_pg=pg, is_generating=True))
         if form.findings.splits_vocabulary:
             split_embedding(model.get_input_embeddings(), tp)
             _split_head(model.get_output_embeddings(), pg)

@@ -1,10 +1,14 @@
-"""Making a mixture-of-experts block run on this rank's own tokens, with its experts shared out over ep."""
+"""Mixtures of experts. ep splits the experts, and each rank of tp and of cp routes its own tokens.
 
+So the router and a shared expert stay whole, and their gradients are summed over tp.
+"""
+
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -15,57 +19,98 @@ from torch.utils.checkpoint import checkpoint
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.expert_parallel.dispatch import run_experts
 from ds_tp.expert_parallel.experts import ExpertMLPs, GroupedLinear
-from ds_tp.hf.moe import shared_expert_name
+from ds_tp.hf.moe import find_experts, shared_expert_name
 from ds_tp.kernels.gate import Gate
-from ds_tp.models.in_place.blocks import PartialGrad, TensorParallel, fuse_mlp, mapped, place
-from ds_tp.models.in_place.fusable import fuse_router, is_known_mlp
-from ds_tp.models.in_place.splits import split_mlp
-from ds_tp.models.in_place.state import (
-    current_state,
-    hidden_of,
-    override_attrs,
-    reseed,
-    running,
-    with_hidden,
-    wrap_forward,
-)
+from ds_tp.kernels.router import Routed, top_k_weights
+from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT, Block, Tier, is_single_layer
+from ds_tp.models.blocks.context import Applied, BlockContext, TensorParallel
+from ds_tp.models.blocks.mlp import fuse_mlp, is_known_mlp, split_mlp
+from ds_tp.models.blocks.recurrent import MIXES_TOKENS
 from ds_tp.models.lora.adapter import enabled_adapter
-from ds_tp.models.spec import Block, Tier
+from ds_tp.models.patching import Wrapper, has_code_of, hidden_of, mapped, override_attrs, replace_forward, with_hidden
+from ds_tp.models.state import current_state, reseed, running
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import even_split
 from ds_tp.tensor_parallel.mappings import gather_sequence, split_sequence
 from ds_tp.tensor_parallel.mlp import gated_form, plain_form
 
-Observer = Callable[[nn.Module, Tensor], None]
-"""Is shown each experts module with its tokens' choices."""
-
+_HAS_EXPERTS = re.compile(r"Mo[Ee]|Experts")
 _ALONE = TensorParallel(SimulatedGroup(), sequence_parallel=False, overlap=False, recompute_allgather=False)  # type: ignore[arg-type]
 
 
-def dispatch_block(
-    block: Block, tier: Tier, tp: TensorParallel, ep_pg: ProcessGroup, observe: Observer, *, recompute: bool = False
-) -> list[PartialGrad]:
-    """The router and a shared expert stay whole, and each tp rank applies them to its own tokens."""
-    module, experts = block.module, block.experts
-    if ep_pg.size() * tp.pg.size() > 1:  # otherwise the experts are data-parallel like any other weight
-        own = even_split(len(experts.down_proj), ep_pg.size())[ep_pg.rank()]
-        for weight in experts.parameters():
-            place(weight, Placement(tuple(weight.shape), 0, (own,), ep=ep_pg.size()))
-    experts.forward = partial(_experts, experts, _gate_of(experts), ep_pg, observe)
-    if tier is Tier.FUSED:
-        for child in module.children():
+class Experts(Block):
+    """The fused tier also takes our kernels for the router and the shared expert."""
+
+    has_experts = True
+
+    def __init__(self, module: Any) -> None:
+        self.experts = find_experts(module)
+        super().__init__(module, [FUSED, SPLIT, REPLICATED] if self.experts else [REPLICATED])
+
+    @classmethod
+    def match(cls, module: nn.Module, tp: int, tp_rank: int) -> Self | None:
+        holds_mixer = any(MIXES_TOKENS.search(type(inner).__name__) for inner in module.modules())
+        is_named_so = _HAS_EXPERTS.search(type(module).__name__) and not holds_mixer
+        return cls(module) if (is_named_so or hasattr(module, "experts")) and not is_single_layer(module) else None
+
+    def choose_tier(self, best: Tier | None, *, in_sharded_model: bool) -> None:
+        """Ranks that run one document at a time do not call their experts together."""
+        super().choose_tier(best if in_sharded_model else REPLICATED, in_sharded_model=in_sharded_model)
+
+    def install(self, context: BlockContext) -> Applied:
+        if self.experts and len(self.experts.down_proj) % (context.ep_pg.size() if context.is_generating else 1):
+            self.tier = REPLICATED  # Generation shards them over tp, whatever its size.
+        return super().install(context)
+
+    def placements(self, context: BlockContext) -> dict[str, Placement]:
+        pg, weights = context.ep_pg, set(self.experts.parameters())
+        if pg.size() * context.tp.pg.size() == 1:  # the experts are data-parallel like any other weight
+            return {}
+        local = even_split(len(self.experts.down_proj), pg.size())[pg.rank()]
+        named = ((name, weight) for name, weight in self.module.named_parameters() if weight in weights)
+        return {name: Placement(tuple(weight.shape), 0, (local,), ep=pg.size()) for name, weight in named}
+
+    def apply(self, context: BlockContext) -> Applied:
+        module, experts, tp, ep_pg = self.module, self.experts, context.tp, context.ep_pg
+        replace_forward(experts, partial(_dispatched, experts, _gate_of(experts), ep_pg, context.observe_choices))
+        wrappers: list[Wrapper] = []
+        for child in module.children() if self.is_fused else ():
             fuse_router(child)
-    if tier is Tier.FUSED and (name := shared_expert_name(module)):
-        shared = getattr(module, name)
-        if is_known_mlp(shared) and (split := split_mlp(shared, 1, 0)):
-            fuse_mlp(shared, split, _ALONE)
-        if ep_pg.size() > 1 or isinstance(ep_pg, SimulatedGroup):
-            wrap_forward(module, partial(_with_late_shared_expert, module, name))
-    if recompute:
-        wrap_forward(module, _recomputed)
-    if tp.pg.size() > 1 and not tp.sequence_parallel:
-        wrap_forward(module, partial(_on_own_tokens, tp.pg))
-    return tp.summed(module, set(experts.parameters()))
+        if self.is_fused and (name := shared_expert_name(module)):
+            shared = getattr(module, name)
+            if is_known_mlp(shared) and (split := split_mlp(shared, 1, 0)):
+                fuse_mlp(shared, split, _ALONE)
+            if ep_pg.size() > 1 or isinstance(ep_pg, SimulatedGroup):
+                wrappers.append(partial(_with_late_shared_expert, module, name))
+        if context.recomputes_experts:
+            wrappers.append(_recomputed)
+        if tp.pg.size() > 1 and not tp.sequence_parallel:
+            wrappers.append(partial(_on_own_tokens, tp.pg))
+        return Applied(wrappers, tp.summed(module, set(experts.parameters())))
+
+
+def fuse_router(router: Any) -> None:
+    """If it takes the top k of a softmax, our kernel computes that."""
+    form = next((form for form, kind in _router_classes().items() if has_code_of(router, kind)), None)
+    if "forward" in vars(router) or form is None:
+        return
+    normalizes = form != "optional norm" or bool(router.norm_topk_prob)
+
+    def fused_router(hidden_states: Tensor) -> Routed:
+        logits = F.linear(hidden_states.reshape(-1, router.hidden_dim), router.weight)
+        dtype = torch.float32 if form == "fp32 weights" else logits.dtype
+        return Routed(logits, *top_k_weights(logits, router.top_k, normalizes, dtype))
+
+    replace_forward(router, fused_router)
+
+
+@cache
+def _router_classes() -> dict[str, Any]:
+    from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
+    from transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe import Qwen3VLMoeTextTopKRouter
+
+    return {"optional norm": Qwen3MoeTopKRouter, "norm": Qwen3VLMoeTextTopKRouter, "fp32 weights": MixtralTopKRouter}
 
 
 def _gate_of(experts: Any) -> Gate:
@@ -81,7 +126,9 @@ def _constant(experts: nn.Module, name: str) -> float | None:
     return value if isinstance(value, int | float) else None
 
 
-def _experts(module: Any, gate: Gate, pg: ProcessGroup, observe: Observer, *args: Any, **kwargs: Any) -> Tensor:
+def _dispatched(
+    module: Any, gate: Gate, pg: ProcessGroup, observe: Callable[..., None], *args: Any, **kwargs: Any
+) -> Tensor:
     """The call of transformers' experts interface."""
     hidden_states, choices, weights = *args, *kwargs.values()
     up, down = (_linear(module, name) for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"))

@@ -1,0 +1,130 @@
+"""The interface of a kind of block, and the tiers at which a block can run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from ds_tp.models.blocks.context import Applied, BlockContext, place
+from ds_tp.models.blocks.replicated import replicate
+from ds_tp.models.patching import wrap_forward
+from ds_tp.sharding.placement import Placement
+
+
+class TpTier(IntEnum):
+    """How a block runs over tp, the best first."""
+
+    FUSED = 0  # our kernels compute it from this rank's slices
+    SPLIT = 1  # its own code runs on this rank's slices
+    REPLICATED = 2  # every rank runs all of it
+
+
+class CpTier(IntEnum):
+    """How a block runs over cp, the best first."""
+
+    SHARDED = 0  # on this rank's tokens
+    BY_DOCUMENT = 1  # every rank runs every document, one at a time
+
+
+@dataclass(frozen=True, order=True)
+class Tier:
+    cp: CpTier
+    tp: TpTier
+
+    def __str__(self) -> str:
+        return self.tp.name.lower() + " by document" * (self.cp is CpTier.BY_DOCUMENT)
+
+    def is_within(self, best: "Tier") -> bool:
+        """Whether it is no better than `best` on either axis."""
+        return self.tp >= best.tp and self.cp >= best.cp
+
+
+FUSED, SPLIT, REPLICATED = (Tier(CpTier.SHARDED, tp) for tp in TpTier)
+BY_DOCUMENT = Tier(CpTier.BY_DOCUMENT, TpTier.REPLICATED)
+
+
+class Block(ABC):
+    """A child of a layer, with the strategy for sharding its kind. Its hidden states are `[1, tokens, ...]`.
+
+    Attributes:
+        tiers: those that its structure allows, the best first. The probe finds which of them are exact.
+        tier: the one at which it runs.
+        experts: the module that holds its experts, if they follow transformers' experts interface.
+    """
+
+    has_matrices: ClassVar[bool] = True  # if not, replicating it costs nothing worth a mention
+    has_experts: ClassVar[bool] = False
+    experts: Any = None
+
+    def __init__(self, module: Any, tiers: Sequence[Tier]) -> None:
+        self.module, self.tiers, self.tier = module, tuple(tiers), tiers[-1]
+
+    @classmethod
+    @abstractmethod
+    def match(cls, module: nn.Module, tp: int, tp_rank: int) -> Self | None:
+        """The block, if the module looks like one of this kind. A name may only suggest that: the probe decides."""
+
+    def placements(self, context: BlockContext) -> dict[str, Placement]:
+        """By name, this rank's part of each parameter that is split. It is not asked of a replicated block."""
+        return {}
+
+    def apply(self, context: BlockContext) -> Applied:
+        """Make the block run on its placed parameters. It is not asked of a replicated block."""
+        return Applied()
+
+    def apply_replicated(self, context: BlockContext) -> Applied:
+        return replicate(context.tp, by_document=self.runs_by_document and not context.is_generating)
+
+    def install(self, context: BlockContext) -> Applied:
+        """Shard the block at its tier: place its parameters, change its parts, and wrap its `forward`."""
+        for name, placement in () if self.is_replicated else self.placements(context).items():
+            place(self.module.get_parameter(name), placement)
+        applied = self.apply_replicated(context) if self.is_replicated else self.apply(context)
+        for wrapper in applied.wrappers:
+            wrap_forward(self.module, wrapper)
+        return applied
+
+    def choose_tier(self, best: Tier | None, *, in_sharded_model: bool) -> None:
+        """Take the first tier within `best`, or the last if that is unknown.
+
+        In a model that runs one document at a time, a block need not do so itself.
+        """
+        tier = next((tier for tier in self.tiers if best and tier.is_within(best)), self.tiers[-1])
+        self.tier = tier if in_sharded_model else replace(tier, cp=CpTier.SHARDED)
+
+    @property
+    def class_name(self) -> str:
+        return type(self.module).__name__
+
+    @property
+    def is_replicated(self) -> bool:
+        return self.tier.tp is TpTier.REPLICATED
+
+    @property
+    def is_fused(self) -> bool:
+        return self.tier.tp is TpTier.FUSED
+
+    @property
+    def runs_by_document(self) -> bool:
+        return self.tier.cp is CpTier.BY_DOCUMENT
+
+    # For the planner's estimate of a model that it cannot trace.
+
+    @property
+    def sums_over_tp(self) -> bool:
+        """Whether it sums its hidden states once in forward, and once in backward."""
+        return False
+
+    def local_heads(self, heads: int, kv_heads: int) -> tuple[int, int] | None:
+        """Of a model's query and kv heads, how many this rank gives to our attention. None if it does not call that."""
+        return None
+
+
+def is_single_layer(module: nn.Module) -> bool:
+    """Whether it is a norm or a linear layer, whatever its name suggests."""
+    is_leaf = not any(list(child.parameters()) for child in module.children())
+    is_special = isinstance(module, nn.Conv1d) or "Experts" in type(module).__name__
+    return is_leaf and not is_special and len(list(module.parameters())) <= 2

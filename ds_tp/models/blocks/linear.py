@@ -1,0 +1,128 @@
+"""Blocks that begin with column-parallel linear layers and end with a row-parallel one, as attention and MLPs do.
+
+What lies between those layers runs on this rank's features. The block gathers its input and sums its output once.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_tp.models.blocks.base import Block, Tier
+from ds_tp.models.blocks.context import Applied, BlockContext, PartialGrad, TensorParallel, sequence_dim
+from ds_tp.models.lora import parallel as lora
+from ds_tp.models.lora.adapter import enabled_adapter
+from ds_tp.models.patching import override_attrs, placeholder, replace_forward
+from ds_tp.models.split import Split, is_transposed
+from ds_tp.models.state import reseed
+from ds_tp.sharding.placement import Placement
+from ds_tp.tensor_parallel.functional import column_linear, row_linear
+from ds_tp.tensor_parallel.mappings import enter_parallel
+from ds_tp.tensor_parallel.recomputed import Recomputed, recipe_of
+
+
+class SplitBlock(Block):
+    """At the split tier the block's own code runs. At the fused one, it finds its column layers computed already.
+
+    Attributes:
+        split: None if it can only be replicated.
+    """
+
+    def __init__(self, module: Any, tiers: Sequence[Tier], split: Split | None) -> None:
+        super().__init__(module, tiers)
+        self.split: Any = split
+
+    def placements(self, context: BlockContext) -> dict[str, Placement]:
+        return lora.with_adapters(self.module, self.split).placements
+
+    def apply(self, context: BlockContext) -> Applied:
+        module, tp, split = self.module, context.tp, lora.with_adapters(self.module, self.split)
+        row, columns = self.resized_layers()
+        fused = columns if self.is_fused else []
+        lora.share_dropout(module, row, fused)
+        replace_forward(row, partial(row_forward, row, tp))
+        # The row layer takes its bias's gradient from the whole sequence.
+        complete = {row.bias, *map(module.get_parameter, split.placements)}
+        complete |= set(() if tp.sequence_parallel else lora.whole_factors(row, fused))
+        partial_grads = tp.summed(module, complete)
+        for name, ranks in split.copies.items():
+            path, _, attribute = name.rpartition(".")
+            partial_grads.append(PartialGrad(module.get_submodule(path), attribute, ranks))
+        entry = partial(_with_fused_columns, columns, tp) if self.is_fused else partial(_entered, tp)
+        return Applied([entry], partial_grads, self.delayed(tp, [row]))  # The row's wgrad hides the block's reduction.
+
+    def resized_layers(self) -> tuple[Any, list[Any]]:
+        """The row layer and the column layers, told the sizes of their placed weights."""
+        row, *columns = (getattr(self.module, name) for name in (self.split.row, *self.split.columns))
+        for layer in (row, *columns):
+            if is_transposed(layer):
+                layer.nx, layer.nf = layer.weight.shape
+            else:
+                layer.out_features, layer.in_features = layer.weight.shape
+        return row, columns
+
+    @staticmethod
+    def delayed(tp: TensorParallel, layers: Sequence[Any]) -> list[Tensor]:
+        """These layers' weights, if there is a collective for their wgrads to hide."""
+        return [layer.weight for layer in layers if tp.overlap and tp.pg.size() > 1 and not is_transposed(layer)]
+
+    @property
+    def sums_over_tp(self) -> bool:
+        return not self.is_replicated
+
+
+def _entered(tp: TensorParallel, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    whole = enter_parallel(hidden_states, tp.pg, tp.mode, sequence_dim(hidden_states))
+    reseed(per_tp_rank=True)
+    return forward(whole, *args, **kwargs)
+
+
+def row_forward(layer: Any, tp: TensorParallel, features: Tensor | Recomputed) -> Tensor:
+    dim = sequence_dim(features.inputs[0] if isinstance(features, Recomputed) else features)
+    if adapter := enabled_adapter(layer):
+        assert isinstance(features, Tensor)
+        if tp.pg.size() > 1:
+            reseed(per_tp_rank=True)
+        features, add_adapter = lora.for_row(features, adapter, tp.axis, dim)
+    if tp.pg.size() > 1:
+        reseed(per_tp_rank=tp.sequence_parallel)
+    output = row_linear(features, _matrix(layer), layer.bias, tp.pg, tp.mode, tp.overlap, sequence_dim=dim)
+    return add_adapter(output) if adapter else output
+
+
+def _matrix(layer: Any) -> Tensor:
+    return layer.weight.T if is_transposed(layer) else layer.weight
+
+
+def fused_columns(columns: list[Any], tp: TensorParallel, hidden_states: Tensor) -> Tensor:
+    """One gather, hidden behind one matmul. In reduce_scatter mode only this rank's shard is kept for backward."""
+    biases = [layer.bias for layer in columns if layer.bias is not None]
+    weights, bias, dim = list(map(_matrix, columns)), torch.cat(biases) if biases else None, sequence_dim(hidden_states)
+    source: Tensor | Recomputed
+    if any(map(enabled_adapter, columns)):  # they keep the hidden states anyway
+        source, add_adapters = lora.for_columns(hidden_states, columns, tp.axis, dim)
+    else:
+        source, add_adapters = recipe_of(hidden_states), None
+    joined = column_linear(source, weights, bias, tp.pg, tp.mode, tp.overlap, tp.recompute_allgather, sequence_dim=dim)
+    return add_adapters(joined) if add_adapters else joined
+
+
+def _with_fused_columns(
+    columns: list[Any],
+    tp: TensorParallel,
+    forward: Callable[..., Any],
+    hidden_states: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The block's own code runs with q, k and v already computed, and with an input that has only its shape."""
+    joined = fused_columns(columns, tp, hidden_states)
+    outputs = joined.split([len(_matrix(layer)) for layer in columns], -1)
+    shape_only = placeholder(joined, *joined.shape[:-1], hidden_states.shape[-1])
+    reseed(per_tp_rank=True)
+    with override_attrs(
+        {(layer, "forward"): lambda _, own=own: own for layer, own in zip(columns, outputs, strict=True)}
+    ):
+        return forward(shape_only, *args, **kwargs)

@@ -1,0 +1,90 @@
+"""RMS norms. They work token by token, so every rank holds their weight and norms its own tokens."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Self
+
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ds_tp.kernels.norm import head_rms_norm, rms_norm
+from ds_tp.models.blocks.base import FUSED, REPLICATED, Block
+from ds_tp.models.blocks.context import Applied, BlockContext
+from ds_tp.models.patching import has_code_of, replace_forward
+from ds_tp.sharding.placement import placement_of
+from ds_tp.tensor_parallel.mappings import enter_parallel, leave_parallel
+from ds_tp.tensor_parallel.recomputed import Recomputed
+
+
+class Norm(Block):
+    has_matrices = False
+
+    @classmethod
+    def match(cls, module: nn.Module, tp: int, tp_rank: int) -> Self | None:
+        return None if norm_offset(module) is None else cls(module, [FUSED, REPLICATED])
+
+    def apply(self, context: BlockContext) -> Applied:
+        fuse_norm(self.module)
+        return self.apply_replicated(context)
+
+    def apply_replicated(self, context: BlockContext) -> Applied:
+        return Applied(partial_grads=context.tp.summed(self.module, set()) if context.tp.sequence_parallel else [])
+
+
+def norm_offset(module: nn.Module) -> float | None:
+    """For an RMS norm, what it adds to its weight. Otherwise None."""
+    offset = next((offset for offset, kinds in _norm_classes().items() if has_code_of(module, *kinds)), None)
+    return offset if offset is not None and getattr(module.weight, "ndim", 0) == 1 else None
+
+
+@cache
+def _norm_classes() -> dict[float, list[type]]:
+    from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+    from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
+
+    return {0.0: [LlamaRMSNorm, Olmo2RMSNorm], 1.0: [Gemma2RMSNorm]}
+
+
+def fuse_norm(norm: Any) -> None:
+    """Only the norm's input is kept for backward, also by a fused block that takes its output."""
+    normalize = _for_norm(rms_norm, norm)
+
+    def fused_norm(hidden_states: Tensor) -> Tensor:
+        return Recomputed(normalize, (hidden_states, norm.weight)).labelled_value()
+
+    replace_forward(norm, fused_norm)
+
+
+def fuse_head_norm(norm: Any) -> None:
+    """It keeps a copy of its heads: their view would keep q, k and v all alive."""
+    normalize = _for_norm(head_rms_norm, norm)
+
+    def fused_head_norm(heads: Tensor) -> Tensor:
+        if heads.ndim == 4 and heads.stride(1) < heads.stride(2):  # Heads first; rotary would copy them back.
+            return fused_head_norm(heads.transpose(1, 2)).transpose(1, 2)
+        return normalize(heads, norm.weight)
+
+    replace_forward(norm, fused_head_norm)
+
+
+def split_norm(norm: Any, copies: int, pg: ProcessGroup) -> None:
+    """For a norm of all heads together, of which this rank has some. `copies` ranks hold each head."""
+    replace_forward(norm, partial(_norm_over_heads, norm, copies, pg))
+
+
+def _norm_over_heads(norm: Any, copies: int, pg: ProcessGroup, features: Tensor) -> Tensor:
+    wide, placement = features.float(), placement_of(norm._parameters["weight"])
+    assert placement is not None
+    own = wide.square().sum(-1, keepdim=True) / (copies * placement.shape[0])
+    mean_square = enter_parallel(leave_parallel(own, pg, "all_reduce"), pg, "all_reduce")
+    gain = norm.weight.float() + (norm_offset(norm) or 0.0)
+    return (wide * (mean_square + _eps_of(norm)).rsqrt() * gain).to(features.dtype)
+
+
+def _for_norm(kernel: Callable[..., Tensor], norm: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    return partial(kernel, eps=_eps_of(norm), offset=norm_offset(norm) or 0.0)
+
+
+def _eps_of(norm: Any) -> float:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps

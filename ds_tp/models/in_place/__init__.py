@@ -1,1 +1,0 @@
-"""Parallelising a transformers model's own modules, so that its own `forward` runs on this rank's part."""

@@ -1,0 +1,128 @@
+"""The ways in which we change a model's modules from outside, and tell which code they run.
+
+Each leaves the model's class and the names of its parameters as they are. Printing a model shows what was done to it.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, wraps
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ds_tp.hf.patches import is_upstream
+
+Wrapper = Callable[..., Any]
+"""Is called with the `forward` that it wraps, the hidden states, and the call's other arguments."""
+
+_APPLIED = "ds_tp_wrappers"
+
+
+def wrap_forward(module: nn.Module, wrapper: Wrapper) -> None:
+    """From now on the module runs `wrapper(forward, hidden_states, *args, **kwargs)`, however it is given them."""
+    inner = module.forward
+    first = first_argument(module)
+
+    @wraps(inner)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(inner, *(args or [kwargs.pop(first)]), **kwargs)
+
+    module.forward = forward
+    _show(module, _name_of(wrapper))
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any], name: str | None = None) -> None:
+    """From now on the module runs `forward` in place of its own."""
+    module.forward = forward
+    vars(module).pop(_APPLIED, None)
+    _show(module, name or _name_of(forward))
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "func", function).__name__.lstrip("_")
+
+
+def _show(module: nn.Module, name: str) -> None:
+    vars(module).setdefault(_APPLIED, []).append(name)
+    vars(module)["extra_repr"] = MethodType(_extra_repr, module)
+
+
+def _extra_repr(module: nn.Module) -> str:
+    applied = f"runs={' > '.join(reversed(vars(module)[_APPLIED]))}"  # the outermost first
+    return ", ".join(filter(None, [type(module).extra_repr(module), applied]))
+
+
+@contextmanager
+def override_attrs(attributes: Mapping[tuple[nn.Module, str], Any]) -> Iterator[None]:
+    """An instance attribute hides a parameter or a method from the module's code, but not from torch or DeepSpeed."""
+    hidden = {(module, name): module.__dict__[name] for module, name in attributes if name in module.__dict__}
+    for (module, name), value in attributes.items():
+        module.__dict__[name] = value
+    try:
+        yield
+    finally:
+        for module, name in attributes:
+            del module.__dict__[name]
+        for (module, name), value in hidden.items():
+            module.__dict__[name] = value
+
+
+@cache
+def _nan(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # training may follow
+        return torch.full((), torch.nan, dtype=dtype, device=device)
+
+
+def placeholder(like: Tensor, *shape: int) -> Tensor:
+    """An input of which a module may use only the shape. It holds NaN, so the probe notices any other use."""
+    return _nan(like.dtype, like.device).expand(shape)
+
+
+def with_globals(method: Any, module: nn.Module, **names: Any) -> Callable[..., Any]:
+    """A copy of a method of `module` that sees other values for some names of its file."""
+    twin = FunctionType(
+        method.__code__, method.__globals__ | names, method.__name__, method.__defaults__, method.__closure__
+    )
+    twin.__kwdefaults__ = method.__kwdefaults__
+    return MethodType(twin, module)
+
+
+def has_code_of(module: nn.Module, *kinds: type) -> bool:
+    """Whether the module computes as one of these classes. transformers copies code between models under new names."""
+    code = list(map(instructions_of, _methods(type(module))))
+    alike = (kind for kind in kinds if list(map(instructions_of, _methods(kind))) == code)
+    return any(all(map(is_upstream, _methods(kind))) for kind in alike)  # a class that has been patched is no pattern
+
+
+def _methods(kind: type) -> list[object]:
+    return [getattr(kind, name, None) for name in ("forward", "_norm")]
+
+
+def first_argument(module: nn.Module) -> str:
+    return next(iter(inspect.signature(module.forward).parameters))
+
+
+def hidden_of(output: Any) -> Tensor:
+    """Blocks and layers return their hidden states alone, or first of several values."""
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def with_hidden(output: Any, hidden_states: Tensor) -> Any:
+    return hidden_states if isinstance(output, Tensor) else (hidden_states, *output[1:])
+
+
+def mapped(value: Any, kind: type, function: Callable[..., Any]) -> Any:
+    """`function` of each instance of `kind` in a call's arguments."""
+    if isinstance(value, kind):
+        return function(value)
+    if type(value) is dict:
+        return {key: mapped(item, kind, function) for key, item in value.items()}
+    return type(value)(mapped(item, kind, function) for item in value) if type(value) in (tuple, list) else value
+
+
+def instructions_of(function: object) -> object:
+    code = getattr(function, "__code__", None)
+    return code and (code.co_code, code.co_names, code.co_consts[1:])  # the first constant is the docstring
