@@ -41,9 +41,8 @@ def test_the_examples_work(tmp_path):
 
 
 def test_a_setting_of_another_trainer_gets_the_counterpart_that_the_manual_gives():
-    rows = [
-        re.findall(r"`([\w.]+)`", row) for row in re.findall(r"^\| `.*", (DOCS / "coming-from.md").read_text(), re.M)
-    ]
+    table = (DOCS / "coming-from.md").read_text().split("\n## Nanotron")[0]
+    rows = [re.findall(r"`([\w.]+)`", row) for row in re.findall(r"^\| `.*", table, re.M)]
     given = {name: advice(name, ()) for _, *theirs in rows for name in theirs}
     assert given and given == {name: f"its counterpart here is {ours}" for ours, *theirs in rows for name in theirs}
 

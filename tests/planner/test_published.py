@@ -14,4 +14,4 @@ def test_the_range_spans_every_published_run_and_little_more():
 
 
 def test_the_manual_has_the_present_errors():
-    assert table() in (Path(__file__).parents[2] / "docs/planner.md").read_text()
+    assert table() in (Path(__file__).parents[2] / "docs/performance.md").read_text()
