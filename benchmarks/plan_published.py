@@ -20,6 +20,7 @@ MODELS = {
     | {"vocab_size": 50368, "intermediate_size": 10920, "num_key_value_heads": 32, "tie_word_embeddings": True},
 }
 
+
 class Run(NamedTuple):
     """A published run, as our nearest layout. docs/performance.md has the sources, and how they differ from it."""
 
@@ -42,6 +43,7 @@ class Run(NamedTuple):
         batch = self.micro, self.accumulation
         return Layout(self.tp, self.pp, self.dp, self.cp, mode, 1, 3 if self.pp == 1 else 1, *batch, self.recompute)
 
+
 RUNS = [
     Run("A", "h100", "8B", 8192, 6667, dp=8, micro=2),
     Run("A", "h100", "8B", 8192, 6514, dp=128, micro=2),
@@ -62,16 +64,19 @@ RUNS = [
     Run("F", "a100", "70B", 8192, 331, dp=64, recompute=True),
 ]
 
+
 @cache
 def _job(model):
     """A trace serves every length and batch. DualPipeV is our nearest to an interleaved schedule."""
     return replace(Workload.of(config_for(MODELS[model], 2048, 1)), chunks_per_rank=2)
+
 
 def estimated(run):
     """Tokens/s per GPU."""
     gpus = run.tp * run.pp * run.dp * run.cp
     job = replace(_job(run.model), seq_len=run.seq_len, batch=run.micro * run.accumulation * run.dp)
     return job.batch * job.seq_len / gpus / StepTimer(job, PRESETS[run.preset], gpus).seconds(run.layout)
+
 
 def table():
     rows = [["source", "GPU", "model", "tokens", "layout", "published", "estimated", "time, real / estimated"]]
@@ -81,6 +86,7 @@ def table():
         layout = ", ".join(sizes + ["recompute"] * run.recompute)
         rows.append([run.source, run.preset, run.model, f"{run.seq_len:,}", layout, *figures])
     return markdown(rows)
+
 
 if __name__ == "__main__":
     print(table())
