@@ -37,9 +37,11 @@ def _list(census: dict) -> None:
         results = "".join(f"{row.get(axes, ''):<9}" for axes in _AXES)
         print(f"{name:<28}{results}{share:<7}{row.get('runs', '')}".rstrip())
     exact = {axes: sum(row.get(axes) == "exact" for row in types.values()) for axes in _AXES}
+    split = sum(row.get("tp x cp") == "exact" and row["runs"] == "split" for row in types.values())
     print(
         f"\nOf the {len(types)} types of transformers {census['transformers']}, a tiny model of {exact['tp x cp']} "
         f"equals one process at tp 2 x cp 2, of {exact['pp']} at pp 2, and of {exact['ep']} at ep 2.\n"
+        f"At tp 2 x cp 2, {split} of them are really split. In the others, ranks repeat some or all of the work.\n"
         "`export` says whether an export has its source's tensors and types, and gives the trained logits.\n"
         "`rounding` misses 1e-4, but by no more than the model's own rounding. `untried` has no tiny default model.\n"
         "`share` is the part of its parameters that a rank holds at tp 2. `ds-tp models NAME` probes one model."
