@@ -95,10 +95,10 @@ def test_the_parts_add_up_and_the_keys_do_not_grow_with_the_ranks(tmp_path, layo
 
 @pytest.mark.parametrize(
     ("zero", "bf16", "expected"),
-    [(0, False, (4, 4, 8)), (1, True, (2, 2, 6)), (2, True, (2, 1, 6)), (3, True, (1, 1, 6))],
+    [(0, False, (4, 4, 8)), (1, True, (2, 4, 6)), (2, True, (2, 2, 6)), (3, True, (1, 2, 6))],
 )
 def test_memory_is_divided_as_zero_divides_it(workspace, tmp_path, zero, bf16, expected):
-    """In bytes for each parameter, on two ranks."""
+    """In bytes for each parameter, on two ranks. Gradients are summed in fp32."""
     (row,) = train_on_ranks(run_config(workspace, tmp_path, {"dp": 2}, zero, 1, **{"deepspeed.bf16.enabled": bf16}))
     parameters = shape_of(AutoConfig.from_pretrained(workspace / "model")).parameters
     assert [row[key] / parameters for key in MEMORY_PARTS][:3] == pytest.approx(expected, rel=0.02)

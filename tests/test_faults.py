@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from datetime import timedelta
+from functools import partial
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ import torch
 
 import ds_tp
 from ds_tp.checkpoint.rotation import list_checkpoints, step_of
+from ds_tp.engine.backend import Backend
 from tests.jobs import Job, deepspeed_launchers
 from tests.ranks import Ranks, run_ranks
 from tests.tiny import (
@@ -115,7 +117,7 @@ def test_a_stop_under_deepspeed_s_launcher_is_not_taken_for_a_failure(endless, t
     assert_saved_where_it_stopped(tmp_path / "run")
 
 
-def _step_alone(layout, zero):
+def _step_alone(layout, zero, checks_samples):
     sizes = (layout.get(axis, 1) for axis in ("tp", "pp", "dp", "cp"))
     context_for(layout)  # lets both ranks arrive before the short timeout applies
     context = ds_tp.ParallelContext(*sizes, timeout_seconds=2)
@@ -123,7 +125,7 @@ def _step_alone(layout, zero):
     torch.distributed.group.WORLD.set_timeout(timedelta(seconds=2))  # ZeRO-3 uses it, and it had the long one
     if context.rank == 1:
         with pytest.raises(ds_tp.CollectiveError) as caught, ds_tp.Meter(context.device):
-            ds_tp.train_step(engine, random_samples(4, 8))
+            (partial(ds_tp.train_step, engine) if checks_samples else Backend(engine).train_step)(random_samples(4, 8))
         return str(caught.value)
     return None
 
@@ -134,8 +136,9 @@ def _step_alone(layout, zero):
         ({"tp": 2}, 0, "all_reduce on the tp axis"),
         ({"cp": 2}, 0, "send_recv on the cp axis"),
         ({"cp": 2}, 3, "broadcast on the dp axis"),
+        ({"tp": 2}, 0, "Comparing the ranks' inputs"),
     ],
     ids=describe,
 )
 def test_a_stuck_collective_names_its_axis_and_operation(layout, zero, named):
-    assert run_ranks(2, _step_alone, layout, zero)[1].startswith(f"{named} timed out")
+    assert run_ranks(2, _step_alone, layout, zero, "inputs" in named)[1].startswith(f"{named} timed out")

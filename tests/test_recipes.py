@@ -68,7 +68,8 @@ def write_rows(path, rows, length, seed):
 @pytest.mark.filterwarnings("ignore:Detected call of")
 def test_a_schedule_is_transformers_value_for_value(name):
     kwargs = KWARGS.get(name, {})
-    config = make(train={"steps": 40, "lr_scheduler_type": name, "warmup_ratio": 0.07, "lr_scheduler_kwargs": kwargs})
+    ratio = {} if name == "constant" else {"warmup_ratio": 0.07}  # transformers ignores it there, so we refuse it
+    config = make(train={"steps": 40, "lr_scheduler_type": name, "lr_scheduler_kwargs": kwargs, **ratio})
     ours, theirs = (torch.optim.SGD([torch.zeros(1)], lr=1e-4) for _ in range(2))
     warmup = TrainingArguments(warmup_steps=0.07, use_cpu=True).get_warmup_steps(40)
     schedulers = FactorLR(schedule_of(config), ours), get_scheduler(name, theirs, warmup, 40, kwargs)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from deepspeed.runtime import lr_schedules
 from torch.optim import Optimizer
 
 Schedule = Callable[[int], float]
@@ -37,4 +36,6 @@ class FactorLR:
 
 def deepspeed_schedule(optimizer: Optimizer, block: dict[str, Any]) -> Any:
     """The schedule that a resolved `scheduler` block describes."""
+    from deepspeed.runtime import lr_schedules  # not before a launch, which checks schedules with this file
+
     return getattr(lr_schedules, block["type"])(optimizer, **block["params"])

@@ -30,7 +30,7 @@ def test_a_token_pays_for_its_own_experts_and_tp_ranks_divide_the_tokens():
 
 def test_replicated_experts_are_whole_on_each_rank_and_are_called_an_estimate(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("ds_tp.models.spec.find_experts", lambda _: None)
+    monkeypatch.setattr("ds_tp.models.blocks.experts.find_experts", lambda _: None)
     job = job_for("mixtral", num_local_experts=4, num_experts_per_tok=1)
     (one,), (two,) = (job.model.trace(tp, ALL_REDUCE).layers for tp in (1, 2))
     expert, attention, router = 3 * 32 * 44, 2 * 32 * (32 + 16), 4 * 32
