@@ -20,6 +20,7 @@ from ds_tp.config.sections import default_cache_dir
 from ds_tp.errors import UserError
 from ds_tp.hf.config import is_tested, meta_model
 from ds_tp.hf.fields import HfConfig
+from ds_tp.hf.own_loss import check_own_loss
 from ds_tp.hf.patches import patches
 from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT, CpTier, Tier, TpTier
 from ds_tp.models.own_forward import refusal_of_zero_3
@@ -84,6 +85,7 @@ def admit(hf_config: HfConfig, layout: ParallelismConfig, zero_stage: int = 0) -
         findings = findings_for(model := meta_model(hf_config), layout)
         if not findings.sharding and zero_stage == 3:
             raise refusal_of_zero_3(model)
+        check_own_loss(model, findings.own_loss)  # a command has no `loss_fn`
         check_experts(ModelSpec.of(model, findings, layout.tp), layout)
 
 
