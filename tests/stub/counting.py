@@ -147,7 +147,11 @@ def _answers_in_place_of_values(job, layout):
     def echo(gathered, local, *_):
         gathered[:] = [local] * len(gathered)
 
-    with mock.patch.object(dispatch, "read_counts", even_counts), mock.patch.object(dist, "all_gather_object", echo):
+    with (
+        mock.patch.object(dispatch, "read_counts", even_counts),
+        mock.patch.object(dist, "all_gather_object", echo),
+        mock.patch.object(Topology, "all_equal", return_value=True),
+    ):
         yield
 
 
