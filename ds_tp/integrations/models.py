@@ -74,7 +74,8 @@ def with_balancing_loss(model: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        config.output_router_logits = before
+        # Sharding gives the model a copy of its config.
+        config.output_router_logits = model.config.get_text_config().output_router_logits = before
 
 
 def parameters_by_name(model: Any) -> dict[str, nn.Parameter]:
