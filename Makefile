@@ -30,9 +30,7 @@ lint: $(DEV)
 
 # the cases that `test` and `test-stub` leave out, and 200 random ones
 sweep: $(DEV) $(STUB)
-	$(SLOW) $(addprefix tests/test_,exact.py own_loss.py any_model.py trainer.py checkpoint.py kernels.py property.py verify.py) tests/planner
-	$(SLOW) $(addprefix tests/test_,weights.py round_trip.py experts.py dualpipev.py lora.py lora_runs.py fp16.py offload.py precision.py) tests/integrations
-	$(SLOW) tests/test_generate.py -k greedy_tokens
+	$(BIN)/pytest $(SUITE) -m 'slow and not separate' --timeout 7200
 	$(ON_STUB) -m pytest -m slow -q tests/stub
 
 # every causal model type of transformers on real ranks; writes the table that `ds-tp models` shows
@@ -59,24 +57,24 @@ test-old-reader: $(DEV)
 	$(BIN)/python -m venv --clear --without-pip $(OLD_READER)
 	$(BIN)/pip --python $(OLD_READER)/bin/python install -q --no-compile 'transformers==4.57.*'
 	$(BIN)/python -c 'import site; print(*site.getsitepackages())' > $$(echo $(OLD_READER)/lib/*/site-packages)/torch.pth
-	OLD_PYTHON=$(OLD_READER)/bin/python $(SLOW) tests/test_old_reader.py
+	OLD_PYTHON=$(OLD_READER)/bin/python $(SLOW) tests/export/test_old_reader.py
 
 # 50 SIGKILLs at random moments of a run
 stress: $(DEV)
-	$(SLOW) tests/test_kills.py
+	$(SLOW) tests/training/test_kills.py
 
 # downloads SmolLM2-135M and its Instruct variant; one case runs over the stub driver
 test-real: $(DEV) $(STUB)
-	$(SLOW) -s tests/test_real_model.py tests/test_generate.py
+	$(SLOW) -s tests/cli/test_real_model.py tests/generation -m separate
 
 # needs root, on Debian
 test-slurm: $(DEV)
 	command -v slurmctld munged >/dev/null || (apt-get update && apt-get install -y slurm-wlm munge)
-	$(SLOW) tests/cluster/test_slurm.py
+	$(SLOW) tests/launch/test_slurm.py
 
 # needs root and iproute2
 test-nodes: $(DEV)
-	$(SLOW) tests/cluster/test_nodes.py
+	$(SLOW) tests/launch/test_nodes.py
 
 # builds a wheel, and installs it and this git repository into clean environments
 test-install: $(DEV)

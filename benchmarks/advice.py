@@ -24,8 +24,8 @@ from ds_tp.report import read_run
 from ds_tp.report.advice import advise
 from ds_tp.report.breakdown import TIME_PARTS
 from ds_tp.report.comparison import Ratio
-from tests.cluster.namespaces import INTERFACE, two_hosts
-from tests.ranks import run_ranks
+from tests.support.namespaces import INTERFACE, two_hosts
+from tests.support.ranks import run_ranks
 
 STEPS, ROUNDS = 9, 7
 SMALL = WORKLOADS["wide"]._replace(layers=2, vocab=256, length=256, rows=4)

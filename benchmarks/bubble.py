@@ -13,7 +13,7 @@ from statistics import median
 import ds_tp
 from benchmarks.workloads import WORKLOADS
 from ds_tp.models.stage import stage_of
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 ROUNDS = 5
 FORWARD_SECONDS = 0.02  # of a paced layer; its backward takes twice that

@@ -10,8 +10,8 @@ import torch
 
 import ds_tp
 from benchmarks import memory
-from tests.ranks import run_ranks
-from tests.tiny import context_for
+from tests.support.ranks import run_ranks
+from tests.support.tiny import context_for
 
 CASES = {"tp 2": ({"tp": 2}, 0), "dp 2, ZeRO-3": ({"dp": 2}, 3)}
 

@@ -16,7 +16,7 @@ from ds_tp.data import demo_text
 from ds_tp.engine.backend import Backend
 from ds_tp.report import compare_runs, read_run
 from ds_tp.training import interleave
-from tests.ranks import Ranks
+from tests.support.ranks import Ranks
 
 CONFIG = Path(__file__).parents[1] / "configs" / "tiny-tp2.yaml"
 SLOWDOWN = 0.15

@@ -18,8 +18,8 @@ import torch
 
 from benchmarks.peers import DENSE_PEERS, EXPERT_PEERS
 from benchmarks.workloads import WORKLOADS
-from tests.cluster.namespaces import two_hosts
-from tests.ranks import free_port
+from tests.support.namespaces import two_hosts
+from tests.support.ranks import free_port
 
 OURS = {
     "ds_tp reduce_scatter": {"tp": 2, "tp_mode": "reduce_scatter"},

@@ -7,7 +7,7 @@ from statistics import median
 
 import ds_tp
 from benchmarks.workloads import WORKLOADS
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 ROUNDS, WARM_UP_STEPS = 15, 2
 LAYOUTS = {"tp 2 reduce_scatter": {"tp": 2, "tp_mode": "reduce_scatter"}, "tp 2 all_reduce": {"tp": 2}}

@@ -18,7 +18,7 @@ import ds_tp
 from benchmarks.workloads import WORKLOADS
 from ds_tp.report import RunLog
 from ds_tp.report.comparison import Ratio
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 WIDE = WORKLOADS["wide"]
 NARROW = WIDE._replace(hidden=32, mlp=88, vocab=256)

@@ -18,7 +18,7 @@ import transformers
 import ds_tp
 from benchmarks import memory
 from benchmarks.workloads import ADAMW, CLIP, WORKLOADS
-from tests.ranks import Pool
+from tests.support.ranks import Pool
 
 TP = {"tp": 2, "tp_mode": "reduce_scatter"}
 STEPS_PER_TURN = 3

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.planner.helpers import LLAMA_405B
+from tests.support.plans import LLAMA_405B
 
 RUNS = 7
 COMMAND = [sys.executable, "-m", "ds_tp", "plan", "config.json", "--seq-len=8192", "--batch-size=2048", "--gpus=16384"]

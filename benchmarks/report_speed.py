@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS
 from ds_tp.report.files import METRICS_FILE
-from tests.ranks import run_ranks
-from tests.tiny import read_metrics, train
+from tests.support.ranks import run_ranks
+from tests.support.tiny import read_metrics, train
 
 TINY = WORKLOADS["wide"]._replace(hidden=64, mlp=64, vocab=256, length=64)
 

@@ -12,7 +12,7 @@ from ds_tp.context_parallel.kernels import CpuFlash
 import ds_tp
 from benchmarks import memory
 from benchmarks.workloads import WORKLOADS
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 LONG = WORKLOADS["long"]
 RS = {"tp_mode": "reduce_scatter"}

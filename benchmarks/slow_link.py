@@ -4,7 +4,7 @@ import argparse
 import os
 import subprocess
 
-from tests.cluster.namespaces import two_hosts
+from tests.support.namespaces import two_hosts
 
 
 def main():

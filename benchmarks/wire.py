@@ -11,7 +11,7 @@ import torch.distributed as dist
 import ds_tp
 from benchmarks.workloads import WORKLOADS
 from ds_tp.conventions import AXES
-from tests.ranks import run_ranks
+from tests.support.ranks import run_ranks
 
 RS = {"tp_mode": "reduce_scatter"}
 CASES = {

@@ -22,10 +22,10 @@ from ds_tp.models.spec import Sharding
 from ds_tp.models.stage import stage_of
 from ds_tp.probe.admission import admit
 from ds_tp.sharding.fit import check_fit
-from tests.census_export import export_problem
-from tests.ranks import SHARED
-from tests.tiny import deepspeed_config, random_samples, shared_context, world_of
-from tests.zoo import TOKENS, TYPES, model_of, zoo_config
+from tests.support.census_export import export_problem
+from tests.support.ranks import SHARED
+from tests.support.tiny import deepspeed_config, random_samples, shared_context, world_of
+from tests.support.zoo import TOKENS, TYPES, model_of, zoo_config
 
 TABLE = Path(ds_tp.__file__).with_name("probe") / "census.json"
 LAYOUTS = {"tp x cp": {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}, "pp": {"pp": 2}}

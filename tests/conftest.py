@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -9,7 +10,7 @@ if "STUB_DRIVER" not in os.environ:  # but for tests/stub, these tests run on th
 
 
 def pytest_sessionfinish():
-    from tests.ranks import SHARED
+    from tests.support.ranks import SHARED
 
     SHARED.close()
 
@@ -17,6 +18,16 @@ def pytest_sessionfinish():
 @pytest.fixture(scope="session")
 def workspace(tmp_path_factory):
     """A tiny model with tied embeddings, and its corpus. Tests must not change them."""
-    from tests.tiny import make_workspace
+    from tests.support.tiny import make_workspace
 
     return make_workspace(tmp_path_factory.mktemp("workspace"), tie_word_embeddings=True, attention_bias=True)
+
+
+@pytest.fixture(scope="module")
+def config_file(tmp_path_factory):
+    """A tiny model and corpus, and a config that trains on them. Tests add the layout and the output folder."""
+    from tests.support.tiny import make_workspace, run_config
+
+    folder = make_workspace(tmp_path_factory.mktemp("workspace"), num_key_value_heads=4)
+    (folder / "run.json").write_text(json.dumps(run_config(folder, folder / "run").to_dict()))
+    return folder / "run.json"

@@ -24,10 +24,10 @@ from ds_tp.hub import config_folder, processor_files
 from ds_tp.sharding.placement import Box
 from ds_tp.training.preflight import preflight
 from ds_tp.verification.rank import _verify
-from tests.ranks import run_ranks
-from tests.stand_in_hub import serving
-from tests.test_state_dicts import save_as_bin
-from tests.tiny import column, read_metrics, run_config, tiny_model, train
+from tests.hf.test_state_dicts import save_as_bin
+from tests.support.ranks import run_ranks
+from tests.support.stand_in_hub import serving
+from tests.support.tiny import column, read_metrics, run_config, tiny_model, train
 
 NAME = "lab/tiny"
 WORDS = ["<eos>", "<unk>", "one", "two", "three"]

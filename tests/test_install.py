@@ -9,7 +9,7 @@ import pytest
 
 import ds_tp
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.separate]
 ROOT = Path(__file__).parents[1]
 
 

@@ -14,7 +14,7 @@ from ds_tp.config.schedule import SCHEDULERS
 from ds_tp.config.suggestions import COUNTERPARTS, advice, misspelt
 from ds_tp.engine.config_check import check_with_deepspeed
 from ds_tp.errors import UserError
-from tests.config.helpers import make, refusal
+from tests.support.configs import make, refusal
 
 OPTIMIZER, SCHEDULER = "deepspeed.optimizer.params", "deepspeed.scheduler.params"
 BLOCKS = {kind.section: [*kind.model_fields, *kind.long_names] for kind in SECTIONS} | {

@@ -5,7 +5,7 @@ import pytest
 from ds_tp.config import ParallelismConfig
 from ds_tp.config.arguments import add_config_arguments, config_from_arguments
 from ds_tp.config.overrides import TEXT_KEYS
-from tests.config.helpers import MINIMAL_YAML, refusal
+from tests.support.configs import MINIMAL_YAML, refusal
 
 LAYOUT = "parallelism: {tensor_parallel_size: 2, cp: 4, cp_mode: hybrid, ulysses_size: 2}\n"
 

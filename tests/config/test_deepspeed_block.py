@@ -5,7 +5,7 @@ import pytest
 from ds_tp.config import ParallelismConfig, resolve_deepspeed
 from ds_tp.config.batch import BATCH_KEYS
 from ds_tp.config.precision import gradient_format
-from tests.config.helpers import make, refusal
+from tests.support.configs import make, refusal
 
 TRAINER_FILE = {
     "fp16": {"enabled": "auto", "loss_scale": 0, "loss_scale_window": 1000},

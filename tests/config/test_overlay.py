@@ -8,7 +8,7 @@ import pytest
 from ds_tp.config import Config
 from ds_tp.config.arguments import add_config_arguments, config_from_arguments
 from ds_tp.config.batch import BATCH_KEYS
-from tests.config.helpers import MINIMAL, refusal
+from tests.support.configs import MINIMAL, refusal
 
 BATCH, MICRO, ACCUMULATION = BATCH_KEYS
 AUTO_OPTIMIZER = {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")}

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ds_tp.config import Config
-from tests.config.helpers import MINIMAL, MINIMAL_YAML, make, refusal
+from tests.support.configs import MINIMAL, MINIMAL_YAML, make, refusal
 
 
 @pytest.fixture

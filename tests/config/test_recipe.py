@@ -3,7 +3,7 @@
 import pytest
 
 from ds_tp.config import Config
-from tests.config.helpers import make, refusal
+from tests.support.configs import make, refusal
 
 AUTO = {
     "type": "WarmupDecayLR",

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ds_tp.config import Config, ContextParallelMode, DataConfig, ParallelismConfig, TensorParallelLinearMode
-from tests.config.helpers import make, refusal
+from tests.support.configs import make, refusal
 
 
 def test_importing_needs_no_heavy_library():

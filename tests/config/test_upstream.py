@@ -12,7 +12,7 @@ from ds_tp.config.deepspeed_keys import KEYS
 from ds_tp.config.schedule import SCHEDULERS
 from ds_tp.config.suggestions import misspelt
 from ds_tp.engine.config_check import CLASSES, check_with_deepspeed, names_in, top_level_names
-from tests.config.helpers import make, refusal
+from tests.support.configs import make, refusal
 
 
 def their_names(key):

@@ -4,8 +4,8 @@ import pytest
 
 from ds_tp.config import DataConfig
 from ds_tp.data import BYTES, demo_text, load_tokenizer, open_dataset
-from tests.data.samples import bracketed
-from tests.data.templates import CHATML, save_byte_tokenizer
+from tests.support.chat_templates import CHATML, save_byte_tokenizer
+from tests.support.data_samples import bracketed
 
 
 @pytest.fixture

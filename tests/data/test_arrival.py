@@ -8,7 +8,7 @@ from ds_tp.data import load_tokenizer
 from ds_tp.data.chat import end_of_turn_tokens
 from ds_tp.data.chat.template import ChatTemplate
 from ds_tp.errors import UserError
-from tests.data.templates import CHATML, DATED, TOOLS, assistant, call, template, user, with_calls
+from tests.support.chat_templates import CHATML, DATED, TOOLS, assistant, call, template, user, with_calls
 
 PORT = {"port": "Brest"}
 TIDE = {"type": "function", "function": {"name": "tide", "parameters": {"port": {"type": "string"}}}}

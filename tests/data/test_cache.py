@@ -13,7 +13,7 @@ from ds_tp.data import Dataset, loading
 from ds_tp.data.cache.store import read_corpus
 from ds_tp.data.sources import flat_tokens
 from ds_tp.errors import RunError, UserError
-from tests.data.samples import STORED, column
+from tests.support.data_samples import STORED, column
 
 RANK = """
 import sys

@@ -4,8 +4,8 @@ import pytest
 
 from ds_tp.data import load_tokenizer
 from ds_tp.errors import UserError
-from tests.data.samples import column, stream
-from tests.data.templates import CHATML, template
+from tests.support.chat_templates import CHATML, template
+from tests.support.data_samples import column, stream
 
 CHAT = [
     {"role": "user", "content": "Say assistant"},

@@ -11,7 +11,7 @@ from ds_tp.data import open_dataset, sample_indices
 from ds_tp.data.encode import tokenizer
 from ds_tp.data.sampling.order import Interleaving
 from ds_tp.errors import RunError
-from tests.data.samples import write_megatron
+from tests.support.data_samples import write_megatron
 
 
 @pytest.fixture

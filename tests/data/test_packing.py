@@ -8,8 +8,8 @@ import pytest
 from ds_tp.data.preview import sample_lines
 from ds_tp.data.sampling import packing
 from ds_tp.errors import UserError
-from tests.data.samples import column
-from tests.data.templates import CHATML, assistant, user
+from tests.support.chat_templates import CHATML, assistant, user
+from tests.support.data_samples import column
 
 
 def chat(token, length, **fields):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ds_tp.errors import UserError
-from tests.data.samples import column
+from tests.support.data_samples import column
 
 
 def ids(*tokens, **fields):

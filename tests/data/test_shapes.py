@@ -12,8 +12,8 @@ from ds_tp.config import DataConfig
 from ds_tp.data import open_dataset
 from ds_tp.data.sources.textfile import zstd
 from ds_tp.errors import UserError
-from tests.data.samples import column
-from tests.data.templates import CHATML, TOOLS, assistant, call, user
+from tests.support.chat_templates import CHATML, TOOLS, assistant, call, user
+from tests.support.data_samples import column
 
 ANSWERED = "<|start|>user\nAdd\n2 2<|end|>\n<|start|>assistant\n[[4<|end|>]]\n"
 WORDS = ["tide", "é✓", '"quoted"', "back\\slash", "two\nlines", "<b>", "{{ x }}", "😀", "a,b", "\\ud83d", "\u2028x"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ds_tp.cli import main
-from tests.data.templates import CHATML, assistant, user
+from tests.support.chat_templates import CHATML, assistant, user
 
 
 @pytest.fixture

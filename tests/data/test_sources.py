@@ -5,7 +5,7 @@ import pytest
 
 from ds_tp.data.sources.textfile import MAX_LINE
 from ds_tp.errors import UserError
-from tests.data.samples import column, stream
+from tests.support.data_samples import column, stream
 
 TEXTS = ["héllo", "wörld ✓"]
 TOKENS = list("".join(TEXTS).encode())

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from ds_tp.data import load_tokenizer
-from tests.data.templates import CHATML, assistant, call, user, with_calls
+from tests.support.chat_templates import CHATML, assistant, call, user, with_calls
 
 CHAT = [user("Q"), assistant("A"), user("Q"), assistant("B")]
 CALLING = [user("Q"), assistant(None, tool_calls=[call({})])]

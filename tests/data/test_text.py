@@ -4,7 +4,7 @@ from ds_tp.data import demo_text, load_tokenizer
 from ds_tp.data.encode import text
 from ds_tp.data.sources import textfile
 from ds_tp.errors import UserError
-from tests.data.samples import stream
+from tests.support.data_samples import stream
 
 
 @pytest.mark.parametrize("style", ["gpt2", "llama"])

@@ -5,7 +5,7 @@ import pytest
 
 from ds_tp.data.sources import token_file
 from ds_tp.errors import RunError, UserError
-from tests.data.samples import column, write_megatron
+from tests.support.data_samples import column, write_megatron
 
 
 @pytest.mark.parametrize(("dtype", "code"), [("<i4", 4), ("<i8", 5), ("<u2", 8), ("<u2", 6), ("<u4", 7), ("<u8", 8)])

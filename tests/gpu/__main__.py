@@ -6,7 +6,7 @@ import torch
 
 from tests.gpu import cases
 from tests.gpu.runner import Runner, parser_of
-from tests.tiny import world_of
+from tests.support.tiny import world_of
 
 SP = {"tp": 2, "tp_mode": "reduce_scatter"}
 TIED = {"tie_word_embeddings": True}

@@ -26,11 +26,11 @@ from ds_tp.models.recurrence import avoid_unusable_kernels, describe_recurrence,
 from ds_tp.models.reference import per_document_loss
 from ds_tp.probe.generation import inference_form
 from ds_tp.sharding import pieces
-from tests.attention_reference import attention_errors, random_tensors
-from tests.dispatch_reference import dispatch_errors
-from tests.elementwise_reference import OPERATIONS, form_errors
-from tests.nccl.attention_operators import attending_with
-from tests.tiny import (
+from tests.support.attention_reference import attention_errors, random_tensors
+from tests.support.dispatch_reference import dispatch_errors
+from tests.support.elementwise_reference import OPERATIONS, form_errors
+from tests.support.nccl.attention_operators import attending_with
+from tests.support.tiny import (
     column,
     deepspeed_config,
     make_workspace,

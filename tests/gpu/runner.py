@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tests.ranks import Pool, Ranks
+from tests.support.ranks import Pool, Ranks
 
 TOTAL_SECONDS = 450
 CASE_SECONDS = 150

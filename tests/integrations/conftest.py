@@ -1,6 +1,6 @@
 import pytest
 
-from tests.integrations.runs import PARALLEL, STOCK, save_model
+from tests.support.mixin_runs import PARALLEL, STOCK, save_model
 
 
 @pytest.fixture(scope="package", autouse=True)

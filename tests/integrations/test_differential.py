@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tests.integrations import scripts
-from tests.integrations.runs import Script, assert_exact, dp_of, save_model, zero
+from tests.support import mixin_scripts as scripts
+from tests.support.mixin_runs import Script, assert_exact, dp_of, save_model, zero
 
 QUICK, ALL = 3, 200
 EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.1, "intermediate_size": 48}

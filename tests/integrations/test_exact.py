@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ds_tp.config.deepspeed_keys import OFFLOADS
-from tests.integrations.runs import Script, assert_exact, run, save_model, weights_in, zero
-from tests.integrations.scripts import frozen_embedding, other_reference, packed, streaming
-from tests.parity import swept
-from tests.tiny import describe, relative_error
+from tests.support.mixin_runs import Script, assert_exact, run, save_model, weights_in, zero
+from tests.support.mixin_scripts import frozen_embedding, other_reference, packed, streaming
+from tests.support.parity import swept
+from tests.support.tiny import describe, relative_error
 
 TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
 TP_DP, CP_DP = {"tp": 2}, {"cp": 2}

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.integrations.runs import PARALLEL, RANKS, Run, Script, build, texts
-from tests.ranks import free_port
-from tests.report.wandb_file import read_run
-from tests.tiny import relative_error
+from tests.support.mixin_runs import PARALLEL, RANKS, Run, Script, build, texts
+from tests.support.ranks import free_port
+from tests.support.tiny import relative_error
+from tests.support.wandb_file import read_run
 
 pytestmark = pytest.mark.slow
 EXAMPLE = Path(__file__).parents[2] / "examples" / "trl_sft.py"

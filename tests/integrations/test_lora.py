@@ -10,11 +10,11 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import ds_tp
-from tests.integrations.runs import PARALLEL, RANKS, Script, assert_exact, build, run, save_model, weights_in, zero
 from tests.integrations.test_exact import CP_DP, SIGNS, TP_CP, TP_DP
 from tests.integrations.test_saving import EVERY_STEP, resumed
-from tests.parity import swept
-from tests.tiny import describe
+from tests.support.mixin_runs import PARALLEL, RANKS, Script, assert_exact, build, run, save_model, weights_in, zero
+from tests.support.parity import swept
+from tests.support.tiny import describe
 
 LORA = {"r": 4, "lora_alpha": 16, "target_modules": "all-linear"}
 

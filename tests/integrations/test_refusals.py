@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ds_tp
-from tests.integrations.runs import PARALLEL, RANKS, Script, build, zero
-from tests.tiny import shared_context, tiny_model
+from tests.support.mixin_runs import PARALLEL, RANKS, Script, build, zero
+from tests.support.tiny import shared_context, tiny_model
 
 TP_CP = {"tp": 2, "cp": 2}
 REFUSED = {

@@ -19,7 +19,8 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 import ds_tp
 from ds_tp.checkpoint.manifest import MANIFEST, read_manifest
 from ds_tp.integrations import checkpoint_folders
-from tests.integrations.runs import (
+from tests.integrations.test_exact import CP_DP, TP_CP, TP_DP
+from tests.support.mixin_runs import (
     PARALLEL,
     RANKS,
     STOCK,
@@ -31,8 +32,7 @@ from tests.integrations.runs import (
     weights_in,
     zero,
 )
-from tests.integrations.test_exact import CP_DP, TP_CP, TP_DP
-from tests.parity import swept
+from tests.support.parity import swept
 
 EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}
 

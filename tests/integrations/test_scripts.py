@@ -14,10 +14,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler
 
 import ds_tp
-from tests.integrations.runs import PARALLEL, RANKS, Script, assert_exact, build, run
-from tests.integrations.scripts import LOSSES, ends_hidden_by_the_mask, packed_with_every_label, streaming
-from tests.parity import swept
-from tests.tiny import describe, random_samples, tiny_model
+from tests.support.mixin_runs import PARALLEL, RANKS, Script, assert_exact, build, run
+from tests.support.mixin_scripts import LOSSES, ends_hidden_by_the_mask, packed_with_every_label, streaming
+from tests.support.parity import swept
+from tests.support.tiny import describe, random_samples, tiny_model
 
 TP_DP, CP_DP = {"tp": 2}, {"cp": 2}
 SHORT = {"max_steps": 2}

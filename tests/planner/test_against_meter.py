@@ -10,9 +10,9 @@ import ds_tp
 from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.memory import stage_memories
 from ds_tp.planner.traffic import traffic
-from tests.parity import swept
-from tests.ranks import SHARED
-from tests.tiny import SHAPE, reuse_groups
+from tests.support.parity import swept
+from tests.support.ranks import SHARED
+from tests.support.tiny import SHAPE, reuse_groups
 
 SPLIT = {"tp_mode": "reduce_scatter"}
 BF16 = {"deepspeed.bf16.enabled": True}

@@ -8,9 +8,9 @@ import pytest
 from ds_tp import Config
 from ds_tp.cli import main
 from ds_tp.planner.cluster import PRESETS, UNCALIBRATED_RANGE
-from tests.planner.helpers import LLAMA_70B, LLAMA_405B, config_for
-from tests.ranks import run_ranks
-from tests.tiny import SHAPE, read_metrics, train
+from tests.support.plans import LLAMA_70B, LLAMA_405B, config_for
+from tests.support.ranks import run_ranks
+from tests.support.tiny import SHAPE, read_metrics, train
 
 SIZES = "--seq-len 4096 --batch-size 64"
 

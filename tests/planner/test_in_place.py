@@ -10,8 +10,8 @@ from ds_tp.planner.cluster import PRESETS
 from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.search import plan
 from ds_tp.planner.table import summary
-from tests.planner.helpers import QWEN3_30B_A3B, config_for
-from tests.tiny import SHAPE
+from tests.support.plans import QWEN3_30B_A3B, config_for
+from tests.support.tiny import SHAPE
 
 H100, ALL_REDUCE = PRESETS["h100"], TensorParallelLinearMode.ALL_REDUCE
 

@@ -9,7 +9,7 @@ from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.memory import memory
 from ds_tp.planner.nearest import CLEARLY_LESS, nearest_fitting
 from ds_tp.sharding.fit import check_fit
-from tests.planner.helpers import LLAMA_8B, config_for
+from tests.support.plans import LLAMA_8B, config_for
 
 MICRO, ACCUMULATION = "deepspeed.train_micro_batch_size_per_gpu", "deepspeed.gradient_accumulation_steps"
 STAGE = "deepspeed.zero_optimization.stage"

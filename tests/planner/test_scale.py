@@ -15,8 +15,8 @@ from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.memory import memory
 from ds_tp.planner.traffic import traffic
 from ds_tp.training.metrics.activations import ActivationMeter
-from tests.planner.helpers import LLAMA_70B, config_for
-from tests.ranks import run_ranks
+from tests.support.plans import LLAMA_70B, config_for
+from tests.support.ranks import run_ranks
 
 
 def _one_micro_batch(config):

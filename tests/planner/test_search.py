@@ -7,8 +7,8 @@ from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.network import GroupLink
 from ds_tp.planner.search import plan
 from ds_tp.sharding.fit import check_fit
-from tests.planner.helpers import LLAMA_70B, config_for
-from tests.ranks import run_ranks
+from tests.support.plans import LLAMA_70B, config_for
+from tests.support.ranks import run_ranks
 
 H100 = PRESETS["h100"]
 CONFIG = config_for(LLAMA_70B, 4096, 128)

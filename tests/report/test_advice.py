@@ -6,7 +6,7 @@ from ds_tp.config import Config
 from ds_tp.report import Run, read_run
 from ds_tp.report.advice import advice_lines, advise
 from ds_tp.report.starts import Start
-from tests.report.samples import FACTS, make_config, make_row, write_run
+from tests.support.report_samples import FACTS, make_config, make_row, write_run
 
 MICRO_BATCH, ACCUMULATION = "deepspeed.train_micro_batch_size_per_gpu", "deepspeed.gradient_accumulation_steps"
 LATE = {"rank/slowest": 2, "rank/spread": 1.6, "rank/compute_seconds": 0.24}

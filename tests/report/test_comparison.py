@@ -7,7 +7,7 @@ from ds_tp.errors import UserError
 from ds_tp.report import compare_runs
 from ds_tp.report.comparison import Ratio
 from ds_tp.report.labels import label_runs
-from tests.report.samples import make_row, make_run
+from tests.support.report_samples import make_row, make_run
 
 
 @pytest.fixture

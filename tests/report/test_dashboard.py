@@ -7,7 +7,7 @@ import pytest
 from ds_tp.cli import dashboard as command
 from ds_tp.errors import UserError
 from ds_tp.report import dashboard
-from tests.report.samples import PANELS, make_row
+from tests.support.report_samples import PANELS, make_row
 
 
 def run_command(*arguments: str) -> int:

@@ -14,7 +14,7 @@ from ds_tp.report.charts import bars_of
 from ds_tp.report.labels import label_runs
 from ds_tp.report.panels import STEP_PARTS
 from ds_tp.report.tables import run_costs
-from tests.report.samples import PANELS, make_row, make_run
+from tests.support.report_samples import PANELS, make_row, make_run
 
 STORED = Path(__file__).parents[1] / "stored"
 

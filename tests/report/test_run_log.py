@@ -8,7 +8,7 @@ import pytest
 
 from ds_tp.errors import RunError, UserError
 from ds_tp.report import RunLog, read_run
-from tests.report.samples import make_config, make_row, write_run
+from tests.support.report_samples import make_config, make_row, write_run
 
 
 class Tty(io.StringIO):

@@ -8,8 +8,8 @@ import wandb
 
 from ds_tp.errors import UserError
 from ds_tp.report import RunLog, read_run, wandb_login, wandb_mirror
-from tests.report import wandb_file
-from tests.report.samples import make_config, make_row, write_run
+from tests.support import wandb_file
+from tests.support.report_samples import make_config, make_row, write_run
 
 
 def test_with_no_account_a_resumed_run_holds_each_step_once(tmp_path, capfd):

@@ -11,10 +11,10 @@ import pytest
 import wandb
 
 from ds_tp.report import RunLog, read_run
-from tests.cluster.waiting import wait_until
-from tests.report import wandb_file
-from tests.report.samples import make_config, make_row, write_run
-from tests.report.wandb_server import KEY, StoredRun, serving
+from tests.support import wandb_file
+from tests.support.report_samples import make_config, make_row, write_run
+from tests.support.waiting import wait_until
+from tests.support.wandb_server import KEY, StoredRun, serving
 
 RUN = "abc123"  # as `write_run` names it
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.ranks import FORKS, Ranks
+from tests.support.ranks import FORKS, Ranks
 
 if "STUB_DRIVER" not in os.environ:
     pytest.exit("These tests run over the stub driver: make test-stub", returncode=4)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._decomp import decomposition_table
 
 from ds_tp.kernels.forms import precise
-from tests.nccl import attention_operators
+from tests.support.nccl import attention_operators
 
 aten = torch.ops.aten
 

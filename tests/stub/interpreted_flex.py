@@ -7,8 +7,8 @@ from triton.language.extra import libdevice
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.kernels.attention.flex import FlexAttention
-from tests.attention_reference import random_tensors
-from tests.tiny import random_samples
+from tests.support.attention_reference import random_tensors
+from tests.support.tiny import random_samples
 
 KERNEL, SCALE = FlexAttention(softcap=2.0), 0.25
 

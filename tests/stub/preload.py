@@ -9,4 +9,4 @@ with mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: 8):
     import peft  # noqa: F401
     from trl import DPOTrainer, SFTTrainer  # noqa: F401
 
-    import tests.preload  # noqa: F401
+    import tests.support.preload  # noqa: F401

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 import ds_tp
 from ds_tp.tensor_parallel import chunked_loss
 from ds_tp.tensor_parallel.embedding import MAX_UNSORTED_IDS
-from tests.ranks import SHARED
 from tests.stub.library import counts
-from tests.tiny import shared_context
+from tests.support.ranks import SHARED
+from tests.support.tiny import shared_context
 
 
 def test_flex_attention_s_triton_kernels_are_right_and_are_compiled_once():

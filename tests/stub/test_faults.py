@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from ds_tp.context_parallel import collator
 from tests.gpu import cases
-from tests.ranks import run_ranks
-from tests.tiny import shared_context
+from tests.support.ranks import run_ranks
+from tests.support.tiny import shared_context
 
 
 def _parity_with_the_batch_left_on_the_host():

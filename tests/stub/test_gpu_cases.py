@@ -6,7 +6,7 @@ import pytest
 
 from tests.gpu import cases
 from tests.gpu.__main__ import all_cases
-from tests.ranks import SHARED
+from tests.support.ranks import SHARED
 
 # Each of these repeats what other cases reach, and `make sweep` runs it.
 SWEPT = re.compile(

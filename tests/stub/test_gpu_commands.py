@@ -11,7 +11,7 @@ import pytest
 from benchmarks.gpu.__main__ import main as bench_gpu
 from tests.gpu.__main__ import main as check_gpu
 from tests.gpu.runner import GpuRanks, Runner, parser_of
-from tests.ranks import FORKS
+from tests.support.ranks import FORKS
 
 
 @pytest.fixture(autouse=True)

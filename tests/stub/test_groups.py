@@ -7,9 +7,9 @@ import torch.distributed as dist
 
 import ds_tp
 from ds_tp.comm.topology import axis_of
-from tests.ranks import run_ranks
 from tests.stub.library import counts
-from tests.tiny import context_for, deepspeed_config, tiny_model
+from tests.support.ranks import run_ranks
+from tests.support.tiny import context_for, deepspeed_config, tiny_model
 
 
 def _splits_of_a_pipeline():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integrations.runs import PARALLEL, STOCK, Script, assert_exact, save_model, zero
+from tests.support.mixin_runs import PARALLEL, STOCK, Script, assert_exact, save_model, zero
 
 TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
 ZERO_3 = zero(3) | {"use_cpu": False}

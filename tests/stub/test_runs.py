@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from ds_tp.verification.rank import _verify
-from tests.ranks import SHARED
-from tests.stock import WITH_ADAM, Stock
-from tests.tiny import column, make_workspace, reuse_groups, run_config, stored, train_on_ranks, world_of
+from tests.support.ranks import SHARED
+from tests.support.stock import WITH_ADAM, Stock
+from tests.support.tiny import column, make_workspace, reuse_groups, run_config, stored, train_on_ranks, world_of
 
 SP = {"tp": 2, "tp_mode": "reduce_scatter"}
 ZERO = "deepspeed.zero_optimization"

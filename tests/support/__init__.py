@@ -1,0 +1,1 @@
+"""What the tests share: ranks, tiny models, references and stand-ins."""
