@@ -21,9 +21,9 @@ from benchmarks.workloads import WORKLOADS
 from ds_tp.comm.control import on_every_rank
 from ds_tp.data import Dataset
 from ds_tp.report import read_run
-from ds_tp.report.advice import advise
-from ds_tp.report.breakdown import TIME_PARTS
-from ds_tp.report.comparison import Ratio
+from ds_tp.report.analysis.advice import advise
+from ds_tp.report.analysis.comparison import Ratio
+from ds_tp.report.analysis.tables import TIME_PARTS
 from tests.support.namespaces import INTERFACE, two_hosts
 from tests.support.ranks import run_ranks
 

@@ -17,7 +17,7 @@ import torch
 import ds_tp
 from benchmarks.workloads import WORKLOADS
 from ds_tp.report import RunLog
-from ds_tp.report.comparison import Ratio
+from ds_tp.report.analysis.comparison import Ratio
 from tests.support.ranks import run_ranks
 
 WIDE = WORKLOADS["wide"]

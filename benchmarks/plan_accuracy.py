@@ -22,7 +22,7 @@ from ds_tp.planner.messages import describe
 from ds_tp.planner.search import plan
 from ds_tp.planner.table import best_of_each_grid
 from ds_tp.report import units
-from ds_tp.report.tables import markdown
+from ds_tp.report.analysis.tables import markdown
 
 WARM_UP_STEPS = 2  # ZeRO-3 traces the first
 

@@ -8,7 +8,7 @@ from ds_tp import TensorParallelLinearMode
 from ds_tp.planner.cluster import PRESETS
 from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.timing import StepTimer
-from ds_tp.report.tables import markdown
+from ds_tp.report.analysis.tables import markdown
 from tests.support.plans import LLAMA_8B, LLAMA_70B, LLAMA_405B, config_for
 
 MODELS = {

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if (args.restarts or 0) < 0:
         raise UserError("--restarts cannot be below 0.")
     from ds_tp.report import compare_runs, cost_svg, write_report
-    from ds_tp.report.comparison import LEAST_ROUNDS
+    from ds_tp.report.analysis.comparison import LEAST_ROUNDS
 
     restarts = (0 if runs_on_cpu() else LEAST_ROUNDS) if args.restarts is None else args.restarts
     steps = (8 if restarts else 21) if args.steps is None else args.steps

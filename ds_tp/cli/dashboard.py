@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # read when wandb is imported
-    from ds_tp.report.dashboard import GROUP_BY, build_workspace, save_workspace
+    from ds_tp.report.plots.dashboard import GROUP_BY, build_workspace, save_workspace
 
     workspace = build_workspace(args.entity, args.project, args.name)
     if not args.dry_run:

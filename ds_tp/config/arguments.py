@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ds_tp.config.overlay import OVERLAY
+from ds_tp.config.deepspeed.overlay import OVERLAY
 from ds_tp.config.parallelism import ContextParallelMode, TensorParallelLinearMode
 from ds_tp.config.root import Config
 

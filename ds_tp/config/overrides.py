@@ -4,12 +4,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ds_tp.config.deepspeed_block import load_deepspeed
-from ds_tp.config.findings import ConfigErrors
-from ds_tp.config.overlay import OVERLAY
+from ds_tp.config.deepspeed.block import load_deepspeed
+from ds_tp.config.deepspeed.overlay import OVERLAY
 from ds_tp.config.parallelism import ContextParallelMode, ParallelismConfig
 from ds_tp.config.reading import MAX_DEPTH, parse_yaml
-from ds_tp.config.rules import normalize_case
+from ds_tp.config.validation import ConfigErrors, normalize_case
 
 # Their values are not read as YAML, so 123, a:b and a #b stay as they are typed.
 TEXT_KEYS = {

@@ -7,9 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from ds_tp.config.base import ConfigSection
-from ds_tp.config.findings import ConfigErrors
-from ds_tp.config.rules import AnyCase, Size, normalize_case
+from ds_tp.config.validation import AnyCase, ConfigErrors, ConfigSection, Size, normalize_case
 from ds_tp.errors import UserError
 
 _Ranks = Annotated[Size, Field(le=2**20)]

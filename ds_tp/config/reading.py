@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from ds_tp.config.findings import ConfigErrors
+from ds_tp.config.validation import ConfigErrors
 from ds_tp.decoding import decoded, first_bad_byte
 from ds_tp.errors import UserError
 

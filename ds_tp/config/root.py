@@ -7,19 +7,15 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
-from ds_tp.config.batch import check_step_size, fill_batch
-from ds_tp.config.deepspeed_block import normalise_deepspeed
-from ds_tp.config.deepspeed_notices import FILLED_IN
-from ds_tp.config.findings import ConfigErrors
-from ds_tp.config.model import ModelConfig
-from ds_tp.config.overlay import OVERLAY, overlaid
+from ds_tp.config.deepspeed.batch import check_step_size, fill_batch
+from ds_tp.config.deepspeed.block import FILLED_IN, normalise_deepspeed
+from ds_tp.config.deepspeed.overlay import OVERLAY, overlaid
+from ds_tp.config.deepspeed.precision import Precision, precision_of
 from ds_tp.config.overrides import apply_changes, load_deepspeed_files, parse_overrides
 from ds_tp.config.parallelism import ParallelismConfig
-from ds_tp.config.precision import Precision, precision_of
 from ds_tp.config.reading import read_settings
-from ds_tp.config.rules import validate_keys
-from ds_tp.config.sections import DataConfig, WandbConfig
-from ds_tp.config.train import TrainConfig
+from ds_tp.config.sections import DataConfig, ModelConfig, TrainConfig, WandbConfig
+from ds_tp.config.validation import ConfigErrors, validate_keys
 from ds_tp.errors import UserError
 
 SECTIONS = (ModelConfig, DataConfig, TrainConfig, ParallelismConfig, WandbConfig)

@@ -1,18 +1,112 @@
-"""The `data` and `wandb` sections."""
+"""The `model`, `data`, `train` and `wandb` sections of a config."""
 
+import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    WrapValidator,
+)
 
-from ds_tp.config.base import ConfigSection
-from ds_tp.config.findings import ConfigErrors
-from ds_tp.config.rules import AnyCase, Count, PathText, Positive, Text, Texts
+from ds_tp.config.validation import (
+    AnyCase,
+    AsList,
+    ConfigErrors,
+    ConfigSection,
+    Count,
+    Number,
+    PathText,
+    Positive,
+    Ratio,
+    Size,
+    Text,
+    Texts,
+)
 
+_LARGEST_RANK = 2**16  # no low rank for a layer of any real model
 _NOT_IN_PROJECTS = "/\\#?%:"
+NoDecay = Literal["norm", "bias", "embedding"]
+
+_LONGEST_TIMEOUT = 7 * 10**9  # torch's deadlines are int64 nanoseconds, and one that overflows has passed
+
+
+class LoraSettings(ConfigSection):
+    """The arguments of peft's `LoraConfig`, with its defaults, except that all linear layers are targets."""
+
+    section: ClassVar[str] = "model.lora"
+
+    r: Annotated[Size, Field(le=_LARGEST_RANK)] = 8
+    lora_alpha: Positive = 8.0
+    lora_dropout: Annotated[Number, Field(lt=1)] = 0.0
+    target_modules: Text | Annotated[list[Text], Field(min_length=1)] = "all-linear"
+    modules_to_save: Texts = Field(default_factory=list)
+    use_rslora: bool = False
+
+
+def _plain_data(fields: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(fields, allow_nan=False))
+    except (TypeError, ValueError):
+        raise ValueError("should hold only text, finite numbers, booleans, lists and blocks") from None
+
+
+class ModelConfig(ConfigSection):
+    """Which transformers model to train: one that exists, or one described by `overrides` alone."""
+
+    section: ClassVar[str] = "model"
+
+    name_or_path: PathText | None = None
+    init: Annotated[Literal["pretrained", "random"], AnyCase] = "pretrained"
+    overrides: Annotated[dict[str, Any], AfterValidator(_plain_data)] = Field(default_factory=dict)
+    tokenizer: PathText | None = None
+    plugins: Texts = Field(default_factory=list)
+    lora: LoraSettings | None = None
+    adapter: PathText | None = None
+    freeze: Annotated[Texts | None, AfterValidator(lambda patterns: patterns or None)] = None
+
+    @property
+    def has_lora(self) -> bool:
+        return self.lora is not None or self.adapter is not None
+
+    @property
+    def sets_vocabulary(self) -> bool:
+        return "vocab_size" in self.overrides or "vocab_size" in (self.overrides.get("text_config") or ())
+
+    @classmethod
+    def _partial(cls, settings: object, findings: ConfigErrors) -> Self:
+        if not isinstance(settings, Mapping) or settings.get("lora") is None:
+            return super()._partial(settings, findings)
+        mistakes = len(findings.mistakes)
+        lora = LoraSettings._partial(settings["lora"], findings)
+        return super()._partial({**settings, "lora": lora if len(findings.mistakes) == mistakes else None}, findings)
+
+    def model_post_init(self, context: Any, /) -> None:
+        object.__setattr__(self, "__pydantic_private__", None)  # pydantic 2.7 leaves it unset, and then cannot copy
+        # It stays out of model_fields_set, so a config that later gains a name loads that model's weights.
+        if self.name_or_path is None and "init" not in self.model_fields_set:
+            self.__dict__["init"] = "random"
+
+    def _check(self, findings: ConfigErrors) -> None:
+        if self.lora is not None and self.adapter is not None:
+            findings.refuse("model.adapter", self.adapter, "it brings its own LoRA settings; remove model.lora")
+        if self.name_or_path is not None or not findings.is_valid("model.name_or_path"):
+            return
+        if "model_type" not in self.overrides and findings.is_valid("model.overrides"):
+            fix = "give a hub name or a folder, or describe a new model in model.overrides, with its model_type"
+            findings.refuse("model.name_or_path", None, fix)
+        elif self.init == "pretrained":
+            findings.refuse("model.init", self.init, "there are no weights to load; give name_or_path, or use random")
 
 
 def _iso_date(value: object) -> str | None:
@@ -110,3 +204,73 @@ class WandbConfig(ConfigSection):
         for tag in self.tags:
             if len(tag) > 64:
                 findings.refuse("wandb.tags", tag, f"W&B takes up to 64 characters in a tag, and this has {len(tag)}")
+
+
+def _resume_word(value: object) -> object:
+    word = str(value).lower()
+    if word in ("true", "yes", "on", "false", "no", "off", "none"):
+        raise ValueError("should be auto (go on from the newest checkpoint), never (start afresh) or a path")
+    return word if word in ("auto", "never") else value
+
+
+def _steps_or_share(value: object, validate: Callable[[object], Any]) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("should be a whole number of steps, or a share of the run below 1") from None
+
+
+def _one_or_more(steps: object) -> object:
+    return [steps] if isinstance(steps, int) else steps
+
+
+class TrainConfig(ConfigSection):
+    """How long to train and on which schedule, and when to save and evaluate."""
+
+    section: ClassVar[str] = "train"
+
+    steps: Size | None = None
+    epochs: Positive | None = None
+    lr_scheduler_type: Annotated[Text | None, AnyCase] = None
+    warmup_steps: Annotated[Count | Annotated[Positive, Field(lt=1)], WrapValidator(_steps_or_share)] = 0
+    warmup_ratio: Ratio = 0.0
+    lr_scheduler_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    no_decay: Annotated[list[Annotated[NoDecay, AnyCase]], AsList] = Field(default_factory=list)
+    seed: Count = 0
+    output_dir: PathText = "runs/default"
+    save_every: Annotated[Count | None, AfterValidator(lambda steps: steps or None)] = None
+    save_minutes: Number | None = None
+    keep_last: Size = 3
+    resume: Annotated[PathText, BeforeValidator(_resume_word)] = "auto"
+    eval_every: Size | None = None
+    eval_samples: Size | None = None
+    timeout_seconds: Annotated[Positive, Field(le=_LONGEST_TIMEOUT)] = 600.0
+    peak_tflops: Positive | None = None
+    compile: bool | None = None
+    deterministic: bool = False
+    max_skipped_steps: Count = 0
+    profile_steps: Annotated[list[Size], BeforeValidator(_one_or_more)] = Field(default_factory=list)
+
+    @property
+    def has_warmup(self) -> bool:
+        return bool(self.warmup_steps or self.warmup_ratio)
+
+    def warmup(self, steps: int) -> int:
+        """The warm-up's length in a run of `steps`. As in transformers, `warmup_steps` below 1 is a ratio."""
+        return int(self.warmup_steps) or math.ceil(steps * (self.warmup_steps or self.warmup_ratio))
+
+    def _check(self, findings: ConfigErrors) -> None:
+        if self.steps and self.epochs:
+            findings.refuse(
+                "train.epochs", self.epochs, f"train.steps = {self.steps} is a length too; keep one of them"
+            )
+        elif not (self.steps or self.epochs) and findings.is_valid("train.steps", "train.epochs"):
+            findings.refuse("train.steps", None, "give the number of optimizer steps in all, or train.epochs")
+        if self.steps and self.profile_steps and max(self.profile_steps) > self.steps:
+            findings.refuse("train.profile_steps", self.profile_steps, f"the run ends with step {self.steps}")
+        if self.warmup_steps and self.warmup_ratio:
+            findings.refuse(
+                "train.warmup_ratio", self.warmup_ratio, "train.warmup_steps is given too; keep one of them"
+            )
+        if self.lr_scheduler_kwargs and not self.lr_scheduler_type and findings.is_valid("train.lr_scheduler_type"):
+            findings.refuse("train.lr_scheduler_kwargs", self.lr_scheduler_kwargs, "they need train.lr_scheduler_type")

@@ -1,8 +1,9 @@
-"""Samples of one length, cut from corpora."""
+"""Samples of a fixed length, read from one source or from a mixture of several."""
 
 import hashlib
 from bisect import bisect_right
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate
 
@@ -11,10 +12,11 @@ import numpy as np
 from ds_tp.config import DataConfig
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data.corpus import Corpus, Segment, TokenSpan
-from ds_tp.data.sampling.cutting import Cut, cut_corpus, cut_notices
-from ds_tp.data.sampling.order import samples_at
-from ds_tp.data.sampling.packing import PackedSamples
-from ds_tp.data.sources.token_file import TokenFile
+from ds_tp.data.sampling.order import Interleaving, samples_at
+from ds_tp.data.sampling.packing import Cut, PackedSamples, cut_corpus, cut_notices
+from ds_tp.data.sources.token_files import TokenFile
+
+_MOST_SHARES_LISTED = 20
 
 
 class Dataset:
@@ -138,3 +140,48 @@ class Dataset:
             raise IndexError(f"no sample {index} in a data set of {len(self)}")
         part = bisect_right(self._firsts, index) - 1
         return self.corpora[part], self.cuts[part].samples[index - self._firsts[part]]
+
+
+class Concatenation(Dataset):
+    """The samples of `data.sources`, one source after another. An epoch reads each once."""
+
+    def __init__(self, parts: Sequence[Dataset], config: DataConfig) -> None:
+        cuts = [cut for part in parts for cut in part.cuts]
+        super().__init__([cut.corpus for cut in cuts], config, cuts=cuts)
+        self.notices = tuple(
+            f"{path}: {notice}" for path, part in zip(config.paths, parts, strict=True) for notice in part.notices
+        )
+
+
+class Mixture(Concatenation):
+    """Its order gives each source its weight's share of the samples."""
+
+    def __init__(self, parts: Sequence[Dataset], config: DataConfig) -> None:
+        super().__init__(parts, config)
+        weights = [Fraction(str(source.weight or 1)) for source in config.sources or ()]
+        total = sum(weights)
+        shares = [weight / total for weight in weights]
+        self._interleaving = Interleaving(shares)
+        self._lengths = np.array([len(part) for part in parts])
+        self._starts = self._lengths.cumsum() - self._lengths
+        if len(parts) > 1:
+            recipe = [f"{part.fingerprint} {share}" for part, share in zip(parts, shares, strict=True)]
+            self.fingerprint = hashlib.sha256(" ".join(recipe).encode()).hexdigest()
+        self.notices = (*self._describe_shares(config.paths, shares), *self.notices)
+
+    def order(self, first: int, count: int, *, shuffle: bool, seed: int) -> np.ndarray:
+        """Each source goes through its own epochs."""
+        sources, places = self._interleaving.at(range(first, first + count))
+        seeds = sources.astype(np.uint64) + np.uint64(seed % 2**64)
+        return self._starts[sources] + samples_at(places, self._lengths[sources], shuffle=shuffle, seed=seeds)
+
+    def _describe_shares(self, paths: list[str], shares: list[Fraction]) -> list[str]:
+        passes = np.array(shares, dtype=float) * len(self) / self._lengths
+        lines = [
+            f"{path}: {float(share):.1%} of the samples, which is {count:.3g} passes over its {length:,} per epoch."
+            for path, share, count, length in zip(paths, shares, passes, self._lengths, strict=True)
+        ]
+        if len(lines) <= _MOST_SHARES_LISTED:
+            return lines
+        extremes = lines[passes.argmin()], lines[passes.argmax()]
+        return [f"Of {len(lines):,} sources, these get the fewest and the most passes:", *extremes]

@@ -8,16 +8,15 @@ from ds_tp.data.cache import format1, format2
 from ds_tp.data.cache.entries import FORMAT, Cache, publish
 from ds_tp.data.cache.store import read_corpus, write_corpus
 from ds_tp.data.corpus import Corpus
-from ds_tp.data.dataset import Dataset
+from ds_tp.data.dataset import Concatenation, Dataset, Mixture
 from ds_tp.data.encode.rows import RowEncoder
+from ds_tp.data.encode.shapes import check_trainable
 from ds_tp.data.encode.tokenizer import LazyTokenizer
-from ds_tp.data.encode.untrainable import check_trainable
-from ds_tp.data.hf_datasets import Revisions, at_revision, without_held_out
 from ds_tp.data.progress import progress_bar
-from ds_tp.data.sampling.mixture import Concatenation, Mixture
-from ds_tp.data.sources.flat_tokens import open_flat
+from ds_tp.data.sources.hf_datasets import Revisions, at_revision, without_held_out
 from ds_tp.data.sources.paths import FLAT, HfSource, Source, find_sources, kind, stamp
 from ds_tp.data.sources.readers import read_rows
+from ds_tp.data.sources.token_files import open_flat
 from ds_tp.errors import UserError
 
 

@@ -16,7 +16,7 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.engine import BFLOAT16, DDP_BFLOAT16, ZERO_OPTIMIZATION
 from torch import nn
 
-from ds_tp.config.precision import asks_for_buckets
+from ds_tp.config.deepspeed.precision import asks_for_buckets
 from ds_tp.engine.replacing import replacing
 
 

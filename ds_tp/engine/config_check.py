@@ -9,10 +9,9 @@ from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig, DeepSpeedZeroOffloadParamConfig
 from pydantic import BaseModel, ValidationError
 
-from ds_tp.config.deepspeed_keys import KEYS, OFFLOADS
-from ds_tp.config.findings import ConfigErrors
-from ds_tp.config.rules import explain
+from ds_tp.config.deepspeed.keys import KEYS, OFFLOADS
 from ds_tp.config.suggestions import advice
+from ds_tp.config.validation import ConfigErrors, explain
 
 CLASSES: dict[str, type[BaseModel]] = {
     "bf16": DeepSpeedBF16Config,

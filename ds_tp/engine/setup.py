@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 from ds_tp.comm import collectives
 from ds_tp.comm.control import on_every_rank
 from ds_tp.config import ParallelismConfig, resolve_deepspeed
-from ds_tp.config.deepspeed_block import check_zero_with_experts
-from ds_tp.config.precision import gradient_format, precision_of
+from ds_tp.config.deepspeed.block import check_zero_with_experts
+from ds_tp.config.deepspeed.precision import gradient_format, precision_of
 from ds_tp.engine.accumulation import allowing_fp32_accumulation
 from ds_tp.engine.allocate import Dtypes, allocate, allocate_partitioned, fusable_order
 from ds_tp.engine.backend import Backend

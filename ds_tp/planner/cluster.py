@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ds_tp.config.rules import Number, Positive, Size
+from ds_tp.config.validation import Number, Positive, Size
 from ds_tp.errors import UserError
 from ds_tp.planner.job import Dtype
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from ds_tp.config import Config, ContextParallelMode, TensorParallelLinearMode
-from ds_tp.config.deepspeed_keys import OFFLOADS
-from ds_tp.config.precision import Precision, gradient_format
+from ds_tp.config.deepspeed.keys import OFFLOADS
+from ds_tp.config.deepspeed.precision import Precision, gradient_format
 from ds_tp.planner.parts import Trace
 from ds_tp.sharding.shape import ModelShape
 from ds_tp.sharding.splits import padded_length

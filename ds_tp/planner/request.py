@@ -6,11 +6,10 @@ from typing import Any
 
 from ds_tp import hub
 from ds_tp.config import Config, ModelConfig, ParallelismConfig
-from ds_tp.config.deepspeed_keys import KEYS, ZERO_KEYS
-from ds_tp.config.findings import ConfigErrors
+from ds_tp.config.deepspeed.keys import KEYS, ZERO_KEYS
 from ds_tp.config.overrides import apply_changes, parse_overrides
 from ds_tp.config.reading import read_settings
-from ds_tp.config.rules import validate_keys
+from ds_tp.config.validation import ConfigErrors, validate_keys
 from ds_tp.errors import UserError
 from ds_tp.hf.config import computed_fields
 from ds_tp.planner.job import CHOICES, global_batch

@@ -9,7 +9,7 @@ from ds_tp.planner.messages import describe
 from ds_tp.planner.search import Estimate
 from ds_tp.planner.traffic import traffic
 from ds_tp.report import units
-from ds_tp.report.tables import markdown
+from ds_tp.report.analysis.tables import markdown
 
 
 def summary(job: Workload, cluster: Cluster, gpus: int, estimates: Sequence[Estimate], top: int) -> str:

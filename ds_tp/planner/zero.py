@@ -4,7 +4,7 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from ds_tp.config.precision import asks_for_buckets
+from ds_tp.config.deepspeed.precision import asks_for_buckets
 from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.parts import Fetch, Trace
 from ds_tp.planner.slices import Holding

@@ -1,11 +1,12 @@
-"""The files of a run folder: their names, and how they are written and read."""
+"""Writing and reading the files of a run folder: each step's metrics, the config, and a record of each start."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from ds_tp.errors import UserError
@@ -59,3 +60,40 @@ class MetricsWriter:
         # Closing is what makes a row visible to other hosts on NFS, and it costs microseconds.
         with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(encode_row(row))
+
+
+class Facts(BaseModel):
+    """What advice needs to know and a config does not say."""
+
+    hosts: list[str] = []  # of each rank
+    device: str = ""
+    heads: int = 0
+    layers: int = 0
+    can_pipeline: bool = False
+    reads_token_files: bool = False  # in place, and not from the cache
+
+
+class Start(BaseModel):
+    first_step: int
+    config: dict[str, Any]
+    facts: Facts | None = None  # None if ds_tp kept no such record yet, and then it may stand for several starts
+
+
+def read_starts(run_dir: Path) -> list[Start]:
+    path = run_dir / STARTS_FILE
+    if not path.exists():
+        return [Start(first_step=1, config=read_config(run_dir))] if (run_dir / CONFIG_FILE).exists() else []
+    try:
+        return [Start.model_validate_json(line) for line in path.read_bytes().splitlines()]
+    except ValidationError:
+        raise UserError(f"{path} is damaged. Delete it: only the layouts of earlier starts are lost.") from None
+
+
+def record_start(run_dir: Path, first_step: int, config: Mapping[str, Any], facts: Facts) -> Start:
+    """In place of those whose steps are about to be run again."""
+    earlier: Sequence[Start] = read_starts(run_dir) if first_step > 1 else ()
+    start = Start(first_step=first_step, config=dict(config), facts=facts)
+    kept = [*(each for each in earlier if each.first_step < first_step), start]
+    replace_file(run_dir / STARTS_FILE, (f"{each.model_dump_json()}\n" for each in kept))
+    replace_file(run_dir / CONFIG_FILE, [json.dumps(config, indent=2), "\n"])
+    return start

@@ -1,22 +1,73 @@
 """A run, read back from its folder."""
 
+import math
+from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, overload
 
 import numpy as np
 
 from ds_tp.conventions import AXES
 from ds_tp.errors import UserError
-from ds_tp.report.files import CONFIG_FILE, METRICS_FILE, Row, read_config, read_rows
-from ds_tp.report.rows import Rows
+from ds_tp.report.files import CONFIG_FILE, METRICS_FILE, Facts, Row, Start, read_config, read_rows, read_starts
 from ds_tp.report.settings import cost_settings, layout
-from ds_tp.report.starts import Facts, Start, read_starts
 
+_ABSENT = -math.inf  # a metrics file has no infinities
 # What stays the same from step to step in one layout, and seldom in two.
 _MARKS_OF_A_LAYOUT = ("tokens", "comm/tp/bytes", "comm/dp/bytes", "comm/pp/bytes")
+
+
+class Rows(Sequence[Row]):
+    def __init__(self, places: dict[str, int], values: np.ndarray) -> None:
+        self._places, self._values = places, values
+
+    @classmethod
+    def of(cls, rows: Iterable[Row]) -> Self:
+        alike: defaultdict[tuple[str, ...], tuple[list[int], array]] = defaultdict(lambda: ([], array("d")))
+        count = 0
+        for count, row in enumerate(rows, 1):
+            indices, values = alike[tuple(row)]
+            indices.append(count - 1)
+            values.fromlist(list(row.values()))
+        places = {key: place for place, key in enumerate(dict.fromkeys(key for keys in alike for key in keys))}
+        matrix = np.full((count, len(places)), _ABSENT, order="F")  # it is read by column
+        for keys, (indices, values) in alike.items():
+            matrix[np.ix_(indices, [places[key] for key in keys])] = np.reshape(values, (-1, len(keys)))
+        return cls(places, matrix)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self._places)
+
+    def column(self, key: str, absent: float = math.nan) -> np.ndarray:
+        if key not in self._places:
+            return np.full(len(self), absent)
+        values = self._values[:, self._places[key]]
+        return np.where(values == _ABSENT, absent, values)
+
+    def has(self, key: str) -> np.ndarray:
+        """Which rows have it, be it finite or not."""
+        return self.column(key, _ABSENT) != _ABSENT
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: Any) -> Row | Self:
+        if isinstance(index, slice):
+            return type(self)(self._places, self._values[index])
+        values = zip(self._places, self._values[index].tolist(), strict=True)
+        return {key: int(value) if key == "step" else value for key, value in values if value != _ABSENT}
 
 
 class Run:

@@ -7,10 +7,10 @@ from typing import Any
 from ds_tp import hub
 from ds_tp.checkpoint.provenance import stored_config
 from ds_tp.config import Config
-from ds_tp.config.deepspeed_block import check_zero_with_experts
+from ds_tp.config.deepspeed.block import check_zero_with_experts
 from ds_tp.data import Dataset, open_dataset
 from ds_tp.data.cache.entries import FORMAT
-from ds_tp.data.hf_datasets import Revisions
+from ds_tp.data.sources.hf_datasets import Revisions
 from ds_tp.errors import UserError
 from ds_tp.export.tokenizer_files import stamp_of_files
 from ds_tp.hf.config import read_generation_settings

@@ -5,7 +5,7 @@ from pathlib import Path
 from ds_tp.checkpoint.manifest import read_manifest
 from ds_tp.checkpoint.rotation import newest_whole
 from ds_tp.config import Config
-from ds_tp.config.deepspeed_keys import has_passed_on_keys
+from ds_tp.config.deepspeed.keys import has_passed_on_keys
 from ds_tp.engine.devices import prefer_cpu_without_gpu
 from ds_tp.hf.config import meta_model
 from ds_tp.models.trainable import select_trained

@@ -19,8 +19,8 @@ from ds_tp.checkpoint.saving import save_checkpoint
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.config import Config
 from ds_tp.data import Dataset
-from ds_tp.data.file_array import DataFileError
-from ds_tp.data.sources.token_file import TokenFile
+from ds_tp.data.corpus import DataFileError
+from ds_tp.data.sources.token_files import TokenFile
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.config_check import check_with_deepspeed
 from ds_tp.engine.mpu import context_of, join_job, world_size
@@ -38,7 +38,7 @@ from ds_tp.models.weights import base_weights, empty_model, initial_weights
 from ds_tp.parallelization import parallelize
 from ds_tp.probe.admission import describe_tiers, known_to_pipeline
 from ds_tp.report import RunLog
-from ds_tp.report.starts import Facts
+from ds_tp.report.files import Facts
 from ds_tp.sharding.source import TensorSource
 from ds_tp.training import host
 from ds_tp.training.agreement import WEIGHTS, check_same_job, check_shared_folder, describe_job

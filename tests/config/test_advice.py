@@ -6,11 +6,10 @@ import re
 import pytest
 
 from ds_tp.config import ParallelismConfig, WandbConfig, resolve_deepspeed
-from ds_tp.config.deepspeed_keys import KEYS
-from ds_tp.config.lora import LoraSettings
-from ds_tp.config.optimizer import OPTIMIZERS
+from ds_tp.config.deepspeed.keys import KEYS
+from ds_tp.config.deepspeed.optimizer import OPTIMIZERS, SCHEDULERS
 from ds_tp.config.root import SECTIONS
-from ds_tp.config.schedule import SCHEDULERS
+from ds_tp.config.sections import LoraSettings
 from ds_tp.config.suggestions import COUNTERPARTS, advice, misspelt
 from ds_tp.engine.config_check import check_with_deepspeed
 from ds_tp.errors import UserError

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from ds_tp.config import ParallelismConfig, resolve_deepspeed
-from ds_tp.config.batch import BATCH_KEYS
-from ds_tp.config.precision import gradient_format
+from ds_tp.config.deepspeed.batch import BATCH_KEYS
+from ds_tp.config.deepspeed.precision import gradient_format
 from tests.support.configs import make, refusal
 
 TRAINER_FILE = {

@@ -4,10 +4,9 @@ from pathlib import Path
 import pytest
 
 from ds_tp.config import Config
-from ds_tp.config.deepspeed_keys import KEYS
-from ds_tp.config.optimizer import OPTIMIZERS
+from ds_tp.config.deepspeed.keys import KEYS
+from ds_tp.config.deepspeed.optimizer import OPTIMIZERS, SCHEDULERS
 from ds_tp.config.root import SECTIONS
-from ds_tp.config.schedule import SCHEDULERS
 from ds_tp.config.suggestions import advice
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -7,7 +7,7 @@ import pytest
 
 from ds_tp.config import Config
 from ds_tp.config.arguments import add_config_arguments, config_from_arguments
-from ds_tp.config.batch import BATCH_KEYS
+from ds_tp.config.deepspeed.batch import BATCH_KEYS
 from tests.support.configs import MINIMAL, refusal
 
 BATCH, MICRO, ACCUMULATION = BATCH_KEYS

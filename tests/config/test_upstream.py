@@ -8,8 +8,8 @@ import pytest
 import torch
 from deepspeed.runtime import constants, lr_schedules
 
-from ds_tp.config.deepspeed_keys import KEYS
-from ds_tp.config.schedule import SCHEDULERS
+from ds_tp.config.deepspeed.keys import KEYS
+from ds_tp.config.deepspeed.optimizer import SCHEDULERS
 from ds_tp.config.suggestions import misspelt
 from ds_tp.engine.config_check import CLASSES, check_with_deepspeed, names_in, top_level_names
 from tests.support.configs import make, refusal

@@ -11,7 +11,7 @@ import pytest
 from ds_tp.config import DataConfig
 from ds_tp.data import Dataset, loading
 from ds_tp.data.cache.store import read_corpus
-from ds_tp.data.sources import flat_tokens
+from ds_tp.data.sources import token_files
 from ds_tp.errors import RunError, UserError
 from tests.support.data_samples import STORED, column
 
@@ -72,7 +72,7 @@ def test_a_token_file_is_scanned_once_for_a_vocabulary(load, tmp_path, monkeypat
     assert load("a.npy").fingerprint == fingerprint
     with pytest.raises(UserError, match="token 7"):
         load("a.npy", vocab_size=7)
-    monkeypatch.delattr(flat_tokens, "_scan")
+    monkeypatch.delattr(token_files, "_scan")
     assert load("a.npy", seq_len=2).fingerprint == fingerprint
 
 

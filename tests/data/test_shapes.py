@@ -262,7 +262,7 @@ def test_a_bad_array_is_refused_with_the_place(load, tmp_path, text, problem):
 
 
 def test_an_array_is_read_as_far_as_it_is_needed(tmp_path):
-    from ds_tp.data.sources.json_rows import json_rows
+    from ds_tp.data.sources.textfile import json_rows
 
     rows = [{"text": "😀\\" * 999, "hash": 2**70, "score": 0.5}] * 300
     (tmp_path / "a.json").write_text(json.dumps(rows))

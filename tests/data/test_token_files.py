@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from ds_tp.data.sources import token_file
+from ds_tp.data.sources import token_files
 from ds_tp.errors import RunError, UserError
 from tests.support.data_samples import column, write_megatron
 
@@ -60,7 +60,7 @@ def test_raw_tokens_that_are_wider_than_guessed_are_refused(load, tmp_path, dtyp
 
 
 def test_the_width_of_raw_tokens_is_judged_by_the_whole_file(load, tmp_path, monkeypatch):
-    monkeypatch.setattr(token_file, "_TOKENS_AT_ONCE", 8)
+    monkeypatch.setattr(token_files, "_TOKENS_AT_ONCE", 8)
     np.array([0] * 8 + [5, 6, 7, 8], dtype="<u4").tofile(tmp_path / "wide.bin")
     np.array([5, 0] * 8 + [5, 6, 7, 8], dtype="<u2").tofile(tmp_path / "narrow.bin")
     with pytest.raises(UserError, match="seems to hold 32-bit integers"):

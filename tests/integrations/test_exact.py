@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ds_tp.config.deepspeed_keys import OFFLOADS
+from ds_tp.config.deepspeed.keys import OFFLOADS
 from tests.support.mixin_runs import Script, assert_exact, run, save_model, weights_in, zero
 from tests.support.mixin_scripts import frozen_embedding, other_reference, packed, streaming
 from tests.support.parity import swept

@@ -4,8 +4,8 @@ import pytest
 
 from ds_tp.config import Config
 from ds_tp.report import Run, read_run
-from ds_tp.report.advice import advice_lines, advise
-from ds_tp.report.starts import Start
+from ds_tp.report.analysis.advice import advice_lines, advise
+from ds_tp.report.files import Start
 from tests.support.report_samples import FACTS, make_config, make_row, write_run
 
 MICRO_BATCH, ACCUMULATION = "deepspeed.train_micro_batch_size_per_gpu", "deepspeed.gradient_accumulation_steps"

@@ -5,8 +5,8 @@ import pytest
 
 from ds_tp.errors import UserError
 from ds_tp.report import compare_runs
-from ds_tp.report.comparison import Ratio
-from ds_tp.report.labels import label_runs
+from ds_tp.report.analysis.comparison import Ratio
+from ds_tp.report.analysis.tables import label_runs
 from tests.support.report_samples import make_row, make_run
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from ds_tp.cli import dashboard as command
 from ds_tp.errors import UserError
-from ds_tp.report import dashboard
+from ds_tp.report.plots import dashboard
 from tests.support.report_samples import PANELS, make_row
 
 

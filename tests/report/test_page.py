@@ -10,10 +10,9 @@ import pytest
 from ds_tp.cli import report
 from ds_tp.errors import UserError
 from ds_tp.report import compare_runs, cost_svg, read_run, write_report
-from ds_tp.report.charts import bars_of
-from ds_tp.report.labels import label_runs
-from ds_tp.report.panels import STEP_PARTS
-from ds_tp.report.tables import run_costs
+from ds_tp.report.analysis.tables import label_runs, run_costs
+from ds_tp.report.plots.charts import bars_of
+from ds_tp.report.plots.panels import STEP_PARTS
 from tests.support.report_samples import PANELS, make_row, make_run
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -7,7 +7,8 @@ import pytest
 import wandb
 
 from ds_tp.errors import UserError
-from ds_tp.report import RunLog, read_run, wandb_login, wandb_mirror
+from ds_tp.report import RunLog, read_run
+from ds_tp.report.logging import wandb_mirror
 from tests.support import wandb_file
 from tests.support.report_samples import make_config, make_row, write_run
 
@@ -83,11 +84,11 @@ def test_the_worker_gives_up_on_a_slow_client_by_itself(tmp_path, monkeypatch):
 
 def test_a_login_is_found_in_the_environment_or_netrc(tmp_path, monkeypatch):
     monkeypatch.setattr(wandb, "setup", lambda: SimpleNamespace(settings=wandb.Settings(base_url="https://wb.invalid")))
-    assert not wandb_login.logged_in()
+    assert not wandb_mirror.logged_in()
     (tmp_path / "netrc").write_text(f"machine wb.invalid login user password {'a' * 40}")
-    assert wandb_login.logged_in()
+    assert wandb_mirror.logged_in()
     monkeypatch.setenv("WANDB_API_KEY", "malformed")
-    assert not wandb_login.logged_in()
+    assert not wandb_mirror.logged_in()
 
 
 def test_shared_mode_is_refused_unless_the_config_has_a_mode(tmp_path, monkeypatch):

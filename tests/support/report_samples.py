@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ds_tp.config import Config
 from ds_tp.report import Run, RunLog, read_run
-from ds_tp.report.breakdown import TIME_PARTS
-from ds_tp.report.panels import SECTIONS
-from ds_tp.report.starts import Facts
+from ds_tp.report.analysis.tables import TIME_PARTS
+from ds_tp.report.files import Facts
+from ds_tp.report.plots.panels import SECTIONS
 
 FACTS = Facts(hosts=["node-a", "node-a", "node b", "node b"], heads=8, layers=4, can_pipeline=True)
 PANELS = [panel for panels in SECTIONS.values() for panel in panels]

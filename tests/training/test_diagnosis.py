@@ -21,8 +21,8 @@ from ds_tp.launch.failures import Failure
 from ds_tp.models.measure import shape_of
 from ds_tp.models.objective import Objective
 from ds_tp.report import read_run
-from ds_tp.report.advice import advise
-from ds_tp.report.breakdown import MEMORY_PARTS, TIME_PARTS
+from ds_tp.report.analysis.advice import advise
+from ds_tp.report.analysis.tables import MEMORY_PARTS, TIME_PARTS
 from ds_tp.sharding.ring import attended_pairs, zigzag_chunks
 from ds_tp.sharding.shape import ModelShape
 from ds_tp.training.metrics import ranks

@@ -13,9 +13,8 @@ import numpy as np
 
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data.encode.rows import EncodedRow, RowEncoder
-from ds_tp.data.encode.shapes import Shape
+from ds_tp.data.encode.shapes import SAMPLE_FIELDS, Shape
 from ds_tp.data.encode.text import check_characters, tokens_with_places
-from ds_tp.data.encode.token_rows import SAMPLE_FIELDS
 from ds_tp.data.sources.row import Row
 
 _MARKER = "\ue000ds_tp\ue001"

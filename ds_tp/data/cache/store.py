@@ -12,10 +12,9 @@ import numpy as np
 
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data.cache.entries import FORMAT, reading
-from ds_tp.data.corpus import Corpus, Extra, token_dtype
+from ds_tp.data.corpus import Corpus, Extra, FileArray, token_dtype
 from ds_tp.data.encode.extra_fields import ExtrasWriter
 from ds_tp.data.encode.rows import EncodedRow, RowEncoder
-from ds_tp.data.file_array import FileArray
 from ds_tp.data.sources.row import Row
 
 _DELTAS = ("label_deltas", "position_deltas")

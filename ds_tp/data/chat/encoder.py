@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ds_tp.conventions import IGNORE_INDEX
-from ds_tp.data.chat.stops import Stops
 from ds_tp.data.chat.template import ChatTemplate, Spelling, TemplateError, spellings
-from ds_tp.data.chat.template_check import Fault, find_faults
-from ds_tp.data.chat.tracers import Statement, TracedChat, traced
-from ds_tp.data.chat.turns import Turn, TurnFinder
+from ds_tp.data.chat.tracers import Fault, Statement, TracedChat, find_faults, traced
+from ds_tp.data.chat.turns import Stops, Turn, TurnFinder
 from ds_tp.data.encode.messages import Message
 from ds_tp.data.encode.shapes import Chat
 from ds_tp.data.encode.text import check_characters, tokens_with_places

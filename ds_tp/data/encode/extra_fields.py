@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ds_tp.data.encode.rows import EncodedRow
-from ds_tp.data.encode.token_rows import SAMPLE_FIELDS
+from ds_tp.data.encode.shapes import SAMPLE_FIELDS
 
 _NUMBERS = (int, float, bool)
 

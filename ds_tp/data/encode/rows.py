@@ -1,5 +1,6 @@
-"""From rows of any shape to checked tokens."""
+"""Turning rows of any shape into checked tokens and labels."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain
@@ -11,26 +12,52 @@ from ds_tp.config import DataConfig
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.data.chat import ChatEncoder
 from ds_tp.data.corpus import TokenSpan, start_at_zero
-from ds_tp.data.encode.row_warnings import RowWarnings
 from ds_tp.data.encode.shapes import (
     KNOWN_FIELDS,
+    TOKEN_FIELDS,
     Chat,
     Completion,
     Shape,
     find_shape,
+    given_tokens,
     is_undesirable,
     marks_against,
     normal_form,
 )
 from ds_tp.data.encode.text import NoCutError, TextEncoder, check_characters
-from ds_tp.data.encode.token_rows import TOKEN_FIELDS, given_tokens
 from ds_tp.data.encode.tokenizer import BYTES, LazyTokenizer
 from ds_tp.data.sources.row import Row, is_empty
 from ds_tp.data.sources.textfile import BLOCK
 
+_MOST_NAMES = 12
 _BATCH_CHARACTERS = 2**19
 _BATCH_ROWS = 1024
 _EMPTY = "Empty rows, left out"
+
+
+class RowWarnings:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._firsts: dict[str, str] = {}
+        self._unused: set[str] = set()
+
+    def add(self, remark: str, row: Row | None = None) -> None:
+        """Count a row. Given it, the notice names the first such row."""
+        self._counts[remark] += 1
+        if row and remark not in self._firsts:
+            self._firsts[remark] = f" The first is {row.place}."
+
+    def add_unused(self, field: str) -> None:
+        if len(self._unused) < _MOST_NAMES:
+            self._unused.add(field)
+
+    def notices(self) -> list[str]:
+        notices = [f"{remark}: {count:,}.{self._firsts.get(remark, '')}" for remark, count in self._counts.items()]
+        if self._unused:
+            notices.append(
+                f"Fields that change neither tokens nor labels: {', '.join(map(repr, sorted(self._unused)))}."
+            )
+        return notices
 
 
 class EncodedRow(NamedTuple):

@@ -1,15 +1,23 @@
-"""The shapes that rows come in, and the normal form of those that hold a chat or a prompt."""
+"""The shapes that a row may have (text, a chat, a question and its answer, or tokens), and how each is read."""
 
 import json
+import re
+import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ds_tp.conventions import IGNORE_INDEX
+from ds_tp.data.corpus import TokenSpan
 from ds_tp.data.encode.messages import TRAINING_MARKS, Message, first_role, read_messages
-from ds_tp.data.encode.token_rows import TOKEN_FIELDS
 from ds_tp.data.sources.row import Row, is_empty, is_null
 
+SAMPLE_FIELDS = ("input_ids", "labels", "position_ids", "attention_mask")
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "label_mask")
+TOKEN_FIELDS = (*SAMPLE_FIELDS, *_LOSS_MASKS, "seq_lengths")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PAIRS = (("prompt", "completion"), ("instruction", "output"), ("instruction", "response"), ("prompt", "response"))
 _CHAT_FIELDS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
@@ -33,6 +41,53 @@ KNOWN_FIELDS = frozenset(
 
 Shape = tuple[str, ...]
 """The field that holds a row's content, or the fields of its question and its answer."""
+_PLACEHOLDER = re.compile(r"<\|?(?:start_of_)?(?:image|video|audio)[\w ]*\|?>", re.IGNORECASE)
+
+
+def given_tokens(row: Row, vocab_size: int) -> tuple[TokenSpan, np.ndarray]:
+    """A row of `input_ids` less its padding, and which of the given tokens those are."""
+    has = {name for name in TOKEN_FIELDS if not is_null(row.fields.get(name))}
+    tokens = labels = _integers(row, "input_ids", vocab_size, "the model's vocabulary")
+    if "labels" in has:
+        labels = _integers(row, "labels", vocab_size, "the model's vocabulary", IGNORE_INDEX)
+    for name in _LOSS_MASKS:
+        if name in has:
+            labels = np.where(_mask(row, name), labels, IGNORE_INDEX)
+    kept = _mask(row, "attention_mask") if "attention_mask" in has else np.ones(len(tokens), dtype=bool)
+    if "position_ids" in has:
+        positions = _integers(row, "position_ids", 2**31, "the positions")[kept]
+    else:
+        positions = _packed_positions(row, int(kept.sum())) if "seq_lengths" in has else np.arange(kept.sum())
+    return TokenSpan(tokens[kept], labels[kept], positions), kept
+
+
+def _packed_positions(row: Row, total: int) -> np.ndarray:
+    lengths = row.fields["seq_lengths"]
+    if not (isinstance(lengths, list) and all(type(n) is int and n >= 0 for n in lengths) and sum(lengths) == total):
+        raise row.wrong("seq_lengths", lengths, f"the lengths of its documents, which add up to {total}")
+    return np.concatenate([np.arange(length) for length in (0, *lengths)])
+
+
+def _mask(row: Row, field: str) -> np.ndarray:
+    if isinstance(values := row.fields[field], list):
+        row = row._replace(fields=row.fields | {field: [int(v) if type(v) is bool else v for v in values]})
+    return _integers(row, field, 2, "a mask's values") == 1
+
+
+def _integers(row: Row, field: str, limit: int, name: str, also: int | None = None) -> np.ndarray:
+    """The row's `field`: one value for each token, from 0 to below `limit` (the range called `name`), or `also`."""
+    values = row.fields[field]
+    if not isinstance(values, list):
+        raise row.wrong(field, values, "a list of integers")
+    if len(values) != len(row.fields["input_ids"]):
+        raise row.error(f"{field} has {len(values)} values, but input_ids has {len(row.fields['input_ids'])}.")
+    for index, value in enumerate(values):
+        # isinstance would let true and false in. Data frames write 65 as 65.0.
+        if type(value) is not int and not (type(value) is float and value.is_integer()):
+            raise row.wrong(f"{field}[{index}]", value, "an integer")
+        if not 0 <= value < limit and value != also:
+            raise row.error(f"{field}[{index}] is {reprlib.repr(value)}, outside {name} (0 to {limit - 1}).")
+    return np.array(values, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -176,3 +231,38 @@ def _variables(row: Row) -> tuple[dict[str, Any], set[str]]:
         if items:  # given an empty list, some templates still print their preamble
             variables[name] = [*variables.get(name, ()), *items]
     return variables, read
+
+
+def check_trainable(row: Row, text_field: str) -> Row:
+    """Refuse a row that shows the model an image, a video or a sound, and a chat that is half of a preference pair."""
+    fields = row.fields
+    given = {name for name in fields.keys() & (MEDIA_FIELDS | PREFERENCE_FIELDS) if _has_content(row, fields[name])}
+    if not given or not (shape := find_shape(row, text_field)):
+        return row
+    is_text = shape == (text_field,)
+    # Beside a document, an image may be metadata. A question is about it, whether or not a placeholder says where.
+    found = _PLACEHOLDER.search(str([fields.get(name) for name in shape]))
+    if (media := given & MEDIA_FIELDS) and (found or not is_text):
+        problem = f"{found[0]} stands for the row's" if found else f"{shape[-1]!r} comes with"
+        raise row.error(
+            f"{problem} {min(media)!r}, but only text can be trained on. "
+            "Leave out the rows that have images, video or sound, or remove that field if their text needs none."
+        )
+    answers = given & PREFERENCE_FIELDS
+    if not is_text and shape != ("input_ids",) and answers - {"chosen"} and answers != {"rejected"}:
+        raise row.error(
+            f"with {' and '.join(map(repr, sorted(answers)))} this is a preference pair, of which only {shape[-1]!r} "
+            "would be trained on. To train on the pair, use TRL's DPOTrainer with ds_tp.ParallelTrainerMixin. "
+            f"If {shape[-1]!r} holds the answer to learn, as in an SFT split, load the rows with `datasets` and "
+            f"train on the file that .remove_columns({sorted(answers)}).to_json('rows.jsonl') writes."
+        )
+    return row
+
+
+def _has_content(row: Row, value: object) -> bool:
+    """A number is a flag or a count, and a list or an object may hold only nulls."""
+    value = row.structure(value)
+    if isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return any(isinstance(item, int | float) or _has_content(row, item) for item in items)
+    return not is_empty(value) and not isinstance(value, int | float)

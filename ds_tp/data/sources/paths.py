@@ -10,9 +10,8 @@ from pathlib import Path
 
 from ds_tp.data.cache.entries import is_cached
 from ds_tp.data.encode.shapes import shapes_by_rank
-from ds_tp.data.sources.json_rows import holds_array, json_rows, json_values
 from ds_tp.data.sources.row import Row
-from ds_tp.data.sources.textfile import DECOMPRESSORS, read_blocks
+from ds_tp.data.sources.textfile import DECOMPRESSORS, holds_array, json_rows, json_values, read_blocks
 from ds_tp.errors import UserError
 
 FLAT = (".npy", ".bin")

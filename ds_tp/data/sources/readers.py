@@ -6,13 +6,11 @@ from typing import Any
 
 from ds_tp.config import DataConfig
 from ds_tp.data.encode.shapes import KNOWN_FIELDS, MEDIA_FIELDS, PREFERENCE_FIELDS, no_shape, shapes_by_rank
-from ds_tp.data.hf_datasets import load_split
-from ds_tp.data.optional import import_extra
 from ds_tp.data.progress import Report
-from ds_tp.data.sources.json_rows import json_rows
+from ds_tp.data.sources.hf_datasets import import_extra, load_split
 from ds_tp.data.sources.paths import HfSource, Source, kind
 from ds_tp.data.sources.row import Row
-from ds_tp.data.sources.textfile import read_blocks, read_lines
+from ds_tp.data.sources.textfile import json_rows, read_blocks, read_lines
 from ds_tp.errors import UserError
 
 _ROWS_AT_ONCE = 64

@@ -11,7 +11,7 @@ from ds_tp.comm.meter import Meter
 from ds_tp.config import Config
 from ds_tp.conventions import WORK_KINDS
 from ds_tp.engine.backend import Backend
-from ds_tp.report.breakdown import MEMORY_PARTS, describe_memory
+from ds_tp.report.analysis.tables import MEMORY_PARTS, describe_memory
 from ds_tp.sharding.shape import ModelShape
 from ds_tp.training.metrics import ranks
 from ds_tp.training.metrics.activations import ActivationMeter

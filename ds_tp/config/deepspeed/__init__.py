@@ -1,0 +1,1 @@
+"""The `deepspeed` section of a config, which holds DeepSpeed's own keys."""

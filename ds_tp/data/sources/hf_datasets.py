@@ -1,0 +1,129 @@
+"""Data sets of the `datasets` library: their revision on the hub, and the rows that a split names."""
+
+import importlib
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ds_tp.data.cache.entries import Cache, publish, reading
+from ds_tp.data.sources.paths import HfSource, Source, stamp
+from ds_tp.errors import UserError
+
+Revisions = dict[str, str | None]
+"""The commit at which each hub data set is read. None if the hub has never answered."""
+
+
+def at_revision(source: HfSource, revisions: Revisions, cache: Cache) -> HfSource:
+    """A hub data set at the commit that `revisions` gives. If it has none, the newest is entered there."""
+    if Path(source.name).exists():
+        return source
+    if source.name not in revisions:
+        revisions[source.name] = _newest_revision(source.name, cache)
+    return replace(source, revision=revisions[source.name])
+
+
+def _newest_revision(name: str, cache: Cache) -> str | None:
+    """Where the hub cannot be reached, the last that it gave to any user of this cache."""
+    from huggingface_hub import constants, dataset_info
+
+    record = cache.entry("revision", name).with_suffix(".revision")
+    last = record.read_text() if record.exists() else None
+    newest = last
+    with suppress(Exception):  # the hub's errors and its HTTP client's have no common base
+        newest = dataset_info(name, expand=["sha"], timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+    if newest and newest != last:
+        with cache.building(record) as draft:
+            (draft / record.name).write_text(newest)
+            (draft / record.name).replace(record)
+    return newest
+
+
+def load_split(source: HfSource) -> Any:
+    """The `datasets.Dataset` of the source's rows."""
+    if not source.is_saved():
+        return _load(source, source.split)
+    splits = _splits(source)
+    if source.split in splits:
+        return splits[source.split]
+    parts = [splits[name].select(rows) for name, rows in _parts(source, splits)]
+    return import_extra("datasets", source).concatenate_datasets(parts)
+
+
+def without_held_out(source: HfSource, held_out: HfSource, cache: Cache) -> tuple[HfSource | None, int]:
+    """The source less the rows that `held_out` names too, or None if that leaves none; and how many those are."""
+    if _identity(source) != _identity(held_out):
+        return source, 0
+    entry = cache.entry("held out", stamp(source), held_out.split)  # so that a warm open need not load the data set
+    if not entry.exists():
+        with cache.building(entry) as draft:
+            if not entry.exists():
+                (draft / "split.json").write_text(json.dumps(_difference(source, held_out)))
+                publish(draft, entry)
+    with reading(entry):
+        split, shared = json.loads((entry / "split.json").read_text())
+    if not shared:
+        return source, 0
+    return (replace(source, split=split) if split else None), shared
+
+
+def _identity(source: HfSource) -> tuple[Path, str]:
+    return Path(source.name).resolve(), source.config or "default"
+
+
+def _difference(source: HfSource, held_out: HfSource) -> tuple[str, int]:
+    """The split that names the source's rows which are not held out, and the number of those that are."""
+    splits = _splits(source)
+    parts = kept = _parts(source, splits)
+    for held_name, held in _parts(held_out, splits):
+        pieces = []
+        for name, rows in kept:
+            before, after = range(rows.start, min(rows.stop, held.start)), range(max(rows.start, held.stop), rows.stop)
+            pieces += [(name, before), (name, after)] if splits[name] is splits[held_name] else [(name, rows)]
+        kept = [(name, rows) for name, rows in pieces if rows]
+    shared = sum(len(rows) for _, rows in parts) - sum(len(rows) for _, rows in kept)
+    return "+".join(f"{name}[{rows.start}:{rows.stop}]" for name, rows in kept), shared
+
+
+def _splits(source: HfSource) -> dict[str, Any]:
+    """A lone saved Dataset is `train`, and also the split that it came from."""
+    loaded = _load(source, None)
+    return loaded if isinstance(loaded, dict) else {"train": loaded, str(loaded.split or "train"): loaded}
+
+
+def _parts(source: HfSource, splits: dict[str, Any]) -> list[tuple[str, range]]:
+    """The rows that a split such as `train[:80%]+test` names."""
+    sizes = {name: len(table) for name, table in splits.items()}
+    if source.split in sizes:
+        return [(source.split, range(sizes[source.split]))]
+    if source.split == "all" and not source.is_saved():
+        return [(name, range(size)) for name, size in sizes.items()]
+    try:
+        parts = import_extra("datasets", source).ReadInstruction.from_spec(source.split).to_absolute(sizes)
+    except ValueError as error:
+        raise UserError(
+            f"{source} has no split {source.split!r}. Put one of {', '.join(splits)} after the @, "
+            "or a slice such as train[:80%]."
+        ) from error
+    return [(part.splitname, range(part.from_, max(part.from_, part.to))) for part in parts]
+
+
+def _load(source: HfSource, split: str | None) -> Any:
+    datasets = import_extra("datasets", source)
+    try:
+        if source.is_saved():
+            return datasets.load_from_disk(source.name)
+        return datasets.load_dataset(source.name, source.config, split=split, revision=source.revision)
+    except Exception as error:  # `datasets` raises many kinds, with no common base.
+        raise UserError(f"Cannot load {source}: {error}") from error
+
+
+def import_extra(module: str, source: Source) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"Reading {source} needs {module}. In a clone of ds_tp, run: pip install '.[datasets]'"
+        ) from error

@@ -1,0 +1,302 @@
+"""Finding why a run was slow, and the overrides that would make it faster on the same ranks and global batch."""
+
+import json
+import math
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ds_tp.config import Config
+from ds_tp.conventions import GRID_AXES, WORK_KINDS
+from ds_tp.errors import UserError
+from ds_tp.report import units
+from ds_tp.report.analysis.tables import TIME_PARTS
+from ds_tp.report.run import Run
+from ds_tp.report.settings import settings_of
+from ds_tp.sharding.fit import divisors
+
+Cause = Literal["device", "stage", "heads", "documents", "experts"]
+
+_LEAST_STRAGGLER_STEPS = 5
+_LEAST_SPREAD = 1.2
+_LEAST_SHARE_OF_STEPS = 0.8
+_SAME_WEIGHTS = 1e-3  # of a rank's work: a row of the vocabulary more is no cause
+_MORE_WORK = {
+    "stage": "a larger pipeline stage",
+    "heads": "more attention heads",
+    "documents": "longer documents",
+    "experts": "busier experts",
+}
+Changes = dict[str, Any]
+MICRO_BATCH, ACCUMULATION = "deepspeed.train_micro_batch_size_per_gpu", "deepspeed.gradient_accumulation_steps"
+ZERO_STAGE = "deepspeed.zero_optimization.stage"
+_MOST = 3
+_LEAST_TIMED_STEPS = 3  # for advice that rests on times
+_RECENT_STEPS = 100  # a device that has recovered needs no advice
+_LEAST_GAIN = 0.05  # of a step
+# Every run has a little of these, so they count as a cause from this share of a step on.
+_LEAST_DATA, _LEAST_PADDING, _LEAST_BUBBLE, _LEAST_WIRE, _LEAST_LATE = 0.1, 0.25, 0.15, 0.25, 0.15
+_LOCAL_DISK = Path("/tmp")
+
+
+class Straggler(NamedTuple):
+    rank: int
+    spread: float
+    cause: Cause
+
+
+def lasting_straggler(run: Run, recent: int) -> Straggler | None:
+    """The rank that was clearly the slowest in nearly all of the last steps."""
+    slowest, spread = (run.steady(f"rank/{name}")[-recent:] for name in ("slowest", "spread"))
+    rank = int(np.bincount(slowest.astype(int)).argmax())
+    is_late = (slowest == rank) & (spread >= _LEAST_SPREAD)
+    if len(is_late) < _LEAST_STRAGGLER_STEPS or is_late.mean() < _LEAST_SHARE_OF_STEPS:
+        return None
+    extra = {kind: run.steady(f"rank/extra_work/{kind}")[-recent:][is_late].mean() for kind in WORK_KINDS}
+    usual = float(np.median(spread[is_late]))
+    # FLOPs only roughly foretell time, so work that explains half the delay is taken for its cause.
+    return Straggler(rank, usual, cause_of_work(run, extra) if sum(extra.values()) >= (usual - 1) / 2 else "device")
+
+
+def cause_of_work(run: Run, extra: dict[str, float]) -> Cause:
+    """`extra` is the slowest rank's work beyond the median rank's, by kind."""
+    layout = run.config["parallelism"]
+    if max(extra, key=extra.__getitem__) == "experts" and layout.get("ep", 1) > 1:
+        return "experts"
+    if extra["weights"] < _SAME_WEIGHTS and layout["dp"] * layout["cp"] > 1:
+        return "documents"
+    return "heads" if run.facts.heads % layout["tp"] or layout["pp"] == 1 else "stage"
+
+
+def more_work(cause: Cause) -> str:
+    return _MORE_WORK[cause]
+
+
+def describe_straggler(straggler: Straggler, run: Run) -> str:
+    rank, layout, hosts = straggler.rank, run.config["parallelism"], run.facts.hosts
+    sizes = {axis: layout[axis] for axis in GRID_AXES}
+    places = dict(zip(sizes, np.unravel_index(rank, list(sizes.values()), order="F"), strict=True))
+    sizes["ep"] = layout.get("ep", 1)
+    places["ep"] = rank % sizes["ep"]
+    where = ", ".join(f"{axis} rank {place}" for axis, place in places.items() if sizes[axis] > 1)
+    why = "Its work does not explain that, so its device is slow or busy"
+    return (
+        f"Rank {rank}{f' on {hosts[rank]}' if hosts else ''} ({where}) computes {straggler.spread:.1f} times as long "
+        f"as the median rank. {why if straggler.cause == 'device' else f'It has {more_work(straggler.cause)}'}."
+    )
+
+
+def moved(config: Mapping[str, Any], factor: int, source: str, target: str) -> Changes:
+    """Divide one axis by `factor`, and multiply another by it."""
+    old, engine = config["parallelism"], config["deepspeed"]
+    new = old | {source: old[source] // factor, target: old[target] * factor}
+    new["ep"] = math.gcd(old.get("ep", 1), new["tp"] * new["cp"] * new["dp"])
+    if new["cp"] != old["cp"]:  # the ring asks nothing of the heads
+        new |= {"cp_mode": "ring", "ulysses_size": None}
+    if new["pp"] != old["pp"] and old.get("pp_engine") == "dualpipev":
+        new["pp_engine"] = "1f1b"
+    changes = {f"parallelism.{name}": value for name, value in new.items()}
+    if target == "pp" and engine["zero_optimization"]["stage"] > 1:
+        changes[ZERO_STAGE] = 1
+    if target == "pp" and engine["zero_optimization"].get("overlap_comm"):
+        changes["deepspeed.zero_optimization.overlap_comm"] = False
+    return changes | batch_of(config, 1 if target == "pp" else engine["train_micro_batch_size_per_gpu"], new["dp"])
+
+
+def batch_of(config: Mapping[str, Any], micro_batch: int, dp: int) -> Changes:
+    """The same global batch, in micro-batches as near that size as dp allows."""
+    share = config["deepspeed"]["train_batch_size"] // dp
+    micro_batch = math.gcd(micro_batch, share)
+    return {MICRO_BATCH: micro_batch, ACCUMULATION: share // micro_batch}
+
+
+def as_overrides(config: Mapping[str, Any], changes: Changes) -> list[str]:
+    """As words of a command. There are none if the config would be refused with them."""
+    try:
+        Config(**config).updated(changes).resolved()
+    except UserError:
+        return []
+    now = settings_of(config)
+    needed = {key for key, value in changes.items() if now.get(key) != value}
+    if needed & {MICRO_BATCH, ACCUMULATION}:  # the user's file may state either
+        needed |= {MICRO_BATCH, ACCUMULATION}
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in changes.items()}
+    return [shlex.quote(f"{key}={text}") for key, text in texts.items() if key in needed]
+
+
+class Advice(NamedTuple):
+    kind: str
+    seconds: float  # the most that it could save per step
+    text: str
+    overrides: list[str]
+
+
+def advise(run: Run) -> list[Advice]:
+    """For one segment, the largest gain first."""
+    if not run.has("time/forward"):
+        return []
+    timed = (
+        (_slow_device, _uneven_work, _slow_data, _bubble, _slow_link) if run.timed_steps >= _LEAST_TIMED_STEPS else ()
+    )
+    found = (each for rule in (_padding, *timed) for each in rule(run))
+    least = _LEAST_GAIN * run.mean("step_seconds")
+    return sorted((each for each in found if each.seconds >= least), key=lambda each: -each.seconds)[:_MOST]
+
+
+def advice_lines(run: Run) -> list[tuple[str, str]]:
+    """Each piece of advice in words, with its overrides; or why there is none."""
+    step = run.mean("step_seconds")
+    lines = [
+        (f"{text} It could win up to {units.seconds(seconds)} a step ({min(seconds / step, 1):.0%}).", " ".join(words))
+        for _, seconds, text, words in advise(run)
+    ]
+    return lines or [(_why_none(run), "")]
+
+
+def _why_none(run: Run) -> str:
+    if not run.has("time/forward"):
+        return "These steps were logged without a breakdown, so there is no advice."
+    if run.timed_steps < _LEAST_STRAGGLER_STEPS:
+        least = _LEAST_STRAGGLER_STEPS
+        return f"There are too few steps for advice: it takes {least} after the first, not skipped or profiled."
+    if (idle := run.median("time/bubble") / run.median("step_seconds")) >= _LEAST_BUBBLE:
+        return (
+            f"The pipeline's ranks are idle for {idle:.0%} of a step, and more micro-batches would win little of that. "
+            "Look at the link between the stages, and at whether they share processors."
+        )
+    text = "There is nothing to gain from a setting: no one rank, link, data, padding or bubble holds this run up much."
+    if (late := run.mean("time/late_peers") / run.mean("step_seconds")) >= _LEAST_LATE:
+        text += f" The ranks wait for each other for {late:.0%} of a step, as they do when they share processors."
+    return text
+
+
+def _slow_device(run: Run) -> Iterator[Advice]:
+    if (straggler := lasting_straggler(run, _RECENT_STEPS)) and straggler.cause == "device":
+        slowest = np.median(run.steady("rank/compute_seconds")[-_RECENT_STEPS:])
+        words = [shlex.quote(f"--sbatch-option=exclude={host}") for host in run.facts.hosts[straggler.rank :][:1]]
+        text = f"{describe_straggler(straggler, run)} Free it, or have ds-tp slurm leave out its node."
+        yield Advice("device", float(slowest) * (1 - 1 / straggler.spread), text, words)
+
+
+def _uneven_work(run: Run) -> Iterator[Advice]:
+    """It need not be the same rank in every step."""
+    extra = {kind: run.steady(f"rank/extra_work/{kind}") for kind in WORK_KINDS}
+    delay = np.maximum(run.steady("rank/spread") - 1, 1e-9)
+    is_explained = sum(extra.values()) >= delay / 2
+    if is_explained.mean() < 0.5:
+        return
+    mean_rank = sum(run.steady(f"time/{name}") for name in ("forward", "backward", "optimizer"))
+    seconds = float(((run.steady("rank/compute_seconds") - mean_rank) * is_explained).mean())
+    cause = cause_of_work(run, {kind: work[is_explained].mean() for kind, work in extra.items()})
+    remedy, changes = _evened(run, cause)
+    overrides = as_overrides(run.config, changes)
+    text = (
+        f"The slowest rank computes {run.median('rank/spread'):.1f} times as long as the median rank, because it has "
+        f"{more_work(cause)}. {remedy if overrides else 'No nearby layout evens that out.'}"
+    )
+    yield Advice(cause, seconds, text, overrides)
+
+
+def _evened(run: Run, cause: Cause) -> tuple[str, Changes]:
+    config, facts = run.config, run.facts
+    tp, cp, dp, pp, ep = (config["parallelism"][axis] for axis in ("tp", "cp", "dp", "pp", "ep"))
+    if cause == "heads":
+        return f"Choose a tp that divides its {facts.heads}.", moved(
+            config, tp // math.gcd(tp, facts.heads), "tp", "cp"
+        )
+    if cause == "stage":
+        fewer = max(size for size in divisors(pp)[:-1] if size == 1 or facts.layers % size == 0)
+        target = "cp" if config["deepspeed"]["train_batch_size"] % (dp * pp // fewer) else "dp"
+        return "Use fewer stages, if memory allows.", moved(config, pp // fewer, "pp", target)
+    if cause == "experts":
+        return "Give each rank more experts, if memory allows.", {"parallelism.ep": divisors(ep)[-2]}
+    factor = math.gcd(dp, facts.heads // (tp * cp))
+    ulysses = {"parallelism.cp_mode": "ulysses", "parallelism.ulysses_size": None}
+    changes = {} if facts.heads % (tp * cp) or cp * factor == 1 else moved(config, factor, "dp", "cp") | ulysses
+    return "With Ulysses, every rank gets a share of every document.", changes
+
+
+def _slow_data(run: Run) -> Iterator[Advice]:
+    if (seconds := run.mean("rank/data_seconds")) < _LEAST_DATA * run.mean("step_seconds"):
+        return
+    if run.facts.reads_token_files:
+        path = run.config["data"]["path"]
+        remedy, changes = "Copy the token files", {"data.path": str(_LOCAL_DISK / Path(path).name)} if path else {}
+    else:
+        remedy, changes = "Keep the token cache", {"data.cache_dir": str(_LOCAL_DISK / "ds_tp")}
+    where = "to" if run.facts.reads_token_files else "on"
+    overrides = as_overrides(run.config, changes)
+    remedy = f"{remedy} {where} each node's own disk." if overrides else "Look at the disk that it is on."
+    yield Advice("data", seconds, f"Reading the data takes longer than computing on it. {remedy}", overrides)
+
+
+def _padding(run: Run) -> Iterator[Advice]:
+    share = 1 - run.mean("real_tokens") / run.mean("tokens")
+    if share >= _LEAST_PADDING and not run.config["data"]["pack"]:
+        text = (
+            f"{share:.0%} of the tokens are padding. Packed, the same rows take fewer steps. "
+            "That changes the samples, so it needs a new train.output_dir."
+        )
+        overrides = as_overrides(run.config, {"data.pack": True})
+        yield Advice("padding", share * run.mean("step_seconds"), text, overrides)
+
+
+def _bubble(run: Run) -> Iterator[Advice]:
+    config, step, measured = run.config, run.median("step_seconds"), run.median("time/bubble")
+    layout, engine = config["parallelism"], config["deepspeed"]
+    pp, count, size = layout["pp"], engine["gradient_accumulation_steps"], engine["train_micro_batch_size_per_gpu"]
+    seconds = min(measured, step * (pp - 1) / (count + pp - 1))  # the rest is not the schedule's
+    if seconds < _LEAST_BUBBLE * step:
+        return
+    batches = f"{count} micro-batch{'es' * (count > 1)}"
+    text = f"The pipeline's ranks are idle for {measured / step:.0%} of a step, with {batches} on {pp} stages."
+    if size > 1:
+        smaller = max((each for each in divisors(size)[:-1] if count * size // each >= 4 * pp), default=1)
+        overrides = as_overrides(config, batch_of(config, smaller, layout["dp"]))
+        yield Advice("bubble", seconds * (1 - smaller / size), f"{text} Use more and smaller ones.", overrides)
+    else:
+        overrides = as_overrides(config, moved(config, divisors(pp)[1], "pp", "cp"))
+        yield Advice("bubble", seconds, f"{text} Use fewer stages, if memory allows.", overrides)
+
+
+def _slow_link(run: Run) -> Iterator[Advice]:
+    wire = {axis: run.median(f"time/{axis}") for axis in ("tp", "cp", "dp", "ep")}
+    axis, step = max(wire, key=wire.__getitem__), run.median("step_seconds")
+    if wire[axis] < _LEAST_WIRE * step:
+        return
+    text = (
+        f"The link is slow for what it carries: {TIME_PARTS[f'time/{axis}']} of "
+        f"{units.size(run.mean(f'comm/{axis}/bytes'))} take {wire[axis] / step:.0%} of a step, with no rank late."
+    )
+    remedies = (
+        (seconds, remedy, as_overrides(run.config, changes)) for seconds, remedy, changes in _lighter(run, wire)
+    )
+    fallback = wire[axis], "No setting sends much less, so look at the network.", list[str]()
+    least = _LEAST_GAIN * run.mean("step_seconds")  # a remedy that wins less would hide the cause with it
+    seconds, remedy, overrides = max((each for each in remedies if each[2] and each[0] >= least), default=fallback)
+    yield Advice("link", seconds, f"{text} {remedy}", overrides)
+
+
+def _lighter(run: Run, wire: dict[str, float]) -> Iterator[tuple[float, str, Changes]]:
+    """Ways to send less on the slowest axis, each with the seconds that it could win."""
+    config, axis = run.config, max(wire, key=wire.__getitem__)
+    layout, engine = config["parallelism"], config["deepspeed"]
+    stage, reductions = engine["zero_optimization"]["stage"], engine["gradient_accumulation_steps"]
+    if axis == "dp" and stage > 1 and reductions > 1:
+        yield wire["dp"] * (1 - 1 / reductions), "ZeRO-1 sends once a step, if memory allows.", {ZERO_STAGE: 1}
+    if axis == "tp" and layout["tp_mode"] == "reduce_scatter":  # one of the five transfers of a block
+        yield wire["tp"] / 5, "Gather once, if memory allows.", {"parallelism.tp_recompute_allgather": False}
+
+    # pp is the outermost axis, so it takes the place of those that cross from node to node.
+    outermost = next(each for each in ("dp", "cp", "tp", "pp") if layout[each] > 1)
+    source = outermost if axis in ("dp", "ep") else axis
+    factors = [each for each in divisors(layout[source]) if 1 < each <= run.facts.layers // layout["pp"]]
+    if factors and run.facts.can_pipeline and source != "pp":
+        changes = moved(config, factors[-1], source, "pp")
+        compute = run.median("time/forward") + run.median("time/backward")
+        bubble = compute * (factors[-1] - 1) * layout["pp"] / (engine["train_batch_size"] / changes["parallelism.dp"])
+        relieved = {axis, source, *["dp"] * (changes["parallelism.dp"] * changes["parallelism.cp"] == 1)}
+        yield sum(map(wire.__getitem__, relieved)) - bubble, "A pipeline sends far less, if memory allows.", changes

@@ -1,0 +1,1 @@
+"""Charts of runs, as an HTML report or a W&B dashboard."""
