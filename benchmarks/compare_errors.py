@@ -11,11 +11,11 @@ from pathlib import Path
 os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
 
 import ds_tp
+from ds_tp import compare
 from ds_tp.cli.compare import plan_trials
 from ds_tp.data import demo_text
 from ds_tp.engine.backend import Backend
 from ds_tp.report import compare_runs, read_run
-from ds_tp.training import interleave
 from tests.support.ranks import Ranks
 
 CONFIG = Path(__file__).parents[1] / "configs" / "tiny-tp2.yaml"
@@ -31,7 +31,7 @@ def take_turns(folder, job, slowdown):
         return result
 
     Backend.train_step, sys.argv = slowed, ["turns", str(folder), str(job)]
-    interleave.main()
+    compare.main()
 
 
 def comparisons(steps):
@@ -41,7 +41,7 @@ def comparisons(steps):
         (folder / "text.txt").write_text(demo_text())
         base = ds_tp.Config.from_file(CONFIG, [f"data.path={folder / 'text.txt'}", "wandb.mode=disabled"])
         trials = plan_trials(base, ["tp=2"] * 3, None, steps, folder)
-        interleave.write_jobs(folder, trials)
+        compare.write_jobs(folder, trials)
         jobs = [stack.enter_context(Ranks(2, take_turns, folder, job, SLOWDOWN * (job == 2))) for job in range(3)]
         for job in jobs:
             job.results()

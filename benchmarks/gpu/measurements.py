@@ -21,7 +21,7 @@ from ds_tp.models.measure import shape_of
 from ds_tp.models.objective import LazyLogits, MicroBatch
 from ds_tp.models.stage import stage_of
 from ds_tp.training.metrics.communication import communication
-from ds_tp.training.metrics.work import known_peak_tflops
+from ds_tp.training.metrics.step import known_peak_tflops
 
 _fake_reduce_scatter = collectives._reduce_scatter
 

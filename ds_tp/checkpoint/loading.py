@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ds_tp.checkpoint.buffers import buffers_to_restore, persistent_buffers
-from ds_tp.checkpoint.lora_engine import check_same_lora, stored_fragments
+from ds_tp.checkpoint.lora import check_same_lora, stored_fragments
 from ds_tp.checkpoint.manifest import Manifest, check_files, read_manifest
 from ds_tp.checkpoint.reading import stored_tensors
 from ds_tp.comm.control import on_every_rank

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ds_tp.checkpoint import disk
+from ds_tp import outputs
 from ds_tp.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
 from ds_tp.errors import UserError
 
@@ -57,12 +57,12 @@ def prune(run_dir: Path, keep: int) -> list[OSError]:
     errors = []
     for checkpoint in list_checkpoints(run_dir)[:-keep]:
         try:
-            disk.remove(checkpoint)
+            outputs.remove_folder(checkpoint)
         except OSError as error:
             errors.append(error)
-    for leftover in (run_dir / "checkpoints").glob(f".step-*{disk.PARTIAL_SUFFIX}"):
+    for leftover in (run_dir / "checkpoints").glob(f".step-*{outputs.DRAFT_SUFFIX}"):
         try:
-            disk.delete(leftover)
+            outputs.delete_folder(leftover)
         except OSError as error:
             errors.append(error)
     return errors

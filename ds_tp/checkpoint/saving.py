@@ -13,10 +13,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ds_tp.checkpoint import disk
+from ds_tp import outputs
 from ds_tp.checkpoint.buffers import Writers, buffers_to_write, choose_writers
-from ds_tp.checkpoint.fingerprint import Fingerprint
-from ds_tp.checkpoint.lora_engine import base_fingerprint, lora_of, stored_fragments
+from ds_tp.checkpoint.lora import Fingerprint, base_fingerprint, lora_of, stored_fragments
 from ds_tp.checkpoint.manifest import BUFFERS, MANIFEST, WEIGHTS, Manifest, file_checksum, file_name
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.engine.backend import Backend, Engine
@@ -45,14 +44,14 @@ def save_checkpoint(engine: Engine, directory: str | Path, metadata: Mapping[str
         raise
     except RunError as error:
         if backend.context.rank == 0:
-            disk.discard(directory)
+            outputs.discard_draft(directory)
         raise RunError(f"{error}\n{directory} was not written; earlier checkpoints are untouched.") from error
 
 
 def _begin(directory: Path) -> Path:
     if directory.exists():
         raise UserError(f"{directory} exists already, and a checkpoint is never overwritten.")
-    return disk.begin(directory)
+    return outputs.begin_folder(directory)
 
 
 def _write_share(backend: Backend, staging: Path, writers: Writers) -> dict[str, Any]:
@@ -87,7 +86,7 @@ def _write_file(path: Path, kind: str, tensors: dict[str, Tensor]) -> dict[str, 
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
-    disk.sync(path)
+    outputs.sync(path)
     return {path.name: {"holds": kind, "bytes": path.stat().st_size, "sha256": file_checksum(path)}}
 
 
@@ -138,9 +137,9 @@ def _manifest(
 
 
 def _finish(directory: Path, manifest: Manifest) -> None:
-    staging = disk.partial_path(directory)
+    staging = outputs.draft_path(directory)
     if unseen := [name for name in manifest.files if not (staging / name).exists()]:
         raise RunError(f"Rank 0 cannot see {unseen[0]}: {directory.parent} must be shared by all nodes.")
     (staging / MANIFEST).write_text(manifest.to_json())
-    disk.sync(staging / MANIFEST)
-    disk.commit(directory)
+    outputs.sync(staging / MANIFEST)
+    outputs.commit(staging, directory, files_are_synced=True)

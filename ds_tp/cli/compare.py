@@ -53,8 +53,8 @@ def run(args: argparse.Namespace) -> int:
     restarts = (0 if runs_on_cpu() else LEAST_ROUNDS) if args.restarts is None else args.restarts
     steps = (8 if restarts else 21) if args.steps is None else args.steps
     trials = plan_trials(base, args.layout, args.cp_modes, steps, out)
+    from ds_tp.compare import take_turns, take_turns_by_restarting
     from ds_tp.training.preflight import preflight
-    from ds_tp.training.rounds import take_turns, take_turns_by_restarting
 
     preflight(*trials)
     print(

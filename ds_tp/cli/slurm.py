@@ -8,10 +8,17 @@ from ds_tp.cli import train
 from ds_tp.config import ParallelismConfig
 from ds_tp.config.arguments import config_from_arguments
 from ds_tp.errors import UserError
-from ds_tp.launch.slurm import client
-from ds_tp.launch.slurm.allocation import Allocation, in_this_job, ranks_per_node
-from ds_tp.launch.slurm.options import SAVE_SECONDS, long_option, memory_options, signal_option
-from ds_tp.launch.slurm.script import JobScript
+from ds_tp.launch import slurm
+from ds_tp.launch.slurm import (
+    SAVE_SECONDS,
+    Allocation,
+    JobScript,
+    in_this_job,
+    long_option,
+    memory_options,
+    ranks_per_node,
+    signal_option,
+)
 from ds_tp.outputs import replace_file
 
 _USUAL_GPUS = 8
@@ -38,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if (args.gpus_per_node or 0) < 0 or (args.cpus_per_task is not None and args.cpus_per_task < 1):
         raise UserError("--gpus-per-node must be at least 0, and --cpus-per-task at least 1.")
     in_job = args.use_allocation and "SLURM_JOB_ID" in os.environ
-    named = {"job-name": "ds-tp"} | (client.options_of_this_job() if in_job else {})
+    named = {"job-name": "ds-tp"} | (slurm.options_of_this_job() if in_job else {})
     named |= {name: value for name in _PASSED_ON if (value := vars(args)[name])}
     options = [f"--{name}={value}" for name, value in named.items()]
     options += [signal_option(named.get("time"), args.save_seconds), *map(long_option, args.sbatch_option)]
@@ -72,22 +79,22 @@ def run(args: argparse.Namespace) -> int:
 
     preflight(config)
     _write(script)
-    job = client.submit(script.path, script.options)
+    job = slurm.submit(script.path, script.options)
     print(f"Submitted batch job {job}\n  size:   {' '.join(placement.job_options)}")
     print(f"  script: {script.path}\n  log:    {script.path.with_name(f'{job}.out')}")
     return 0
 
 
-def _usual_node(args: argparse.Namespace, partition: str | None) -> client.Node:
+def _usual_node(args: argparse.Namespace, partition: str | None) -> slurm.Node:
     try:
-        return client.usual_node(partition or os.environ.get("SBATCH_PARTITION"))
+        return slurm.usual_node(partition or os.environ.get("SBATCH_PARTITION"))
     except UserError as error:
         if args.gpus_per_node is not None:  # the partition may be another cluster's, which only sbatch knows
-            return client.Node(args.gpus_per_node, megabytes=0)
-        if not (args.dry_run and isinstance(error, client.CommandError)):
+            return slurm.Node(args.gpus_per_node, megabytes=0)
+        if not (args.dry_run and isinstance(error, slurm.CommandError)):
             raise
         print(f"SLURM does not answer here, so --gpus-per-node is taken to be {_USUAL_GPUS}.", file=sys.stderr)
-        return client.Node(_USUAL_GPUS, megabytes=0)
+        return slurm.Node(_USUAL_GPUS, megabytes=0)
 
 
 def _in_new_job(layout: ParallelismConfig, gpus: int, cpus: int | None) -> Allocation:

@@ -59,6 +59,10 @@ def check_reads_back(folder: Path, hf_config: Any) -> None:
         raise RunError(f"Nothing was exported: transformers would read {', '.join(names)} otherwise than was trained.")
 
 
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    path.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
+
+
 def _differences(read: dict[str, Any], trained: dict[str, Any]) -> Iterator[str]:
     # Some classes keep a copy of the old spellings that they have folded into rope_parameters.
     for name in (read.keys() - _BESIDE_ROPE | trained.keys()) - _NOT_COMPARED:

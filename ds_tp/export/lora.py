@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from ds_tp import hub
-from ds_tp.checkpoint.fingerprint import check_same_base, fingerprint
+from ds_tp.checkpoint.lora import check_same_base, fingerprint
 from ds_tp.checkpoint.manifest import Manifest
 from ds_tp.checkpoint.provenance import Origin
 from ds_tp.checkpoint.reading import stored_tensors

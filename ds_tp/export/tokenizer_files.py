@@ -1,4 +1,7 @@
-"""The tokenizer that a run trained with, as its own files: transformers 5 saves them in a form that 4 cannot read."""
+"""The files of the tokenizer and the processor that a run trained with.
+
+They are copied, not saved again, because transformers 5 saves them in a form that transformers 4 cannot read.
+"""
 
 import json
 import shutil
@@ -6,8 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ds_tp import hub
-from ds_tp.checkpoint import disk
+from ds_tp import hub, outputs
 from ds_tp.checkpoint.provenance import Origin
 from ds_tp.data import BYTES, load_tokenizer
 from ds_tp.data.encode.tokenizer import tokenizer_stamp
@@ -26,15 +28,13 @@ def keep_tokenizer(run_dir: Path, provenance: dict[str, Any]) -> None:
     name, stamp = provenance["tokenizer"], provenance["tokenizer_stamp"]
     if stamp is None or (kept := _kept_path(run_dir, stamp)).exists() or stamp_of_files(name) != stamp:
         return
-    staging = disk.begin(kept)
+    staging = outputs.begin_folder(kept)
     _copy(name, staging)
     if (folder := hub.local_folder(name)) and (folder / "config.json").is_file():  # it may decide the tokenizer's class
         shutil.copyfile(folder / "config.json", staging / "config.json")
     for path in hub.processor_files(name):
         shutil.copyfile(path, staging / path.name)
-    for path in staging.rglob("*"):
-        disk.sync(path)
-    disk.commit(kept)
+    outputs.commit(staging, kept)
 
 
 def find_tokenizer(origin: Origin, checkpoint: Path) -> str | None:
@@ -89,3 +89,15 @@ def _spell_out(tokenizer: Any, folder: Path) -> None:
         tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     settings["tokenizer_class"] = "PreTrainedTokenizerFast" if tokenizer.is_fast else type(tokenizer).__name__
     file.write_text(json.dumps(tokenizer.special_tokens_map | settings, indent=2) + "\n")
+
+
+def write_processor(origin: Origin, tokenizer: str | None, folder: Path, say: Callable[[str], None]) -> None:
+    """Copy the source's processor, or if that is gone, the one beside the tokenizer."""
+    has_towers = any(name.startswith(("vision", "audio")) for name in origin.hf_config.sub_configs)
+    files = hub.processor_files(origin.source, download=has_towers) if origin.source else []
+    if has_towers and not files and tokenizer:
+        files = hub.processor_files(tokenizer)
+    if has_towers and not files and origin.source:
+        say(f"The export has no processor: none was found in {origin.source}. --model names a folder that has one.")
+    for path in files:
+        shutil.copyfile(path, folder / path.name)

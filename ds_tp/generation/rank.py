@@ -14,9 +14,8 @@ from ds_tp.generation.output import Printer
 from ds_tp.generation.source import open_source
 from ds_tp.generation.text import Codec
 from ds_tp.kernels import choice
-from ds_tp.launch.rank import run_rank
+from ds_tp.launch.rank import rank_log, redirect_output, run_rank
 from ds_tp.training.host import tune_for_cpu
-from ds_tp.training.output import rank_log, redirect_output
 
 
 def main() -> None:

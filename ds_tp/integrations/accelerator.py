@@ -20,7 +20,7 @@ from ds_tp.errors import UserError
 from ds_tp.integrations.guards import ModelGuard, PendingNorm
 from ds_tp.integrations.loaders import for_one_process
 from ds_tp.integrations.optimizer import copy_settings
-from ds_tp.integrations.step_meter import StepMeter
+from ds_tp.training.metrics.communication import StepMeter
 
 
 class ParallelAccelerator(Accelerator):

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ds_tp.checkpoint import disk
+from ds_tp import outputs
 from ds_tp.checkpoint.loading import check_together
 from ds_tp.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
 from ds_tp.checkpoint.rotation import newest_whole
@@ -32,9 +32,7 @@ def commit(staged: Path, run_dir: Path) -> None:
     if not (target / TRAINER_STATE).exists():  # a script may put files there ahead of the save
         for path in [path for path in target.glob("[!.]*") if not (staged / path.name).exists()]:
             path.rename(staged / path.name)
-    for path in [*staged.rglob("*"), staged]:
-        disk.sync(path)
-    staged.rename(run_dir / _SCRATCH / staged.name)  # from here on, `recover` knows that it is whole
+    outputs.commit(staged, run_dir / _SCRATCH / staged.name)  # from here on, `recover` knows that it is complete
     recover(run_dir)
 
 
@@ -44,7 +42,7 @@ def recover(run_dir: Path) -> None:
         if (target := run_dir / finished.name).exists():
             target.rename(_scratch_folder(run_dir) / target.name)
         finished.rename(target)
-        disk.sync(run_dir)
+        outputs.sync(run_dir)
     shutil.rmtree(run_dir / _SCRATCH, ignore_errors=True)
 
 

@@ -17,13 +17,12 @@ from ds_tp.engine.backend import Backend
 from ds_tp.engine.mpu import ParallelContext
 from ds_tp.errors import UserError
 from ds_tp.integrations import checkpoint_folders as folders
+from ds_tp.integrations.arguments import dtype_of
 from ds_tp.integrations.checkpoint_folders import STATE_FOLDER, TRAINER_STATE
-from ds_tp.integrations.deepspeed_config import dtype_of
-from ds_tp.integrations.guards import ModelGuard
-from ds_tp.integrations.old_order import is_dealt_out
+from ds_tp.integrations.guards import ModelGuard, guard
+from ds_tp.integrations.loaders import is_dealt_out
 from ds_tp.integrations.reference_adapter import ReferenceAdapter
 from ds_tp.integrations.skeleton import Skeleton
-from ds_tp.integrations.whole_reads import guard
 from ds_tp.models.lora.peft_model import is_peft_model
 
 if TYPE_CHECKING:

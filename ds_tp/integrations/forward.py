@@ -1,30 +1,34 @@
-"""A parallel model's `forward` as the trainers call it.
+"""A parallel model's `forward`, as the trainers call it.
 
 Every rank is given the batch of one process, and returns that process's result. In between, each dp rank computes only
-its own rows. So whatever a trainer or a script makes of the result does not depend on dp.
+its local rows. So nothing that a trainer or a script does with the result depends on dp.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import CausalLMOutput
 from transformers.utils import ModelOutput
 
+from ds_tp.comm.host import to_device
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
 from ds_tp.hf.own_loss import OwnLoss
-from ds_tp.integrations.rows import LocalRows
-from ds_tp.models.objective import LazyLogits, MicroBatch, mean_over
+from ds_tp.models.objective import LazyLogits, MicroBatch, mean_over, scale_gradient
 from ds_tp.models.stage import Stage, kept_logits
 from ds_tp.tensor_parallel.loss import TokenStatistics
+from ds_tp.tensor_parallel.mappings import leave_parallel
 
 # What a packing collator adds for other attention kernels. `position_ids` says the same.
 _DOCUMENT_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _IS_MODEL_OUTPUT = "ds_tp_model_output"
+_NO_PADDING = f"A parallel model does not compute padding. Set the labels to {IGNORE_INDEX} where attention_mask is 0."
 
 
 @dataclass
@@ -58,6 +62,62 @@ class Loss(ModelOutput):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.logits if key == "logits" else super().get(key, default)
+
+
+class LocalRows:
+    """The dp ranks share out a batch's rows, or the documents of its only row, and drop the padding around them.
+
+    A rank that gets none runs a row of padding, which has no weight in any loss.
+
+    Attributes:
+        batch: this rank's tokens.
+        counted: the targets of all ranks.
+    """
+
+    def __init__(self, fields: Mapping[str, Tensor], stage: Stage) -> None:
+        input_ids, self._topology = fields["input_ids"], stage.topology
+        self._shape, self._padding = input_ids.shape, input_ids.numel()
+        self._is_real = is_real = _real_tokens(fields)
+        targets, positions = _targets(fields, is_real), _positions(fields, is_real)
+        self.counted = int((targets != IGNORE_INDEX).sum())
+
+        rows = self._local_rows(is_real, positions)
+        index = pad_sequence([*rows, torch.full((2,), self._padding)], True, self._padding)[: max(len(rows), 1)]
+        self._index = to_device(index.flatten(), self._topology.device)
+
+        def take(field: Tensor, filler: int) -> Tensor:
+            return F.pad(field.flatten(), (0, 1), value=filler)[index]
+
+        real_lengths = (index != self._padding).sum(1)
+        self.batch = stage.collate.shard(
+            take(input_ids, 0), take(targets, IGNORE_INDEX), take(positions, 1), real_lengths
+        )
+
+    def gather(self, local: Tensor) -> Tensor:
+        """From a value for each token of this rank's rows to those of the trainer's batch. Padding gets zeros."""
+        pg, features = self._topology.dp_pg, local.shape[2:]
+        term = local.new_zeros(self._padding + 1, *features)
+        term = term.index_copy(0, self._index, scale_gradient(local, pg.size()).flatten(0, 1))
+        return leave_parallel(term, pg, "all_reduce")[:-1].view(*self._shape, *features)
+
+    def check_padding_is_unused(self, grad: Tensor) -> None:
+        """Takes the gradient of what `gather` returned. After an overflow in fp16, a masked one may be NaN."""
+        if grad[~self._is_real].nan_to_num().any():
+            raise UserError(f"The loss uses the logits of padding. {_NO_PADDING}")
+
+    def _local_rows(self, is_real: Tensor, positions: Tensor) -> list[Tensor]:
+        """Each row's tokens, as indices into the flattened batch."""
+        tokens, is_one_row = is_real.flatten().nonzero().flatten(), len(is_real) == 1
+        starts = (positions[is_real][1:] == 0).nonzero().flatten() + 1 if is_one_row else is_real.sum(1).cumsum(0)[:-1]
+        pieces, topology = tokens.tensor_split(starts), self._topology
+        ranks, rank = topology.data_parallel_size, topology.dp_rank
+        if not is_one_row:
+            return [pieces[number] for number in torch.arange(len(pieces)).tensor_split(ranks)[rank].tolist()]
+        # By tokens, not by documents: TRL pads a packed row with documents of one token.
+        lengths = torch.tensor(list(map(len, pieces)))
+        middles = lengths.cumsum(0) - (lengths + 1) // 2
+        local = tokens[(middles * ranks // max(len(tokens), 1)).repeat_interleave(lengths) == rank]
+        return [local] if len(local) else []
 
 
 class TrainerForward:
@@ -158,3 +218,29 @@ def _marked(output: Tensor) -> Tensor:
     if node:
         node.metadata[_IS_MODEL_OUTPUT] = True
     return output
+
+
+def _real_tokens(fields: Mapping[str, Tensor]) -> Tensor:
+    is_real = fields.get("attention_mask", torch.ones_like(fields["input_ids"])) != 0
+    if ((F.pad(is_real.int(), (1, 0)).diff() > 0).sum(1) > 1).any():
+        raise UserError(
+            "attention_mask hides tokens in the middle of a row, which a parallel model cannot do. If the mask is "
+            "`input_ids != pad` and that token also ends each turn, make the mask from the rows' lengths."
+        )
+    return is_real
+
+
+def _targets(fields: Mapping[str, Tensor], is_real: Tensor) -> Tensor:
+    """What each position predicts. The last real one may predict a hidden token, as where the pad token is the EOS."""
+    labels = fields.get("labels", torch.full_like(fields["input_ids"], IGNORE_INDEX))
+    targets = fields.get("shift_labels", F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX))
+    if (targets[~is_real] != IGNORE_INDEX).any():
+        raise UserError(f"The batch has labels that padding would have to predict. {_NO_PADDING}")
+    return targets
+
+
+def _positions(fields: Mapping[str, Tensor], is_real: Tensor) -> Tensor:
+    positions = fields.get("position_ids", is_real.cumsum(1) - 1)
+    if "attention_mask" not in fields and ((positions.diff() != 1) & (positions[:, 1:] != 0)).any():
+        raise UserError("position_ids jump within a row, but not to 0. Start each packed document at position 0.")
+    return positions

@@ -1,5 +1,11 @@
-"""Refusing what a script does to a sharded model that would not have the effect that it has on a whole one."""
+"""Guards that stop a script from treating a sharded model as if it were the full one.
 
+Each thing that a script does to the model either has the effect that it has on the full model, or raises an error.
+Nothing is gathered to answer it, because a script may ask on one rank alone, which would wait for the others forever.
+"""
+
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -9,9 +15,18 @@ from ds_tp.errors import UserError
 from ds_tp.integrations.forward import read_beside_the_model
 from ds_tp.integrations.models import bypassed_modules, transformers_model
 from ds_tp.models import hooks
+from ds_tp.models.lora.peft_model import is_peft_model
 from ds_tp.sharding.placement import placement_of
 
 _EARLIER = "Do that before the trainer first trains, evaluates or saves, since that shards the model."
+_COUNTS = ("num_parameters", "get_memory_footprint", "get_nb_trainable_parameters", "print_trainable_parameters")
+_READS = ("save_pretrained", "push_to_hub", "merge_and_unload", "unload", "get_adapter_state_dict")
+_CHANGES = (
+    *("resize_token_embeddings", "resize_position_embeddings", "set_input_embeddings", "set_output_embeddings"),
+    *("tie_weights", "init_weights", "initialize_weights", "merge_adapter", "unmerge_adapter"),
+    *("add_adapter", "add_weighted_adapter", "load_adapter", "delete_adapter", "set_requires_grad"),
+    *("set_adapter", "disable_adapter_layers", "enable_adapter_layers"),
+)
 
 
 class ModelGuard:
@@ -102,3 +117,38 @@ class PendingNorm(Tensor):
 
 class _WithoutGradient(nn.Parameter):
     grad = property(_refuse_gradient, _refuse_gradient)
+
+
+def guard(model: nn.Module, twins: Mapping[nn.Module, nn.Module]) -> None:
+    """`twins` has each module's copy from before it was sharded, which knows the full sizes."""
+    refusals = {name: partial(_refuse_read, name) for name in (*_COUNTS, *_READS)}
+    refusals |= {name: partial(_refuse_change, name) for name in _CHANGES}
+    has_adapter = is_peft_model(model)  # then even the names differ from peft's
+    for module in model.modules():
+        for name in [name for name in refusals if name in vars(module) or hasattr(type(module), name)]:
+            is_answered = name in _COUNTS and module in twins
+            vars(module)[name] = getattr(twins[module], name) if is_answered else refusals[name]
+        # pickle and deepcopy look this up on the object.
+        vars(module)["__reduce_ex__"] = partial(_refuse_read, "Pickling or copying a module")
+        module.register_load_state_dict_pre_hook(lambda *_: _refuse_change("load_state_dict"))
+        if has_adapter or any(map(_is_shard, module.parameters(recurse=False))):
+            module.register_state_dict_pre_hook(lambda *_: _refuse_read("state_dict"))
+
+
+def _is_shard(parameter: nn.Parameter) -> bool:
+    placement = placement_of(parameter)
+    return hasattr(parameter, "ds_id") or (placement is not None and placement.local_shape != placement.shape)
+
+
+def _refuse_read(what: str, *_: object, **__: object) -> NoReturn:
+    raise UserError(
+        f"{what} needs the model as it was given, and the trainer has sharded it. "
+        "Call trainer.save_model() on all ranks, and load that."
+    )
+
+
+def _refuse_change(what: str, *_: object, **__: object) -> NoReturn:
+    raise UserError(
+        f"{what} cannot change a model that the trainer has sharded. Call it before the trainer first trains, "
+        "evaluates or saves, or on the model that trainer.save_model() writes."
+    )

@@ -1,4 +1,4 @@
-"""Data loaders that give every rank the batches of one process: those of all dp ranks, together."""
+"""Data loaders that give every rank the same batches: those of all dp ranks together, as one process reads them."""
 
 import math
 import warnings
@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import send_to_device
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import has_length
@@ -24,7 +24,6 @@ from ds_tp.comm.control import on_every_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
-from ds_tp.integrations.old_order import DealtOutStream, is_dealt_out
 
 _READERS: ContextVar[Topology | None] = ContextVar("readers", default=None)
 _DONE = "done"
@@ -138,3 +137,23 @@ def _without_targets_of_left_padding(batch: Any) -> Any:
         is_first[:, 0] = False
         batch["labels"] = labels.masked_fill(is_first, IGNORE_INDEX)
     return batch
+
+
+def is_dealt_out(dataset: Any, ranks: int) -> bool:
+    return getattr(dataset, "n_shards", 0) >= ranks > 1
+
+
+class DealtOutStream(IterableDataset):
+    """A batch from each rank's shards in turn."""
+
+    def __init__(self, dataset: Any, ranks: int, batch_size: int) -> None:
+        self._parts, self._batch_size = [dataset.shard(ranks, rank) for rank in range(ranks)], batch_size
+
+    def set_epoch(self, epoch: int) -> None:
+        for part in self._parts:
+            part.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        parts = list(map(iter, self._parts))
+        while samples := list(chain.from_iterable(islice(part, self._batch_size) for part in parts)):
+            yield from samples

@@ -19,15 +19,15 @@ from ds_tp.engine.unpartition import is_partitioned, unpartition
 from ds_tp.errors import UserError
 from ds_tp.hf.hub_kernels import remove_hub_kernels, without_hub_kernels
 from ds_tp.integrations import arguments, models
+from ds_tp.integrations.arguments import dtype_of, engine_settings
 from ds_tp.integrations.checkpointing import Checkpointing
-from ds_tp.integrations.deepspeed_config import dtype_of, engine_settings
 from ds_tp.integrations.guards import ModelGuard
 from ds_tp.integrations.loaders import reading_together
 from ds_tp.integrations.optimizer import check_optimizer, hand_over
-from ds_tp.integrations.step_meter import StepMeter
 from ds_tp.kernels import choice
 from ds_tp.models import hooks
 from ds_tp.training import host
+from ds_tp.training.metrics.communication import StepMeter
 
 
 class ParallelTrainerMixin(Checkpointing):

@@ -24,7 +24,7 @@ from ds_tp.environment import LOOPBACK
 from ds_tp.errors import RunError, UserError
 from ds_tp.launch import rank_status
 from ds_tp.launch.failures import Failure, leave_progress_bar
-from ds_tp.launch.lifetime import signal_when_parent_dies
+from ds_tp.launch.rank import signal_when_parent_dies
 
 _POLL_SECONDS = 0.1
 _KEPT_STDERR_BYTES = 1 << 16

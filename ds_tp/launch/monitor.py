@@ -5,28 +5,54 @@ So a monitor watches its rank from outside. When that rank fails, it tells the o
 each kills its own rank. The cause is printed again when the launcher has ended, so that it is the job's last line.
 """
 
+import fcntl
 import json
 import os
 import resource
 import socket
+import struct
 import sys
 import time
 from contextlib import suppress
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import psutil
 
 from ds_tp.conventions import STOP_SIGNALS
 from ds_tp.launch import rank_status
-from ds_tp.launch.exit_status import ExitStatus
 from ds_tp.launch.failures import Failure, leave_progress_bar
 
+# From linux/pidfd.h: the request, the flag that asks for the exit status, and `struct pidfd_info`'s mask and exit_code.
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 1 << 3, struct.Struct("Q52xi")
+_EXIT_CODE_FIELD = 52 - 3  # of /proc/PID/stat, counted from the first field after the name; see proc(5)
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3  # for the launcher to see the failed rank end first, and take its exit code for the job's
 _LAUNCHER_SECONDS = 10
 _SOCKET_SECONDS = 2
 _MESSAGE_BYTES = 1 << 16
 _STDIN = 0
+
+
+class ExitStatus:
+    """Make it while the process lives."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._pidfd = pid, -1
+        with suppress(AttributeError, OSError):
+            self._pidfd = os.pidfd_open(pid)
+
+    def read(self) -> int | None:
+        """As `Popen.returncode`, once the process has ended. Before Linux 6.15, None after its parent has reaped it."""
+        with suppress(OSError, IndexError):
+            fields = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return os.waitstatus_to_exitcode(int(fields[_EXIT_CODE_FIELD]))
+        with suppress(OSError, ValueError):
+            answer = fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+            mask, status = _PIDFD_INFO.unpack(answer)
+            if mask & _PIDFD_INFO_EXIT:
+                return os.waitstatus_to_exitcode(status)
+        return None
 
 
 class Links:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +24,7 @@ from ds_tp.hf.patches import patches
 from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT, CpTier, Tier, TpTier
 from ds_tp.models.own_forward import refusal_of_zero_3
 from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, pattern_of
+from ds_tp.outputs import replacing
 from ds_tp.probe.census import read_census
 from ds_tp.probe.source_code import code_hash
 from ds_tp.probe.trial import probe
@@ -71,11 +71,8 @@ def cached(run: Callable[..., Result], kind: type[Result], model: Any, layout: P
     with suppress(OSError, ValueError):
         return stored.validate_json(path.read_bytes())
     findings = run(model, layout)
-    with suppress(OSError):  # The next run can probe again.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
+    with suppress(OSError), replacing(path) as draft:  # The next run can probe again.
         draft.write_bytes(stored.dump_json(findings))
-        draft.replace(path)
     return findings
 
 

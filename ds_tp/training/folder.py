@@ -6,7 +6,8 @@ from typing import Any
 
 from filelock import Timeout
 
-from ds_tp.checkpoint import disk, rotation
+from ds_tp import outputs
+from ds_tp.checkpoint import rotation
 from ds_tp.checkpoint.manifest import read_manifest
 from ds_tp.config import Config
 from ds_tp.errors import UserError
@@ -82,9 +83,9 @@ class RunFolder:
 
     def tidy(self, found: rotation.Found | None) -> list[str]:
         """Move aside whatever this run would otherwise write over, and say so."""
-        moved = [disk.set_aside(path, "damaged") for path in (found.damaged if found else ()) if self.holds(path)]
+        moved = [outputs.set_aside(path, "damaged") for path in (found.damaged if found else ()) if self.holds(path)]
         if not (found and self.holds(found.directory)) and self._has_metrics():
-            moved.append(disk.set_aside(self.path / METRICS_FILE, "old"))
+            moved.append(outputs.set_aside(self.path / METRICS_FILE, "old"))
         return [f"Kept aside: {path}" for path in moved]
 
     def prune(self) -> list[str]:

@@ -20,7 +20,7 @@ from ds_tp.models.measure import shape_of
 from ds_tp.sharding.fit import check_fit
 from ds_tp.sharding.shape import ModelShape
 from ds_tp.training.folder import resumed_metadata
-from ds_tp.training.old_runs import config_as_trained, old_format, open_as_evaluated, open_as_trained
+from ds_tp.training.resume import config_as_trained, old_format, open_as_evaluated, open_as_trained
 
 
 @dataclass(frozen=True)

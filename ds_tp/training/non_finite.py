@@ -15,7 +15,7 @@ from ds_tp.engine.backend import Backend
 from ds_tp.errors import RunError
 from ds_tp.models.objective import LossFunction
 from ds_tp.outputs import replace_file
-from ds_tp.training.data_position import DataStart, step_order
+from ds_tp.training.samples import DataStart, step_order
 
 _TASK = "Finding the non-finite samples"
 _ROWS_SHOWN = 32

@@ -29,7 +29,7 @@ from ds_tp.environment import read_launch
 from ds_tp.errors import CollectiveError, RunError, UserError
 from ds_tp.export.tokenizer_files import keep_tokenizer
 from ds_tp.kernels import choice
-from ds_tp.launch.lifetime import catching_stop_signals
+from ds_tp.launch.rank import catching_stop_signals, redirect_output
 from ds_tp.models.lora.sources import TrainedWeights
 from ds_tp.models.objective import LossFunction
 from ds_tp.models.recurrence import describe_recurrence
@@ -43,18 +43,16 @@ from ds_tp.sharding.source import TensorSource
 from ds_tp.training import host
 from ds_tp.training.agreement import WEIGHTS, check_same_job, check_shared_folder, describe_job
 from ds_tp.training.callbacks import Callback, Callbacks
+from ds_tp.training.checkpointer import SaveClock
 from ds_tp.training.evaluation import evaluate
 from ds_tp.training.folder import RunFolder
 from ds_tp.training.inputs import load_inputs, provenance
-from ds_tp.training.metrics.step import StepMonitor
+from ds_tp.training.metrics.step import StepMonitor, dense_weights
 from ds_tp.training.metrics.traces import tracing
-from ds_tp.training.metrics.work import dense_weights
 from ds_tp.training.non_finite import NonFiniteStep, NonFiniteSteps
-from ds_tp.training.output import redirect_output
 from ds_tp.training.resume import course_from, rate_notices
-from ds_tp.training.save_clock import SaveClock
+from ds_tp.training.samples import StepSamples
 from ds_tp.training.schedule import schedule_of
-from ds_tp.training.step_samples import StepSamples
 
 
 class Trainer:

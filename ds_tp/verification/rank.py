@@ -23,14 +23,14 @@ def _verify(config: Config, steps: int, tolerance: float | None, report: Path) -
 
     from ds_tp.engine.mpu import context_of, join_job
     from ds_tp.kernels import choice
+    from ds_tp.launch.rank import rank_log, redirect_output
     from ds_tp.models.lora.sources import FreshAdapters
     from ds_tp.models.trainable import select_trained
     from ds_tp.models.weights import base_weights, empty_model
     from ds_tp.parallelization import parallelize
     from ds_tp.training.agreement import check_same_job, describe_job
-    from ds_tp.training.data_position import step_order
     from ds_tp.training.inputs import load_inputs
-    from ds_tp.training.output import rank_log, redirect_output
+    from ds_tp.training.samples import step_order
     from ds_tp.verification.check import verify
     from ds_tp.verification.reference import untouched_model
     from ds_tp.verification.samples import hard_sample

@@ -18,10 +18,9 @@ import ds_tp
 from ds_tp import report
 from ds_tp.cli import main
 from ds_tp.cli.compare import plan_trials
+from ds_tp.compare import Turns, take_turns
 from ds_tp.errors import RunError
 from ds_tp.launch import launcher
-from ds_tp.training.interleave import Turns
-from ds_tp.training.rounds import take_turns
 from tests.support.jobs import Job
 from tests.support.ranks import Ranks, run_as_main, run_ranks
 from tests.support.report_samples import make_config, make_row, write_run

@@ -14,8 +14,8 @@ import ds_tp
 from ds_tp.cli import main
 from ds_tp.data import demo_text
 from ds_tp.models.reference import per_document_loss
-from ds_tp.training.data_position import step_order
 from ds_tp.training.inputs import load_inputs
+from ds_tp.training.samples import step_order
 from tests.generation.test_generate import job_for, printed
 from tests.support.ranks import free_port, run_ranks
 from tests.support.tiny import read_metrics, train

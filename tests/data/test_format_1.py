@@ -9,7 +9,7 @@ from ds_tp.config import DataConfig
 from ds_tp.data import Dataset, loading, open_dataset
 from ds_tp.data.cache.entries import FORMAT
 from ds_tp.data.cache.store import read_corpus
-from ds_tp.training.old_runs import open_as_evaluated, open_as_trained
+from ds_tp.training.resume import open_as_evaluated, open_as_trained
 from tests.support.data_samples import STORED, column
 from tests.support.misread import CASES, write_case
 

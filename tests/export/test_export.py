@@ -22,8 +22,8 @@ from ds_tp.data import load_tokenizer
 from ds_tp.export import model
 from ds_tp.export.config_json import config_fields
 from ds_tp.export.special_tokens import special_tokens
-from ds_tp.export.staging import staged
 from ds_tp.hf.config import read_hf_config
+from ds_tp.outputs import staged
 from examples import dpo
 from tests.generation.test_generate import greedy, job_for, printed
 from tests.support.exports import (
@@ -59,7 +59,7 @@ def finished(workspace, tmp_path_factory):
 
 def test_export_gives_whole_tensors_that_transformers_loads(finished, tmp_path, monkeypatch, capsys):
     assert main(["export", str(finished), str(tmp_path / "whole")]) == 0
-    monkeypatch.setattr(model, "FILE_BYTES", 8_000)
+    monkeypatch.setattr("ds_tp.export.weights.FILE_BYTES", 8_000)
     assert main(["export", str(finished), str(tmp_path / "parts"), "--dtype", "bf16"]) == 0
     whole, parts = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("whole", "parts"))
     assert (whole.dtype, parts.dtype, whole.lm_head.weight.shape) == (torch.float32, torch.bfloat16, (101, 32))

@@ -20,7 +20,7 @@ from ds_tp.generation.job import Sampling
 from ds_tp.kernels import choice
 from ds_tp.kernels.attention.flash import CudaFlash
 from ds_tp.kernels.attention.masked import CudaEfficient
-from ds_tp.launch.lifetime import signal_when_parent_dies
+from ds_tp.launch.rank import signal_when_parent_dies
 from ds_tp.models.inference import InferenceModel
 from ds_tp.models.recurrence import avoid_unusable_kernels, describe_recurrence, torch_form
 from ds_tp.models.reference import per_document_loss

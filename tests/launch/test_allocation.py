@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 from ds_tp.config import ParallelismConfig
-from ds_tp.launch.slurm.allocation import Allocation, in_this_job, ranks_per_node
+from ds_tp.launch.slurm import Allocation, in_this_job, ranks_per_node
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import ds_tp
-from ds_tp.launch.exit_status import ExitStatus
 from ds_tp.launch.failures import Failure
+from ds_tp.launch.monitor import ExitStatus
 from tests.support.jobs import Job, deepspeed_launchers
 from tests.support.ranks import free_port
 from tests.support.tiny import run_config

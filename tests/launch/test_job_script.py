@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from ds_tp.config import Config
-from ds_tp.launch.slurm.allocation import Allocation
-from ds_tp.launch.slurm.script import JobScript
+from ds_tp.launch.slurm import Allocation, JobScript
 from ds_tp.outputs import replace_file
 
 AWKWARD = """a b 'c' "d" $HOME $(touch run-as-code) `touch run-as-code` * #%j"""

@@ -11,9 +11,7 @@ import pytest
 
 from ds_tp.checkpoint.rotation import list_checkpoints, step_of
 from ds_tp.config import Config
-from ds_tp.launch.slurm.allocation import Allocation
-from ds_tp.launch.slurm.options import signal_option
-from ds_tp.launch.slurm.script import JobScript
+from ds_tp.launch.slurm import Allocation, JobScript, signal_option
 from ds_tp.outputs import replace_file
 from tests.support.local_slurm import local_slurm
 from tests.support.tiny import read_metrics

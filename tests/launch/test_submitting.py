@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from ds_tp.cli import main
-from ds_tp.launch.slurm.options import SAVE_SECONDS, signal_option
+from ds_tp.launch.slurm import SAVE_SECONDS, signal_option
 
 RUN_TRAIN = Path(__file__).parents[2] / "launch" / "run_train.sh"
 NODES = """big* 800000 gpu:a100:8(S:0-1)

@@ -14,7 +14,7 @@ from ds_tp.models.stage import stage_of
 from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.memory import memory
 from ds_tp.planner.traffic import traffic
-from ds_tp.training.metrics.activations import ActivationMeter
+from ds_tp.training.metrics.memory import ActivationMeter
 from tests.support.plans import LLAMA_70B, config_for
 from tests.support.ranks import run_ranks
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import ds_tp
 from ds_tp.sharding import pieces
 from ds_tp.sharding.placement import Box, placement_of
-from ds_tp.training.metrics.activations import ActivationMeter
+from ds_tp.training.metrics.memory import ActivationMeter
 from tests.support.nccl.checker import nccl_rules
 from tests.support.ranks import SHARED, run_ranks
 from tests.support.tiny import context_for, shared_context, tiny_model

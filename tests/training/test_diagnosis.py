@@ -26,8 +26,8 @@ from ds_tp.report.analysis.tables import MEMORY_PARTS, TIME_PARTS
 from ds_tp.sharding.ring import attended_pairs, zigzag_chunks
 from ds_tp.sharding.shape import ModelShape
 from ds_tp.training.metrics import ranks
+from ds_tp.training.metrics.step import count_tokens, dense_weights
 from ds_tp.training.metrics.traces import traced_ranks
-from ds_tp.training.metrics.work import count_tokens, dense_weights
 from tests.support.ranks import SHARED, run_ranks
 from tests.support.tiny import column, describe, make_workspace, reuse_groups, run_config, train_on_ranks
 

@@ -14,8 +14,8 @@ import ds_tp
 from ds_tp.checkpoint.manifest import MANIFEST, read_manifest
 from ds_tp.checkpoint.rotation import candidates
 from ds_tp.training.inputs import load_inputs, provenance
-from ds_tp.training.old_runs import config_as_trained
 from ds_tp.training.preflight import preflight
+from ds_tp.training.resume import config_as_trained
 from tests.support.ranks import SHARED
 from tests.support.tiny import make_workspace, reuse_groups, run_config, tiny_model, train, train_on_ranks
 

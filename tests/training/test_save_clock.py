@@ -6,7 +6,7 @@ import pytest
 
 import ds_tp
 from ds_tp.checkpoint import rotation
-from ds_tp.training import save_clock
+from ds_tp.training import checkpointer
 from tests.support.ranks import SHARED
 from tests.support.tiny import make_workspace, reuse_groups, run_config
 
@@ -16,8 +16,8 @@ from tests.support.tiny import make_workspace, reuse_groups, run_config
 )
 def test_only_the_default_wait_grows_with_the_cost_of_a_save(monkeypatch, minutes, save_seconds, due_after):
     now = [0]
-    monkeypatch.setattr(save_clock, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    clock = save_clock.SaveClock(minutes)
+    monkeypatch.setattr(checkpointer, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    clock = checkpointer.SaveClock(minutes)
     clock.restart(save_seconds)
     while now[0] < 10_000 and not clock.is_due():
         now[0] += 1
@@ -30,7 +30,7 @@ def _train_with_one_clock_running(config):
     trainer = ds_tp.Trainer(config)
     clock = SimpleNamespace(monotonic=lambda: 1200 * trainer.step * trainer.parallel_context.rank)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(save_clock, "time", clock)
+        patch.setattr(checkpointer, "time", clock)
         trainer.train()
 
 

@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from ds_tp.errors import RunError, UserError
 from ds_tp.locks import acquire_lock
+from ds_tp.outputs import commit
 
 FORMAT = 3  # Raise it when an entry's files change, or when the same source would give other tokens.
 
@@ -58,12 +58,8 @@ def is_cached(path: Path) -> bool:
 
 def publish(draft: Path, entry: Path) -> None:
     """Turn a finished draft into `entry`, such that even a power cut leaves no half-written entry."""
-    if entry.exists():
-        return
-    for path in draft.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    draft.rename(entry)
+    if not entry.exists():
+        commit(draft, entry)
 
 
 @contextmanager

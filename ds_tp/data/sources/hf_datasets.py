@@ -11,6 +11,7 @@ from typing import Any
 from ds_tp.data.cache.entries import Cache, publish, reading
 from ds_tp.data.sources.paths import HfSource, Source, stamp
 from ds_tp.errors import UserError
+from ds_tp.outputs import commit
 
 Revisions = dict[str, str | None]
 """The commit at which each hub data set is read. None if the hub has never answered."""
@@ -37,7 +38,7 @@ def _newest_revision(name: str, cache: Cache) -> str | None:
     if newest and newest != last:
         with cache.building(record) as draft:
             (draft / record.name).write_text(newest)
-            (draft / record.name).replace(record)
+            commit(draft / record.name, record)
     return newest
 
 

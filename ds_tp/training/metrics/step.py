@@ -1,24 +1,32 @@
-"""Taking a step under all the instruments, and making one row of metrics of what the ranks saw."""
+"""Measuring a training step, and combining what the ranks measured into one row of metrics."""
 
+import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
+import torch
+from torch import nn
 
 from ds_tp.comm.meter import Meter
 from ds_tp.config import Config
-from ds_tp.conventions import WORK_KINDS
+from ds_tp.context_parallel.collator import real_tokens
+from ds_tp.conventions import IGNORE_INDEX, WORK_KINDS
 from ds_tp.engine.backend import Backend
+from ds_tp.environment import read_launch
 from ds_tp.report.analysis.tables import MEMORY_PARTS, describe_memory
 from ds_tp.sharding.shape import ModelShape
+from ds_tp.tensor_parallel.embedding import TensorParallelEmbedding
 from ds_tp.training.metrics import ranks
-from ds_tp.training.metrics.activations import ActivationMeter
 from ds_tp.training.metrics.communication import communication
-from ds_tp.training.metrics.memory import is_out_of_memory, peak_memory
-from ds_tp.training.metrics.shared_cores import CoreClock, shares_cores
-from ds_tp.training.metrics.work import count_tokens, known_peak_tflops
+from ds_tp.training.metrics.memory import ActivationMeter, is_out_of_memory, peak_memory
+
+# Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 
 
 class StepMonitor:
@@ -104,3 +112,54 @@ class StepMonitor:
             flops = float(seen["model_flops"].sum()) / copies
             row["mfu"] = flops / (seconds * self._peak_tflops * 1e12 * layout.world_size)
         return row
+
+
+def count_tokens(samples: Mapping[str, np.ndarray], flops_per_token: Callable[[int], float]) -> dict[str, float]:
+    """What is in the samples besides padding. `flops_per_token` takes the length of a document."""
+    is_real = real_tokens(torch.from_numpy(samples["input_ids"]), torch.from_numpy(samples["labels"])).numpy()
+    starts = samples["position_ids"] == 0
+    starts[:, 0] = True
+    lengths = np.diff(np.flatnonzero(starts[is_real]), append=is_real.sum())
+    return {
+        "real_tokens": int(is_real.sum()),
+        "trained_tokens": int(((samples["labels"] != IGNORE_INDEX) & ~starts).sum()),
+        "model_flops": sum(length * flops_per_token(length) for length in lengths.tolist()),
+    }
+
+
+def dense_weights(model: nn.Module) -> int:
+    """The elements of this rank's matrices by which every token is multiplied. Count before ZeRO-3 takes them away."""
+    return sum(
+        weight.numel()
+        for module in model.modules()
+        if not isinstance(module, nn.Embedding | TensorParallelEmbedding)
+        for weight in module.parameters(recurse=False)
+        if weight.ndim == 2  # not a stack of experts
+    )
+
+
+def known_peak_tflops(device: torch.device, bf16: bool) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and bf16 else ""
+    return next((peak for part, peak in _PEAK_TFLOPS.items() if part in name), None)
+
+
+def shares_cores(device: torch.device) -> bool:
+    launch = read_launch()
+    if device.type != "cpu" or launch is None or not _SCHEDULER_STATISTICS.exists():
+        return False
+    return launch.local_size > len(os.sched_getaffinity(0))
+
+
+class CoreClock:
+    """The kernel may favour some of the ranks for a long time, and that should not pass for a slow device."""
+
+    def __init__(self) -> None:
+        self._running, self._queued = time.thread_time(), _queued_seconds()
+
+    def without_queueing(self, compute_seconds: float) -> float:
+        """Some of the queueing was not in compute, but compute took at least the time on a core."""
+        return max(time.thread_time() - self._running, compute_seconds - (_queued_seconds() - self._queued))
+
+
+def _queued_seconds() -> float:
+    return int(_SCHEDULER_STATISTICS.read_text().split()[1]) / 1e9
