@@ -19,7 +19,7 @@ from benchmarks import memory
 from benchmarks.peers import PEERS
 from benchmarks.workloads import WORKLOADS
 from ds_tp import Trainer
-from ds_tp.training.host import tune_for_cpu
+from ds_tp.comm.host import tune_for_cpu
 
 
 def ours(name, workload, folder, layout):

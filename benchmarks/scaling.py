@@ -7,11 +7,10 @@ import time
 from pathlib import Path
 from statistics import mean
 
-from ds_tp.context_parallel.kernels import CpuFlash
-
 import ds_tp
 from benchmarks import memory
 from benchmarks.workloads import WORKLOADS
+from ds_tp.kernels.attention.masked import CpuFlash
 from tests.support.ranks import run_ranks
 
 LONG = WORKLOADS["long"]

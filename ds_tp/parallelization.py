@@ -32,9 +32,8 @@ from ds_tp.models.spec import ModelSpec, find_layers
 from ds_tp.models.stage import Stage, refuse, stage_of
 from ds_tp.probe.admission import check_experts, findings_for, tested_findings
 from ds_tp.probe.trial import undisturbed
-from ds_tp.sharding.fit import check_fit
 from ds_tp.sharding.placement import ShardedModule
-from ds_tp.sharding.shape import chunks_of, stage_layers
+from ds_tp.sharding.shape import check_fit, chunks_of, stage_layers
 
 Model = TypeVar("Model", bound=nn.Module)
 _PLAN_LAYOUT = "ds_tp_plan_layout"

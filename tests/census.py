@@ -21,7 +21,7 @@ from ds_tp.models.measure import shape_of
 from ds_tp.models.spec import Sharding
 from ds_tp.models.stage import stage_of
 from ds_tp.probe.admission import admit
-from ds_tp.sharding.fit import check_fit
+from ds_tp.sharding.shape import check_fit
 from tests.support.census_export import export_problem
 from tests.support.ranks import SHARED
 from tests.support.tiny import deepspeed_config, random_samples, shared_context, world_of

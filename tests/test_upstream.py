@@ -19,7 +19,7 @@ import ds_tp
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.traffic import METERED
 from ds_tp.engine.workarounds import without_shared_memory_op
-from ds_tp.verification.reference_model import WholeTensors
+from ds_tp.verification.reference import WholeTensors
 from tests.support.parity import _verdict, verdict_of
 from tests.support.ranks import SHARED
 from tests.support.tiny import deepspeed_config, random_samples, shared_context, tiny_model

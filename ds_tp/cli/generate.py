@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
 
 def job_from_arguments(args: argparse.Namespace) -> GenerationJob:
     """Finds the user's mistakes before any rank starts, and those in the flags before torch loads."""
-    from ds_tp.generation.prompts import encode_prompt, read_prompts
+    from ds_tp.generation.text import encode_prompt, read_prompts
 
     for name in ("tp", "max_new_tokens", "batch_size"):
         if getattr(args, name) < 1:
@@ -67,11 +67,10 @@ def job_from_arguments(args: argparse.Namespace) -> GenerationJob:
     from ds_tp.data.chat import end_of_turn_tokens
     from ds_tp.export.special_tokens import EOS, id_list, special_tokens
     from ds_tp.export.tokenizer_files import find_tokenizer
-    from ds_tp.generation.limits import check_length, check_model
-    from ds_tp.generation.source import locate, open_source
+    from ds_tp.generation.source import check_model, check_text_length, locate, open_source
     from ds_tp.generation.text import Codec
     from ds_tp.models.measure import shape_of
-    from ds_tp.sharding.fit import layout_errors
+    from ds_tp.sharding.shape import layout_errors
 
     say = partial(print, file=sys.stderr)
     location = locate(args.model, say)
@@ -84,7 +83,9 @@ def job_from_arguments(args: argparse.Namespace) -> GenerationJob:
         raise UserError(f"{args.model} was trained with no tokenizer. Name one with --tokenizer.")
     codec = Codec(tokenizer)
     prompts = [encode_prompt(text, codec, shape.vocab, chat=args.chat) for text in texts]
-    check_length(source.hf_config, shape, max(len(prompt.token_ids) for prompt in prompts) + args.max_new_tokens, say)
+    check_text_length(
+        source.hf_config, shape, max(len(prompt.token_ids) for prompt in prompts) + args.max_new_tokens, say
+    )
     check_model(source.hf_config, args.tp, min(args.batch_size, len(prompts)), say)
     if source.origin:  # as its export stops
         eos_ids = id_list(special_tokens(source.origin, codec.tokenizer).generation[EOS])

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from ds_tp.models.weights import base_weights
     from ds_tp.probe.admission import admit
     from ds_tp.report.settings import layout
-    from ds_tp.sharding.fit import check_fit
+    from ds_tp.sharding.shape import check_fit
     from ds_tp.training.inputs import load_inputs
     from ds_tp.training.preflight import check_deepspeed_keys
     from ds_tp.verification.shrink import shrink

@@ -1,9 +1,54 @@
-"""Transfers between the host and its device."""
+"""The host side of a rank: its threads, its allocator, and copies to its device."""
 
+import ctypes
+import os
+import platform
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 import torch
 from torch import Tensor
+
+from ds_tp.environment import read_launch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host without waiting for the device."""
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def share_cores() -> None:
+    """Divide the node's cores among its ranks, unless OMP_NUM_THREADS is set. By default each would take them all."""
+    if "OMP_NUM_THREADS" not in os.environ and (launch := read_launch()):
+        cores = psutil.cpu_count(logical=False) or 1
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // launch.local_size)))
+
+
+def tune_for_cpu() -> None:
+    """For a rank that computes on the CPU: share the cores, and keep freed memory. The user's own variables win."""
+    share_cores()
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        # glibc would hand each large tensor back to the kernel, and fault its pages in again at every step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    deprioritize_gloo()
+
+
+def set_sched_batch(thread_id: int) -> None:
+    """When it wakes, this thread takes an idle core or waits for its turn. Its share of CPU time is unchanged."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # a sandbox may forbid it, which costs only speed
+            os.sched_setscheduler(thread_id, os.SCHED_BATCH, os.sched_param(0))
+
+
+def deprioritize_gloo() -> None:
+    """gloo's socket thread spins on a lock that the sender holds, so it must not preempt that sender."""
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):
+            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                set_sched_batch(int(thread.name))

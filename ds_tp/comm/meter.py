@@ -11,8 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
-from ds_tp.comm.cuda_clock import CudaClock
-from ds_tp.comm.timing import Clock, HostClock, Launch, Sample, Span, Wait, wait_for
+from ds_tp.comm.timing import Clock, CudaClock, HostClock, Launch, Sample, Span, Wait, wait_for
 from ds_tp.errors import CollectiveError
 
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv", "broadcast", "reduce")

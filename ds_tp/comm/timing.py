@@ -1,14 +1,22 @@
-"""Timing a transfer without holding up the compute that runs beside it."""
+"""Clocks that time a transfer without holding up the compute beside it, on the host and on CUDA."""
 
 import queue
+import random
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import count
 from typing import Any, Protocol
 
-from ds_tp.comm.threads import set_sched_batch
+import torch
+
+from ds_tp.comm.host import set_sched_batch
+
+_LONGEST_GAP = 127
+_clocks = count()
 
 
 class Work(Protocol):
@@ -114,3 +122,94 @@ class HostClock:
             except Exception as error:
                 transfer[1].put(error)
             del transfer  # it holds the transfer's buffers
+
+
+@dataclass
+class _Kind:
+    calls: int = 0
+    next_timed: int = 1
+    sample: Sample = field(default_factory=Sample)
+
+
+class CudaClock:
+    """Records events around a sample of the calls. Nothing waits for the device until they are read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._compute, self._observer = torch.cuda.current_stream(device), _observer_stream(device)
+        self._origin = _mark(self._compute)
+        self._kinds: defaultdict[Hashable, _Kind] = defaultdict(_Kind)
+        # A fixed gap could fall on the same block of every layer. The ranks of a group must draw the same gaps, for
+        # their waits to line up, although they may differ in their calls on another axis or in an earlier step.
+        self._gaps: defaultdict[str, random.Random] = defaultdict(partial(random.Random, next(_clocks)))
+        self._untimed: dict[str, Sequence[Work]] = {}  # each axis's latest transfer, while it is under way
+
+    def sample(self, axis: str, kind: Hashable) -> Sample | None:
+        """A timed call stands for the untimed ones that follow it, and the gaps grow.
+
+        The first of a kind stands for itself alone: it also waits for the ranks that started the step late.
+        """
+        if axis == "pp":  # its few waits are the bubble, and no two are alike
+            return Sample()
+        seen = self._kinds[kind]
+        seen.calls += 1
+        if seen.calls < seen.next_timed:
+            seen.sample.weight += 1
+            return None
+        gap = self._gaps[axis].randint(1, min(seen.calls**3, _LONGEST_GAP))
+        seen.sample, seen.next_timed = Sample(), seen.calls + gap
+        return seen.sample
+
+    def skip(self, axis: str, launch: Launch) -> Wait:
+        works = self._untimed[axis] = launch()
+
+        def wait() -> None:
+            wait_for(works)
+            if self._untimed.get(axis) is works:
+                del self._untimed[axis]
+
+        return wait
+
+    def time(self, axis: str, launch: Launch, overlap: bool) -> tuple[Span, Wait]:
+        ahead, stream = self._untimed.pop(axis, ()), torch.cuda.current_stream()
+        span = Span(_mark(stream), is_beside_compute=not overlap and stream != self._compute)
+        works = launch()
+
+        def wait() -> None:
+            # ZeRO-3 waits for its gathers on a stream of its own, which compute then waits for.
+            start = _mark(self._compute) if overlap else span.launched
+            wait_for([*ahead, *works])
+            span.arrived = _mark(torch.cuda.current_stream())
+            span.waited = (start, span.arrived)
+            if overlap or ahead:
+                # An idle stream passes the transfer's end at once, while the compute stream may be far behind.
+                # It waits second, because the first wait hands the buffers back to the allocator.
+                with torch.cuda.stream(self._observer):
+                    wait_for(ahead)
+                    span.cleared = _mark(self._observer) if ahead else None
+                    wait_for(works)
+                    span.arrived = _mark(self._observer) if overlap else span.arrived
+
+        return span, wait
+
+    def mark(self) -> torch.cuda.Event:
+        return _mark(self._compute)
+
+    def seconds(self, mark: torch.cuda.Event) -> float:
+        if not mark.query():
+            mark.synchronize()
+        return self._origin.elapsed_time(mark) / 1000
+
+    def close(self) -> None:
+        self._untimed.clear()
+
+
+@cache
+def _observer_stream(device: torch.device) -> torch.cuda.Stream:
+    """Made once: torch hands streams out of a small pool in turn, so a later one could be NCCL's or ZeRO's."""
+    return torch.cuda.Stream(device)
+
+
+def _mark(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(stream)
+    return event

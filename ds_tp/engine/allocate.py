@@ -1,4 +1,4 @@
-"""Laying a model's weights out in flat buffers on its device."""
+"""Giving a model's weights their memory: flat buffers on the device, or ZeRO-3's partitions."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
@@ -6,6 +6,8 @@ from typing import Any
 
 import deepspeed
 import torch
+import torch.nn.functional as F
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters, InsertPostInitMethodToModuleSubClasses
 from torch import Tensor, nn
 
 from ds_tp.comm.topology import Topology
@@ -65,3 +67,19 @@ def _adopt(parameter: nn.Parameter, memory: Tensor) -> None:
     replacement = nn.Parameter(memory.data, parameter.requires_grad)
     replacement.__dict__.update(parameter.__dict__)
     torch.utils.swap_tensors(parameter, replacement)
+
+
+def is_partitioned(model: nn.Module) -> bool:
+    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
+def unpartition(model: nn.Module) -> None:
+    """Give the model new, whole parameters on the host. Ties hold. All ranks must call it."""
+    whole: dict[nn.Parameter, nn.Parameter] = {}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if hasattr(parameter, "ds_id") and parameter not in whole:
+                with GatheredParameters(parameter):
+                    whole[parameter] = nn.Parameter(parameter.data.to("cpu", copy=True), parameter.requires_grad)
+            setattr(module, name, whole.get(parameter, parameter))
+    F.linear = getattr(InsertPostInitMethodToModuleSubClasses, "linear_bk", F.linear)  # it leaves its own in place

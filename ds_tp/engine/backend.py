@@ -3,7 +3,7 @@
 The steps take this dp rank's samples, whole. Ranks that differ only in tp, cp or pp pass the same ones.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby, repeat
 from typing import Any, NamedTuple, TypeAlias
@@ -11,15 +11,16 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from deepspeed import DeepSpeedEngine
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ds_tp.comm import collectives
 from ds_tp.comm.meter import phase
 from ds_tp.comm.topology import Topology
 from ds_tp.context_parallel.collator import Samples
-from ds_tp.engine.loss_scale import LossScaler
+from ds_tp.engine.experts import data_group_of
 from ds_tp.engine.optimizers import Fragment, adapter_of
 from ds_tp.engine.pipeline import PLACEHOLDER, StageRunner
-from ds_tp.engine.state_size import StateBytes, state_bytes
+from ds_tp.engine.precision import LossScaler
 from ds_tp.errors import UserError
 from ds_tp.models.objective import LazyLogits, LossFunction, MicroBatch, Objective
 from ds_tp.models.stage import Stage, stage_of
@@ -42,6 +43,12 @@ class Progress(NamedTuple):
     step: int
     scheduler: dict[str, Any] | None
     scaler: dict[str, float] | None
+
+
+class StateBytes(NamedTuple):
+    weights: int
+    gradients: int
+    optimizer: int  # its state, and the fp32 copies of the weights that it updates
 
 
 def train_step(engine: Engine, samples: Samples, loss_fn: LossFunction | None = None) -> StepResult:
@@ -232,3 +239,38 @@ class Backend:
             if only is None or fragment.name in only:
                 fragment.fill(fragment.master_buffer, source)
         self._adapter.update_weights()
+
+
+def state_bytes(engine: DeepSpeedEngine, optimizer: Optimizer, topology: Topology) -> StateBytes:
+    """Gradients come and go, so they are counted and not measured. So is a state that no step has made yet."""
+    parameters, device = list(engine.module.parameters()), topology.device
+    weights = _storages((getattr(parameter, "ds_tensor", parameter) for parameter in parameters), device)
+    masters = [master for group in optimizer.param_groups for master in group["params"]]
+    if engine.zero_optimization_stage() == 3:  # it hands them to the optimizer only during a step
+        masters = engine.optimizer.fp32_partitioned_groups_flat
+    state = (value for own in optimizer.state.values() for value in own.values() if isinstance(value, Tensor))
+    kept = _storages([*masters, *state], device)
+    optimizer_bytes = sum(size for address, size in kept.items() if address not in weights)
+    if not optimizer.state:
+        moments = 2 if "betas" in optimizer.defaults else bool(optimizer.defaults.get("momentum"))
+        optimizer_bytes += moments * sum(master.nbytes for master in masters if master.device.type == device.type)
+
+    is_partitioned = engine.zero_optimization_stage() >= 2
+    elements = sum(
+        getattr(parameter, "ds_numel", parameter.numel())
+        // (data_group_of(parameter, topology).size() if is_partitioned else 1)
+        for parameter in parameters
+        if parameter.requires_grad
+    )
+    model_dtype, accumulation_dtype = engine.get_data_types()
+    # Stage 2 takes a 16-bit model's fp32 sums on the device, even with offload.
+    can_offload = engine.zero_optimization_stage() == 3 or (is_partitioned and accumulation_dtype == model_dtype)
+    is_on_host = can_offload and device.type != "cpu" and engine.zero_use_cpu_optimizer()
+    gradients = 0 if is_on_host else elements * accumulation_dtype.itemsize
+    return StateBytes(sum(weights.values()), gradients, optimizer_bytes)
+
+
+def _storages(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:
+    """Sizes by address, so that views of one buffer count once."""
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor.device.type == device.type)
+    return {storage.data_ptr(): storage.nbytes() for storage in storages}

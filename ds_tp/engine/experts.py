@@ -11,7 +11,6 @@ from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.optim import Optimizer
 
 from ds_tp.comm.topology import Topology
 from ds_tp.sharding.placement import placement_of
@@ -29,7 +28,7 @@ def data_group_of(parameter: Tensor, topology: Topology) -> ProcessGroup:
 
 def mark_experts(parameters: Iterable[Tensor], topology: Topology, ep: int) -> None:
     """Unmarked, they would be overwritten by the first dp rank's."""
-    name, (ep_pg, data_pg) = _group_name(ep), topology.expert_groups(ep)
+    name, (ep_pg, data_pg) = expert_group_name(ep), topology.expert_groups(ep)
     groups._EXPERT_PARALLEL_GROUP[name], groups._EXPERT_DATA_PARALLEL_GROUP[name] = ep_pg, data_pg
     for parameter in filter(ep_of, parameters):
         parameter.__dict__.update(
@@ -44,17 +43,6 @@ def mark_experts(parameters: Iterable[Tensor], topology: Topology, ep: int) -> N
 
 def is_marked(parameter: Tensor) -> bool:
     return hasattr(parameter, "group_name")
-
-
-def separate_experts(optimizer: Optimizer, ep: int) -> None:
-    """Move each group's experts into a group of their own, with the same settings."""
-    for group in list(optimizer.param_groups):
-        experts, marks = list(filter(ep_of, group["params"])), {"moe": True, "name": _group_name(ep)}
-        if len(experts) == len(group["params"]):
-            group.update(marks)
-        elif experts:
-            group["params"] = [parameter for parameter in group["params"] if not ep_of(parameter)]
-            optimizer.add_param_group(group | marks | {"params": experts})
 
 
 @contextmanager
@@ -77,5 +65,5 @@ class _Marker(MoE):
         """The groups exist already."""
 
 
-def _group_name(ep: int) -> str:
+def expert_group_name(ep: int) -> str:
     return f"ep_size_{ep}"

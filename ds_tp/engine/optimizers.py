@@ -1,27 +1,28 @@
 """An adapter for each of DeepSpeed's optimizer wrappers: where it keeps the fp32 weights, and what it gets wrong."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ds_tp.comm import collectives
 from ds_tp.comm.topology import Topology
-from ds_tp.engine.accumulation import accumulate_in_grad
-from ds_tp.engine.clipping import clip_gradients, is_counted_here, square_of_experts
 from ds_tp.engine.experts import data_group_of, ep_of
+from ds_tp.engine.precision import accumulate_in_grad
 from ds_tp.errors import UserError
-from ds_tp.sharding.placement import Box, Section, local_box, sections_of
+from ds_tp.sharding.placement import Box, Section, local_box, placement_of, sections_of
 from ds_tp.sharding.source import TensorSource
 from ds_tp.sharding.splits import even_split, overlap
 
@@ -249,3 +250,51 @@ def adapter_of(engine: DeepSpeedEngine, topology: Topology) -> OptimizerAdapter:
     if isinstance(wrapper, BF16_Optimizer):
         return _Fp32Accumulation(engine, topology)
     return (_Zero3 if isinstance(wrapper, DeepSpeedZeroOptimizer_Stage3) else _Zero1And2)(engine, topology)
+
+
+def is_counted_here(parameter: Tensor, topology: Topology) -> bool:
+    """Of the ranks that hold copies of a slice in one model, exactly one counts it in the norm, and saves it."""
+    shard = placement_of(parameter)
+    is_owner = topology.tp_rank == 0 if shard is None else shard.owner
+    return is_owner and not getattr(parameter, "ds_pipe_replicated", False)
+
+
+def clip_gradients(
+    parameters: Sequence[nn.Parameter], topology: Topology, limit: float, optimizer: Any, *_: object
+) -> None:
+    """A hook for before the optimizer's step, which it also skips if the norm is not finite."""
+    grads = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
+    counted = [grad for each, grad in grads.items() if is_counted_here(each, topology) and not ep_of(each)]
+    square = _sum_of_squares(counted, topology.device)
+    if experts := [parameter for parameter in parameters if ep_of(parameter)]:
+        square += square_of_experts(experts, topology) * (topology.tp_rank == 0)
+    norm = collectives.all_reduce(square, topology.mp_pg)().sqrt()
+    optimizer._global_grad_norm = norm  # where the engine looks for it
+    divisor = ((norm + 1e-6) / limit).clamp(min=1) if limit > 0 else None
+    if all(group.get("fused") for group in optimizer.param_groups):
+        # As for torch's gradient scaler: the fused kernel divides, or skips the step, with no wait on the host.
+        optimizer.grad_scale, optimizer.found_inf = divisor, norm.isfinite().logical_not().float()
+        if _awaits_first_state(optimizer) and not norm.isfinite():
+            optimizer.zero_grad(set_to_none=True)  # SGD would allocate its momentum, and skip filling it
+    elif not norm.isfinite():
+        optimizer.zero_grad(set_to_none=True)
+    elif divisor is not None and grads:
+        torch._foreach_div_(list(grads.values()), divisor)
+
+
+def square_of_experts(experts: Sequence[nn.Parameter], topology: Topology) -> Tensor:
+    """The squared gradient norm of all this stage's experts."""
+    square = _sum_of_squares([each.grad for each in experts if each.grad is not None], topology.device)
+    return collectives.all_reduce(square, topology.expert_groups(ep_of(experts[0])).ep_pg)()
+
+
+def _awaits_first_state(optimizer: Any) -> bool:
+    return not any(optimizer.state.values()) and any(group.get("momentum") != 0 for group in optimizer.param_groups)
+
+
+def _sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
+    if not tensors:
+        return torch.zeros((), device=device)
+    if device.type == "cpu":  # torch's CPU norm loses three digits on a large embedding
+        return torch.stack([torch.dot(flat, flat) for flat in (each.flatten().float() for each in tensors)]).sum()
+    return torch.stack(torch._foreach_norm(tensors, dtype=torch.float32)).square().sum()

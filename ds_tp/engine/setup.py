@@ -19,16 +19,14 @@ from ds_tp.comm.control import on_every_rank
 from ds_tp.config import ParallelismConfig, resolve_deepspeed
 from ds_tp.config.deepspeed.block import check_zero_with_experts
 from ds_tp.config.deepspeed.precision import gradient_format, precision_of
-from ds_tp.engine.accumulation import allowing_fp32_accumulation
 from ds_tp.engine.allocate import Dtypes, allocate, allocate_partitioned, fusable_order
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.config_check import check_with_deepspeed
-from ds_tp.engine.decay import separate_spared, spared_parameters
-from ds_tp.engine.experts import announcing_experts, ep_of, mark_experts, separate_experts
-from ds_tp.engine.fp32_weights import engine_dtypes, separate_fp32, without_casting
-from ds_tp.engine.loss_scale import allowing_fp16
+from ds_tp.engine.experts import announcing_experts, ep_of, mark_experts
 from ds_tp.engine.mpu import ParallelContext
+from ds_tp.engine.parameter_groups import separate_groups, spared_parameters
 from ds_tp.engine.pipeline import add_placeholder, keep_backward_going, staged_module
+from ds_tp.engine.precision import allowing_fp16, allowing_fp32_accumulation, engine_dtypes, without_casting
 from ds_tp.engine.schedule import FactorLR, Schedule
 from ds_tp.engine.traffic import mark_phases, meter_deepspeed
 from ds_tp.engine.workarounds import apply_workarounds, checking_duplicates_quickly, without_memory_reports
@@ -105,10 +103,8 @@ def initialize(
         keep_backward_going(model)
     trained = fusable_order(parameter for parameter in model.parameters() if parameter.requires_grad)
     basic_optimizer = optimizer(trained) if optimizer else _fused_optimizer(trained, settings["optimizer"])
-    separate_spared(basic_optimizer, spared)
-    if trains_experts := any(its_ep for its_ep, *_ in kinds):
-        separate_experts(basic_optimizer, ep)
-    separate_fp32(basic_optimizer)
+    separate_groups(basic_optimizer, spared, ep)
+    trains_experts = any(its_ep for its_ep, *_ in kinds)
     announcing = announcing_experts(model) if trains_experts and not is_zero_3 else nullcontext()
     with (
         announcing,

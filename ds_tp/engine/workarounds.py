@@ -6,6 +6,7 @@ from importlib import import_module
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime import bf16_optimizer
@@ -15,9 +16,8 @@ from deepspeed.utils import groups
 from torch import Tensor
 
 from ds_tp.comm.topology import Topology
-from ds_tp.engine.loss_scale import LossScaler
 from ds_tp.engine.optimizers import adapter_of
-from ds_tp.engine.replacing import replacing
+from ds_tp.engine.precision import LossScaler
 
 
 def apply_workarounds(engine: DeepSpeedEngine, topology: Topology, ep: int) -> None:
@@ -59,7 +59,7 @@ def count_every_shard_in_norms() -> None:
     FP16_UnfusedOptimizer.step = flagged_step
 
 
-def checking_duplicates_quickly() -> AbstractContextManager[None]:
+def checking_duplicates_quickly() -> AbstractContextManager[object]:
     """DeepSpeed lists all of the optimizer's parameters again for each one, which takes seconds for a deep model."""
     original = DeepSpeedEngine._check_for_duplicates
 
@@ -68,12 +68,12 @@ def checking_duplicates_quickly() -> AbstractContextManager[None]:
         if len(set(parameters)) < len(parameters):
             original(engine, optimizer)  # for its error, which names the parameter
 
-    return replacing(DeepSpeedEngine, "_check_for_duplicates", check)
+    return patch.object(DeepSpeedEngine, "_check_for_duplicates", check)
 
 
-def without_memory_reports() -> AbstractContextManager[None]:
+def without_memory_reports() -> AbstractContextManager[object]:
     """`BF16_Optimizer` would print the memory in use, and collect garbage, twice for each of its groups."""
-    return replacing(bf16_optimizer, "see_memory_usage", lambda *_, **__: None)
+    return patch.object(bf16_optimizer, "see_memory_usage", lambda *_, **__: None)
 
 
 def _keep_own_groups(engine: DeepSpeedEngine) -> None:
@@ -112,7 +112,7 @@ def _keep_schedule_in_step(engine: DeepSpeedEngine) -> None:
     engine._take_model_step = scheduled_step
 
 
-def without_shared_memory_op() -> AbstractContextManager[None]:
+def without_shared_memory_op() -> AbstractContextManager[object]:
     """On connecting, DeepSpeed would probe every op and compile an all-reduce that only inference uses."""
     torch_backend = import_module("deepspeed.comm.torch")  # as an attribute, that name is torch itself
-    return replacing(torch_backend, "build_shm_op", lambda: None)
+    return patch.object(torch_backend, "build_shm_op", lambda: None)

@@ -19,7 +19,7 @@ from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
 from ds_tp.export.config_json import differing_fields
 from ds_tp.hf.config import meta_model
-from ds_tp.models.lora.peft_config import CONFIG_FILE
+from ds_tp.models.lora.peft_model import CONFIG_FILE
 from ds_tp.models.lora.record import Lora, to_peft
 from ds_tp.models.lora.sources import WEIGHTS_FILE, MergedWeights, TrainedWeights
 from ds_tp.models.lora.text_names import renamed_key, renamed_options, text_names

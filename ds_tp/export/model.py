@@ -23,7 +23,7 @@ from ds_tp.export.weights import (
     write_weights,
 )
 from ds_tp.hf.config import import_plugins, meta_model
-from ds_tp.models.lora.peft_config import CONFIG_FILE
+from ds_tp.models.lora.peft_model import CONFIG_FILE
 from ds_tp.outputs import staged
 from ds_tp.sharding.source import TensorSource
 

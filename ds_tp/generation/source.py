@@ -1,4 +1,4 @@
-"""A model to generate from: a hub name, a model's folder, a run or one of its checkpoints."""
+"""The model to generate from, and its limits. It may be a hub name, a folder, a run or a checkpoint."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -16,14 +16,15 @@ from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
 from ds_tp.export.lora import merged_model
 from ds_tp.export.special_tokens import EOS, id_list, token_id
-from ds_tp.hf.config import check_hf_config, import_plugins, read_generation_settings, read_hf_config
+from ds_tp.hf.config import check_hf_config, import_plugins, meta_model, read_generation_settings, read_hf_config
 from ds_tp.hf.empty import cast_buffers, load_buffers, parameter_dtypes
 from ds_tp.hf.fields import HfConfig
 from ds_tp.models.inference import InferenceModel
-from ds_tp.models.lora.peft_config import CONFIG_FILE
+from ds_tp.models.lora.peft_model import CONFIG_FILE
 from ds_tp.models.recurrence import avoid_unusable_kernels
 from ds_tp.models.weights import empty_model, initial_weights
 from ds_tp.probe.generation import inference_form
+from ds_tp.sharding.shape import ModelShape
 from ds_tp.sharding.source import TensorSource, read_into
 
 
@@ -91,3 +92,26 @@ def open_source(
 
 def _is_trained(path: Path) -> bool:
     return path.is_dir() and (bool(list_checkpoints(path)) or not (path / "config.json").exists())
+
+
+def check_text_length(hf_config: HfConfig, shape: ModelShape, longest: int, say: Callable[[str], None]) -> None:
+    # The last new token is never fed back, so it needs no position.
+    if shape.positions and longest - 1 > shape.positions:
+        raise UserError(
+            f"A text may reach {longest} tokens, but the model has only {shape.positions} positions. "
+            "Lower --max-new-tokens, or shorten the longest prompt."
+        )
+    limit = getattr(hf_config.get_text_config(decoder=True), "max_position_embeddings", None)
+    if limit and 0 < limit < longest:
+        say(f"A text may reach {longest} tokens, beyond the model's max_position_embeddings of {limit}.")
+
+
+def check_model(hf_config: HfConfig, tp: int, batch_size: int, say: Callable[[str], None]) -> None:
+    """Runs the probe, whose result the ranks then find in the cache."""
+    form = inference_form(meta_model(hf_config), tp)
+    if tp > 1 and not form.findings.tiers:
+        say("No block of this model can be split for generation, so every rank holds all of its layers.")
+    if not form.use_cache:
+        say("This model's cache does not work here, so each new token runs the whole text again.")
+    if batch_size > 1 and not form.takes_padding:
+        say("A batch would change this model's answers, so the prompts run one at a time.")

@@ -11,10 +11,9 @@ from ds_tp.config import ModelConfig
 from ds_tp.config.suggestions import misspelt
 from ds_tp.errors import UserError
 from ds_tp.hf.config_checks import absurd_values, build_problems, ropes_of, size_problems, unsupported_settings
-from ds_tp.hf.fields import HfConfig
+from ds_tp.hf.fields import TESTED_TYPES, HfConfig
 from ds_tp.hf.hub_kernels import without_hub_kernels
 from ds_tp.hf.overrides import block_class, declared_fields, with_overrides
-from ds_tp.hf.tested_types import TESTED_TYPES
 
 # Left out are `dynamic` and `longrope`, whose frequencies depend on what else is in the micro-batch.
 _TESTED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ds_tp.errors import UserError
 from ds_tp.hf.fields import HfConfig, ropes
+from ds_tp.sharding.shape import ModelShape
 
 # The most that each size may be: far beyond any real model, but short of what would hang the checks themselves.
 _SIZES = {
@@ -97,6 +99,24 @@ def build_problems(text_config: HfConfig) -> Iterator[str]:
     pad, vocab = fields.get("pad_token_id"), fields.get("vocab_size")
     if isinstance(pad, int) and vocab and not -vocab <= pad < vocab:
         yield f"pad_token_id is {pad}, outside the vocabulary of {vocab}."
+
+
+def check_length(seq_len: int, hf_config: HfConfig, shape: ModelShape) -> list[str]:
+    """Refuse a length that the model cannot take, and give notice of one that it was not made for."""
+    text = hf_config.get_text_config(decoder=True)
+    if shape.positions and seq_len > shape.positions:
+        key = text.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+        raise UserError(f"data.seq_len is {seq_len}, but the model has only {shape.positions} positions ({key}).")
+    most = getattr(text, "max_position_embeddings", None)
+    if not most or not 0 < most < seq_len:
+        return []
+    beyond = f"data.seq_len is {seq_len}, beyond the model's max_position_embeddings of {most}"
+    if any(rope.get("rope_type") == "dynamic" for rope in ropes_of(text)):
+        raise UserError(
+            f"{beyond}, where dynamic rope depends on what else a rank has seen. "
+            "Lower data.seq_len, or override rope_parameters with a fixed scaling such as yarn."
+        )
+    return [f"{beyond}."]
 
 
 def _not_positive(fields: Mapping[str, Any], names: Iterable[str]) -> Iterator[str]:

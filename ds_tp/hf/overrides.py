@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from ds_tp.config.suggestions import misspelt
 from ds_tp.errors import UserError
-from ds_tp.hf.tested_types import TESTED_TYPES
+from ds_tp.hf.fields import TESTED_TYPES
 
 _OF_ANY_MODEL = frozenset({"model_type", "is_causal", "is_encoder_decoder", "quantization_config"})
 Fields = Mapping[str, Any]

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ds_tp.comm import host
 from ds_tp.config import ParallelismConfig
-from ds_tp.engine.allocate import pack
+from ds_tp.engine.allocate import is_partitioned, pack, unpartition
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.mpu import ParallelContext, world_size
 from ds_tp.engine.schedule import deepspeed_schedule
 from ds_tp.engine.setup import initialize
-from ds_tp.engine.unpartition import is_partitioned, unpartition
 from ds_tp.errors import UserError
 from ds_tp.hf.hub_kernels import remove_hub_kernels, without_hub_kernels
 from ds_tp.integrations import arguments, models
@@ -26,7 +26,6 @@ from ds_tp.integrations.loaders import reading_together
 from ds_tp.integrations.optimizer import check_optimizer, hand_over
 from ds_tp.kernels import choice
 from ds_tp.models import hooks
-from ds_tp.training import host
 from ds_tp.training.metrics.communication import StepMeter
 
 

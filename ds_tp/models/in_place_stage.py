@@ -17,7 +17,7 @@ from ds_tp.errors import UserError
 from ds_tp.hf.fields import dropout_rates
 from ds_tp.models.blocks.attention import IMPLEMENTATION, use_attention
 from ds_tp.models.blocks.base import FUSED
-from ds_tp.models.blocks.context import BlockContext, PartialGrad, TensorParallel
+from ds_tp.models.blocks.context import BlockContext, PartialGrad, summed
 from ds_tp.models.blocks.norm import fuse_norm, norm_offset
 from ds_tp.models.blocks.rotary import rotate_by_document
 from ds_tp.models.blocks.vocabulary import SplitHead, WholeHead, split_embedding
@@ -32,6 +32,7 @@ from ds_tp.models.state import ForwardState, Weights, current_state, running
 from ds_tp.sharding.placement import placement_of
 from ds_tp.sharding.random import derive_seed, draw_seed
 from ds_tp.sharding.shape import Chunk
+from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mappings import gather_sequence, split_sequence, splits_sequence, sum_gradients
 from ds_tp.tensor_parallel.wgrad_queue import delay_wgrad
 
@@ -75,7 +76,7 @@ class InPlaceStage(OwnForwardStage):
         # One all-reduce sums the gradients of all the vectors. The others are summed layer by layer.
         self._small = {
             each: index
-            for index, summed in self._summed.items()
+            for index, partial_grads in self._summed.items()
             for each in summed
             if getattr(each.module, each.name).ndim < 2 and len(each.ranks) == layout.tp
         }
@@ -112,10 +113,10 @@ class InPlaceStage(OwnForwardStage):
         readers: dict[nn.Module, list[nn.Parameter]] = {self.model: _parameters([*self._summed_at_ends, *self._small])}
         if isinstance(self.head, SplitHead):
             readers[self.model] += self.model.get_output_embeddings().parameters()
-        for index, summed in self._summed.items():
+        for index, partial_grads in self._summed.items():
             ours = (block for block in self.spec.blocks[index] if not block.is_replicated)
             in_blocks = (parameter for block in ours for parameter in block.module.parameters())
-            readers[self.spec.layers[index]] = list(dict.fromkeys([*_parameters(summed), *in_blocks]))
+            readers[self.spec.layers[index]] = list(dict.fromkeys([*_parameters(partial_grads), *in_blocks]))
         return readers
 
     def irregular_blocks(self) -> list[nn.Module]:
@@ -151,7 +152,7 @@ class InPlaceStage(OwnForwardStage):
         self.head = SplitHead(head, tp, softcap) if findings.splits_vocabulary else WholeHead()
 
         self._keep_own_ends(self.spec.layers, early)
-        held = [each for each in tp.summed(model, set()) if each.module not in in_layers and each.name != ROWS]
+        held = [each for each in summed(tp, model, set()) if each.module not in in_layers and each.name != ROWS]
         unsplit = [each for each in held if placement_of(getattr(each.module, each.name)) is None]
         return unsplit if tp.sequence_parallel else []
 
@@ -165,15 +166,17 @@ class InPlaceStage(OwnForwardStage):
     def _shard_layer(self, index: int) -> list[PartialGrad]:
         layer, blocks, tp = self.spec.layers[index], self.spec.blocks[index], self._tp
         applied, recompute = [block.install(self._context) for block in blocks], self.layout.recompute_layer
-        summed = [grad for each in applied for grad in each.partial_grads]
+        partial_grads = [grad for each in applied for grad in each.partial_grads]
         delayed = [weight for each in applied for weight in each.delayed_wgrads]
         if tp.sequence_parallel:
-            summed += tp.summed(layer, {parameter for block in blocks for parameter in block.module.parameters()})
+            partial_grads += summed(
+                tp, layer, {parameter for block in blocks for parameter in block.module.parameters()}
+            )
 
         def run_layer(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
             state = current_state()
-            weights = {key: state.weights[key] for each in summed if (key := each[:2]) in state.weights}
-            weights |= _with_summed_gradients([each for each in summed if each not in self._small], tp)
+            weights = {key: state.weights[key] for each in partial_grads if (key := each[:2]) in state.weights}
+            weights |= _with_summed_gradients([each for each in partial_grads if each not in self._small], tp)
 
             def compute(hidden_states: Tensor) -> Any:
                 with (
@@ -239,13 +242,13 @@ def _has_dropout(model: Any) -> bool:
     return any(rates) or any(module.p for module in model.modules() if isinstance(module, nn.Dropout))
 
 
-def _parameters(summed: Iterable[PartialGrad]) -> list[Any]:
-    return [each.module._parameters[each.name] for each in summed]
+def _parameters(partial_grads: Iterable[PartialGrad]) -> list[Any]:
+    return [each.module._parameters[each.name] for each in partial_grads]
 
 
-def _with_summed_gradients(summed: list[PartialGrad], tp: TensorParallel) -> Weights:
+def _with_summed_gradients(partial_grads: list[PartialGrad], tp: TensorParallel) -> Weights:
     by_ranks = defaultdict(list)
-    for each, parameter in zip(summed, _parameters(summed), strict=True):
+    for each, parameter in zip(partial_grads, _parameters(partial_grads), strict=True):
         is_replaced = each.name in vars(each.module)  # by DPO's frozen reference
         if parameter.requires_grad and len(each.ranks) > 1 and not is_replaced:
             by_ranks[each.ranks].append(each)

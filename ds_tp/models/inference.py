@@ -15,12 +15,13 @@ from transformers import GenerationConfig
 from ds_tp.comm import collectives
 from ds_tp.kernels.choice import DECODING_BACKENDS
 from ds_tp.models.blocks.attention import use_attention
-from ds_tp.models.blocks.context import BlockContext, TensorParallel, place
+from ds_tp.models.blocks.context import BlockContext, place
 from ds_tp.models.blocks.vocabulary import split_embedding
 from ds_tp.models.patching import wrap_forward
 from ds_tp.models.spec import ModelSpec, ProbeResult
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import aligned_split
+from ds_tp.tensor_parallel.group import TensorParallel
 
 _PADDING = 0  # It is masked, so any ordinary token will do.
 
@@ -46,7 +47,7 @@ class InferenceModel:
         if form.eager:
             use_attention(model, "eager")
         # One token is no sequence to shard, and each row is one document.
-        tp = TensorParallel(pg, sequence_parallel=False, overlap=False, recompute_allgather=False)
+        tp = TensorParallel(pg)
         spec = ModelSpec.of(model, form.findings, pg.size(), pg.rank())
         for block in spec.all_blocks:
             block.install(BlockContext(tp, ep_pg=pg, is_generating=True))

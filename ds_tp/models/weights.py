@@ -13,11 +13,10 @@ from ds_tp import hub
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
 from ds_tp.hf.config import meta_model, read_hf_config
-from ds_tp.hf.conversion import ConvertedSource
+from ds_tp.hf.conversion import ConvertedSource, GrownWeights, grown_tensors
 from ds_tp.hf.empty import empty_model
 from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.file_hashes import file_hashes
-from ds_tp.hf.growth import GrownWeights, grown_tensors
 from ds_tp.hf.initialization import RandomWeights
 from ds_tp.models.lora.peft_model import describe
 from ds_tp.models.lora.sources import FreshAdapters, PeftAdapters, adapter_files

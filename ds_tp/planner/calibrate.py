@@ -16,6 +16,7 @@ from torch.distributed import ProcessGroup
 from ds_tp.comm import collectives
 from ds_tp.comm.collectives import P2PBuffer
 from ds_tp.comm.control import on_every_rank, on_first_rank
+from ds_tp.comm.host import tune_for_cpu
 from ds_tp.comm.meter import Meter
 from ds_tp.comm.timing import Wait
 from ds_tp.context_parallel.attention import context_parallel_attention
@@ -25,7 +26,6 @@ from ds_tp.errors import UserError
 from ds_tp.launch.rank import run_rank
 from ds_tp.planner.cluster import Cluster, Flops, Link
 from ds_tp.planner.job import DTYPE_BYTES, Dtype
-from ds_tp.training.host import tune_for_cpu
 
 _ROUNDS = 15
 _CHAIN = 100  # operations or messages in a row, where one is too short to time

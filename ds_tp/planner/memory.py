@@ -8,7 +8,7 @@ from ds_tp.planner import zero
 from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.parts import Part, Trace
 from ds_tp.planner.slices import StageSlice, frozen_parameters, holdings, most_attended_heads, pipeline_stages
-from ds_tp.sharding.pieces import loss_chunk_tokens
+from ds_tp.sharding.splits import loss_chunk_tokens
 
 
 class Memory(NamedTuple):

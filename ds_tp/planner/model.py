@@ -12,19 +12,18 @@ from torch import nn
 from ds_tp.config import Config, ParallelismConfig, TensorParallelLinearMode
 from ds_tp.errors import UserError
 from ds_tp.hf.config import meta_model, read_hf_config
+from ds_tp.hf.config_checks import check_length
 from ds_tp.models.blocks.base import REPLICATED, SPLIT
 from ds_tp.models.lora.peft_model import unwrap
 from ds_tp.models.measure import shape_of
 from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, find_layers
 from ds_tp.models.trainable import select_trained
-from ds_tp.planner import from_weights
 from ds_tp.planner.parts import Trace
-from ds_tp.planner.tracing import Subject, trace
+from ds_tp.planner.tracing import Subject, active_share, trace, untraceable
 from ds_tp.probe.admission import check_experts, findings_for
 from ds_tp.probe.trial import undisturbed
-from ds_tp.sharding.fit import check_fit
+from ds_tp.sharding.shape import check_fit
 from ds_tp.sharding.splits import aligned_split, split_heads
-from ds_tp.training.inputs import check_length
 
 # The hardest layout that the probe tells apart. What is exact in it is taken to be exact in the others.
 _PROBED: dict[str, Any] = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
@@ -62,13 +61,13 @@ class TracedModel:
         distinct = list(dict.fromkeys(keys))
         self.kinds = [distinct.index(key) for key in keys]
         examples = [keys.index(key) for key in distinct]
-        active_share = from_weights.active_share(layers, self.shape)
+        share = active_share(layers, self.shape)
         # A layer's code may depend on its index, so the first ones stay. Two show what layers share.
         del layers[max([1, *examples]) + 1 :]
         adapters = {name: adapters[name] for name, _ in model.named_parameters() if name in adapters}
         for module in (model, *adapters.values()):
             module.to(torch.float32 if config.precision == "fp32" else torch.bfloat16).train()
-        self._subject = Subject(model, self.shape, findings, examples, active_share, adapters)
+        self._subject = Subject(model, self.shape, findings, examples, share, adapters)
         self._seq_len = config.data.seq_len
         self._traced, self.ranks = cache(self._trace), cache(self._ranks)
 
@@ -90,7 +89,7 @@ class TracedModel:
         if self.no_pipeline:
             yield f"Layouts with pp are left out. {self.no_pipeline}"
         rough = "were estimated from the weights alone, and the activations may be several times larger."
-        names = sorted({type(block).__name__ for block in from_weights.untraceable(spec)})
+        names = sorted({type(block).__name__ for block in untraceable(spec)})
         if failure := self.trace(tp, mode).failure:
             yield f"The model does not run on meta tensors ({failure}). Its work, traffic and activations {rough}"
         elif names:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from ds_tp.conventions import AXES, GRID_AXES
 from ds_tp.planner.cluster import UNCALIBRATED_RANGE, Cluster
 from ds_tp.planner.job import Workload
-from ds_tp.planner.messages import describe
-from ds_tp.planner.search import Estimate
+from ds_tp.planner.search import Estimate, describe
 from ds_tp.planner.traffic import traffic
 from ds_tp.report import units
 from ds_tp.report.analysis.tables import markdown

@@ -3,12 +3,11 @@
 import math
 from functools import cache
 from operator import mul
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ds_tp.planner import zero
 from ds_tp.planner.cluster import Cluster
 from ds_tp.planner.job import Layout, Workload
-from ds_tp.planner.network import GroupLink
 from ds_tp.planner.parts import AttentionCall, Exchange, Part
 from ds_tp.planner.slices import (
     Holding,
@@ -20,7 +19,7 @@ from ds_tp.planner.slices import (
     ring_hops,
 )
 from ds_tp.planner.traffic import expert_forwards, gradient_sum_bytes, ring_share
-from ds_tp.sharding.pieces import gloo_pieces, loss_chunk_tokens, native_pieces
+from ds_tp.sharding.splits import gloo_pieces, loss_chunk_tokens, native_pieces
 
 # Rough counts of the times that a tensor is read or written outside matmuls and attention, forward and backward.
 _NORM_PASSES = {"cuda": 13, "cpu": 40}  # with the residual; torch has no fused RMS norm for the CPU
@@ -34,6 +33,50 @@ _REDUCTION_PASSES = (6, 12, 12, 12)  # by ZeRO stage, into and out of buckets
 _STEP_PASSES = (8, 24, 24, 24)  # by ZeRO stage, over the weights that the rank updates
 # Rough counts of the operations that the host dispatches.
 _LAYER_OPS, _HOP_OPS, _ZERO_OPS = 150, 40, (5, 30, 30, 100)  # the last for each parameter, by ZeRO stage
+
+
+class GroupLink(NamedTuple):
+    """A group of ranks, and the slowest link among them."""
+
+    ranks: int
+    bandwidth: float
+    ring_bandwidth: float
+    all_reduce_bandwidth: float
+    latency: float
+    skew: float
+    overlap: float
+
+    @classmethod
+    def among(cls, cluster: Cluster, gpus: int, ranks: int, stride: int) -> Self:
+        """For groups whose members lie `stride` apart in the rank grid."""
+        node, link = cluster.gpus_per_node, cluster.inside
+        ring = link.bandwidth
+        if ranks > 1 and gpus > node and node % (ranks * stride):
+            assert cluster.between is not None
+            link = cluster.between
+            # A ring leaves a node once, so its members there pool their network ports.
+            pooled = link.bandwidth * max(1, min(ranks, node // stride))
+            ring = max(link.bandwidth, min(ring, pooled))
+        skew = link.skew if ranks > 1 else 0
+        return cls(ranks, link.bandwidth, ring, ring * link.all_reduce_efficiency, link.latency, skew, link.overlap)
+
+    def _start(self, calls: float, hops: int) -> float:
+        return calls * (self.skew + hops * self.latency)
+
+    def send(self, sent: float, calls: float = 1) -> float:
+        return self._start(calls, 1) + sent / self.bandwidth if sent and self.ranks > 1 else 0
+
+    def gather(self, whole: float, calls: float = 1) -> float:
+        """An all-gather, or a reduce-scatter."""
+        return self._start(calls, self.ranks - 1) + ring_share(self.ranks) * whole / self.ring_bandwidth
+
+    def all_reduce(self, whole: float, calls: float = 1) -> float:
+        hops = 2 * math.ceil(math.log2(self.ranks))  # up a tree, and down
+        return self._start(calls, hops) + 2 * ring_share(self.ranks) * whole / self.all_reduce_bandwidth
+
+    def exposed(self, transfer: float, compute: float) -> float:
+        """What is left of a transfer that runs beside some compute."""
+        return transfer - self.overlap * min(transfer, compute)
 
 
 class _MicroBatch(NamedTuple):

@@ -1,7 +1,10 @@
-"""One tp rank's pass through a model's real layers, on meta tensors."""
+"""One tp rank's pass through a model's real layers, on meta tensors.
+
+Code that cannot run on meta tensors is estimated from the weights that it holds.
+"""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,13 +14,13 @@ from torch import Tensor, nn
 from ds_tp.comm.meter import in_autograd
 from ds_tp.comm.simulated import SimulatedTopology
 from ds_tp.config import ParallelismConfig
+from ds_tp.hf.moe import is_expert_stack
 from ds_tp.models.in_place_stage import InPlaceStage
 from ds_tp.models.lora.adapter import Adapter, attach
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.patching import wrap_forward
 from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, find_layers, pattern_of
-from ds_tp.planner.from_weights import add_estimate, untraceable
-from ds_tp.planner.parts import AttentionCall, Exchange, Fetch, Part, Trace
+from ds_tp.planner.parts import AttentionCall, Cost, Exchange, Fetch, Part, Trace
 from ds_tp.planner.recorder import Account, Recorder, RecordingGroup
 from ds_tp.probe.shrink import brief
 from ds_tp.sharding.shape import Chunk, ModelShape
@@ -169,3 +172,43 @@ class _Tracer:
 
 def _account(part: Part) -> Account:
     return Account(part, part.own_tokens)
+
+
+def untraceable(spec: ModelSpec) -> Iterator[nn.Module]:
+    """Replicated experts, whose shapes depend on the data, and recurrences, which loop over the tokens."""
+    dispatched = {block.experts for block in spec.dispatched_blocks()}
+
+    def within(module: nn.Module) -> Iterator[nn.Module]:
+        for child in (child for child in module.children() if child not in dispatched):
+            is_recurrent = any(isinstance(inner, nn.Conv1d) for inner in child.children())
+            if is_recurrent or any(is_expert_stack(child, weight) for weight in child.parameters(recurse=False)):
+                yield child
+            else:
+                yield from within(child)
+
+    return within(spec.layers)
+
+
+def active_share(layers: nn.Module, shape: ModelShape) -> float:
+    """The share of a layer's experts that one token passes through."""
+    sizes = [(weight.numel(), is_stack) for weight, is_stack in _matrices(layers)]
+    stacked, dense = (sum(size for size, is_stack in sizes if is_stack == wanted) for wanted in (True, False))
+    return min(1, (shape.layers * shape.layer_weights - dense) / stacked) if stacked else 1
+
+
+def add_estimate(work: Cost, module: nn.Module, share: float) -> None:
+    """Each matrix is multiplied once forward and twice backward, and its input and its output are saved."""
+    for weight, is_stack in _matrices(module):
+        matrices = share * len(weight) if is_stack else 1
+        rows, elements = weight.shape[is_stack], weight.shape[is_stack:].numel()
+        saved = matrices * (rows + elements // rows) * weight.element_size()
+        work.flops += 6 * matrices * elements
+        work.saved, work.largest_saved = work.saved + saved, max(work.largest_saved, saved)
+
+
+def _matrices(root: nn.Module) -> Iterator[tuple[nn.Parameter, bool]]:
+    for module in root.modules():
+        weights = () if isinstance(module, nn.Embedding) else module.parameters(recurse=False)
+        yield from (
+            (weight, is_expert_stack(module, weight)) for weight in weights if weight.ndim > 1 and weight.numel()
+        )

@@ -16,9 +16,9 @@ from torch.autograd.function import once_differentiable
 from ds_tp.comm.meter import phase
 from ds_tp.kernels.cross_entropy import local_moments, scaled
 from ds_tp.kernels.forms import precise
-from ds_tp.sharding.pieces import loss_chunk_tokens
+from ds_tp.sharding.splits import loss_chunk_tokens
+from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.loss import Scores, TokenStatistics, Vocabulary
-from ds_tp.tensor_parallel.overlap import TensorAxis
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class ChunkedLoss:
     `by_token` also calls `report`, with statistics that it takes while it has each chunk's logits.
     """
 
-    axis: TensorAxis
+    tp: TensorParallel
     labels: Tensor
     vocabulary: Vocabulary
     softcap: float | None
@@ -81,7 +81,7 @@ class ChunkedLoss:
             with phase("backward"):
                 grad = logits_grad(self._taken(losses_grad, rows), weight.dtype)
                 if hidden_grad is not None:
-                    reduced = self.axis.reduce(grad @ weight)
+                    reduced = self.tp.reduce(grad @ weight)
                 if wanted[1]:
                     weight_grad = _add_product(weight_grad, grad.T, hidden)
                 if hidden_grad is not None:
@@ -90,16 +90,16 @@ class ChunkedLoss:
         return self._joined(losses), hidden_grad, weight_grad
 
     def _chunks(self, hidden_states: Tensor, weight: Tensor) -> Iterator[_Chunk]:
-        axis = self.axis
-        size = max(1, loss_chunk_tokens(hidden_states.shape[1], self.vocabulary.size, axis.pg.size()) // axis.shards)
+        tp = self.tp
+        size = max(1, loss_chunk_tokens(hidden_states.shape[1], self.vocabulary.size, tp.pg.size()) // tp.shards)
         started: deque[_Chunk] = deque()
-        gathering = axis.gather(hidden_states[:size])
+        gathering = tp.gather(hidden_states[:size])
         for start in range(0, len(hidden_states), size):
             rows, hidden = slice(start, start + size), gathering()
             if rows.stop < len(hidden_states):
-                gathering = axis.gather(hidden_states[rows.stop : rows.stop + size])
+                gathering = tp.gather(hidden_states[rows.stop : rows.stop + size])
             started.append(self._start(rows, hidden, weight))
-            if len(started) > (axis.pg.size() > 1):
+            if len(started) > (tp.pg.size() > 1):
                 yield started.popleft()
         while started:
             yield started.popleft()
@@ -110,10 +110,10 @@ class ChunkedLoss:
         return _Chunk(rows, hidden, scores, local_moments(logits, self.softcap) if self.report else None)
 
     def _taken(self, whole: Tensor, rows: slice) -> Tensor:
-        return whole.reshape(self.axis.shards, -1)[:, rows].flatten()
+        return whole.reshape(self.tp.shards, -1)[:, rows].flatten()
 
     def _joined(self, chunks: list[Tensor]) -> Tensor:
-        return torch.cat([chunk.unflatten(-1, (self.axis.shards, -1)) for chunk in chunks], -1).flatten(-2)
+        return torch.cat([chunk.unflatten(-1, (self.tp.shards, -1)) for chunk in chunks], -1).flatten(-2)
 
 
 class _SummedLoss(torch.autograd.Function):

@@ -14,8 +14,8 @@ from torch.distributed import ProcessGroup
 from ds_tp.comm import collectives
 from ds_tp.comm.collectives import AsyncTensor
 from ds_tp.config import TensorParallelLinearMode
-from ds_tp.tensor_parallel.mappings import splits_sequence
-from ds_tp.tensor_parallel.overlap import TensorAxis, gathered_matmul, reduced_matmul
+from ds_tp.tensor_parallel.group import TensorParallel
+from ds_tp.tensor_parallel.overlap import gathered_matmul, reduced_matmul
 from ds_tp.tensor_parallel.recomputed import Recomputed, as_recomputed
 from ds_tp.tensor_parallel.wgrad_queue import wgrad_slot
 
@@ -35,8 +35,8 @@ def column_linear(
 
     Several weights act as one, stacked: one collective and one matmul serve them all.
     """
-    axis = TensorAxis(group, splits_sequence(tp_mode), async_communication, tp_recompute_allgather)
-    return _apply(_Column, input, [weight] if isinstance(weight, Tensor) else weight, bias, axis, sequence_dim)
+    tp = TensorParallel.of(group, tp_mode, async_communication, tp_recompute_allgather)
+    return _apply(_Column, input, [weight] if isinstance(weight, Tensor) else weight, bias, tp, sequence_dim)
 
 
 def row_linear(
@@ -50,10 +50,10 @@ def row_linear(
     sequence_dim: int = 0,
 ) -> Tensor:
     """From this rank's input features to the hidden states. Every rank passes the whole bias, which is added once."""
-    axis = TensorAxis(group, splits_sequence(tp_mode), async_communication)
-    if axis.sequence_parallel:
+    tp = TensorParallel.of(group, tp_mode, async_communication)
+    if tp.sequence_parallel:
         collectives.shard_length(as_recomputed(input).inputs[0].shape[sequence_dim], group)
-    return _apply(_Row, input, [weight], bias, axis, sequence_dim)
+    return _apply(_Row, input, [weight], bias, tp, sequence_dim)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -67,18 +67,18 @@ def _apply(
     activation: Tensor | Recomputed,
     weights: Sequence[Tensor],
     bias: Tensor | None,
-    axis: TensorAxis,
+    tp: TensorParallel,
     sequence_dim: int,
 ) -> Tensor:
     function, (tokens, *others) = as_recomputed(activation)
     if dtype := autocast_dtype(tokens):
         function, tokens, others = None, as_recomputed(activation).value().to(dtype), []
         weights, bias = [weight.to(dtype) for weight in weights], None if bias is None else bias.to(dtype)
-    dim = axis.sequence_dim(tokens, sequence_dim)
+    dim = tp.sequence_dim(tokens, sequence_dim)
     if tokens.ndim == 2:
-        return linear.apply(axis, function, len(weights), bias, *weights, tokens, *others)
+        return linear.apply(tp, function, len(weights), bias, *weights, tokens, *others)
     tokens = tokens.movedim(dim, 0)
-    result = linear.apply(axis, function, len(weights), bias, *weights, tokens.reshape(-1, tokens.shape[-1]), *others)
+    result = linear.apply(tp, function, len(weights), bias, *weights, tokens.reshape(-1, tokens.shape[-1]), *others)
     if tokens.ndim == 1:
         return result[0]
     return result.view(-1, *tokens.shape[1:-1], result.shape[-1]).movedim(0, dim)
@@ -113,7 +113,7 @@ def _restore_inputs(ctx: Any) -> _ColumnInputs:
     whole, *tensors = ctx.saved_tensors
     weights, inputs = tensors[: ctx.count], tuple(tensors[ctx.count :])
     hidden_states, to_inputs = Recomputed(ctx.function, inputs or (whole,)).recompute()
-    gathered = ctx.axis.gather(hidden_states) if ctx.trains_weights and whole is None else lambda: whole
+    gathered = ctx.tp.gather(hidden_states) if ctx.trains_weights and whole is None else lambda: whole
     return _ColumnInputs(weights, gathered, to_inputs)
 
 
@@ -131,18 +131,18 @@ class _Column(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        axis: TensorAxis,
+        tp: TensorParallel,
         function: Callable[..., Tensor] | None,
         count: int,
         bias: Tensor | None,
         *tensors: Tensor,
     ) -> Tensor:
         weights, inputs = tensors[:count], tensors[count:]
-        result, whole = gathered_matmul(Recomputed(function, inputs).compute(), _stacked(weights).T, axis)
-        ctx.axis, ctx.function, ctx.count, ctx.wgrad_slot = axis, function, count, wgrad_slot(weights)
+        result, whole = gathered_matmul(Recomputed(function, inputs).compute(), _stacked(weights).T, tp)
+        ctx.tp, ctx.function, ctx.count, ctx.wgrad_slot = tp, function, count, wgrad_slot(weights)
         ctx.trains_weights = any(ctx.needs_input_grad[4 : 4 + count])
-        keeps_whole = axis.sequence_parallel and not axis.recompute_allgather
-        if axis.sequence_parallel and axis.recompute_allgather and ctx.trains_weights:
+        keeps_whole = tp.sequence_parallel and not tp.regather
+        if tp.sequence_parallel and tp.regather and ctx.trains_weights:
             ctx.wgrad_slot.offer_prefetch(partial(_prefetch_inputs, ctx))
         ctx.save_for_backward(whole() if keeps_whole else None, *(weights if keeps_whole and not function else tensors))
         return result if bias is None else result.add_(bias)
@@ -150,11 +150,11 @@ class _Column(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        axis, count, trains_weights = ctx.axis, ctx.count, ctx.trains_weights
+        tp, count, trains_weights = ctx.tp, ctx.count, ctx.trains_weights
         weights, gathered, to_inputs = vars(ctx).pop("prefetched", None) or _restore_inputs(ctx)
         hidden_grad, inputs_wanted = None, ctx.needs_input_grad[4 + count :]
         if any(inputs_wanted):
-            hidden_grad = reduced_matmul(grad, _stacked(weights), axis, is_covered=trains_weights)
+            hidden_grad = reduced_matmul(grad, _stacked(weights), tp, is_covered=trains_weights)
         ctx.wgrad_slot.flush()
         sizes = [len(weight) for weight in weights]
         weight_grads = (
@@ -169,17 +169,17 @@ class _Row(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        axis: TensorAxis,
+        tp: TensorParallel,
         function: Callable[..., Tensor] | None,
         _count: int,
         bias: Tensor | None,
         weight: Tensor,
         *inputs: Tensor,
     ) -> Tensor:
-        ctx.axis, ctx.function, ctx.wgrad_slot = axis, function, wgrad_slot([weight])
+        ctx.tp, ctx.function, ctx.wgrad_slot = tp, function, wgrad_slot([weight])
         ctx.prefetches = ctx.wgrad_slot.take_prefetches()
         ctx.save_for_backward(weight, *inputs)
-        result = reduced_matmul(Recomputed(function, inputs).compute(), weight.T, axis)()
+        result = reduced_matmul(Recomputed(function, inputs).compute(), weight.T, tp)()
         return result if bias is None else result.add_(bias)
 
     @staticmethod
@@ -194,7 +194,7 @@ class _Row(torch.autograd.Function):
             ctx.wgrad_slot.flush()
             recompute()
 
-        features_grad, gathered = gathered_matmul(grad, weight, ctx.axis, meanwhile, is_covered=ctx.wgrad_slot.has_work)
+        features_grad, gathered = gathered_matmul(grad, weight, ctx.tp, meanwhile, is_covered=ctx.wgrad_slot.has_work)
         whole_grad = cache(gathered)
         features, to_inputs = recompute()
         # Taken from the whole sequence, the bias's gradient is the same on every rank with no further sum.

@@ -13,10 +13,10 @@ from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.random import init_normal
 from ds_tp.tensor_parallel.chunked_loss import ChunkedLoss
 from ds_tp.tensor_parallel.functional import autocast_dtype
+from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.linear import TensorParallelLayer
 from ds_tp.tensor_parallel.loss import Vocabulary
-from ds_tp.tensor_parallel.mappings import enter_parallel, splits_sequence
-from ds_tp.tensor_parallel.overlap import TensorAxis
+from ds_tp.tensor_parallel.mappings import enter_parallel
 
 
 class TensorParallelHead(TensorParallelLayer):
@@ -62,7 +62,7 @@ class TensorParallelHead(TensorParallelLayer):
             return soft_cap(enter_parallel(stream, self.pg, self.mode, self.sequence_dim) @ self.weight.T, self.softcap)
         if reduction not in ("sum", "none"):
             raise ValueError(f"reduction is {reduction!r}; use 'sum' or 'none'.")
-        axis = TensorAxis(self.pg, splits_sequence(self.mode), self.async_communication)
+        axis = TensorParallel.of(self.pg, self.mode, self.async_communication)
         dim = axis.sequence_dim(stream, self.sequence_dim)
         shape = tuple(size * axis.shards if at == dim else size for at, size in enumerate(stream.shape[:-1]))
         if labels.shape != shape:

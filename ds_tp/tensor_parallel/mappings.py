@@ -5,6 +5,7 @@ them in `reduce_scatter` mode. The public functions and layers call that argumen
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ds_tp.comm import collectives
-from ds_tp.comm.collectives import P2PBuffer
+from ds_tp.comm.collectives import AsyncTensor, P2PBuffer
 from ds_tp.config import TensorParallelLinearMode
 
 Collective = Callable[[Tensor, ProcessGroup], Tensor]
+Launcher = Callable[[Tensor], AsyncTensor]
 
 
 def _identity(tensor: Tensor, pg: ProcessGroup) -> Tensor:
@@ -121,3 +123,47 @@ def sum_gradients(weights: Sequence[Tensor], pg: ProcessGroup, ranks: range | No
     """
     ranks = range(pg.size()) if ranks is None else ranks
     return _SumGradients.apply(pg, ranks, *weights) if weights and len(ranks) > 1 else weights
+
+
+def launch_async(tensor: Tensor, forward: Launcher, backward: Launcher) -> AsyncTensor:
+    """Backward launches its collective where forward waited, and waits where forward launched."""
+    transfer = _Transfer(forward, backward)
+    link = _Launch.apply(transfer, tensor)
+    return lambda: _Wait.apply(transfer, link)
+
+
+@dataclass
+class _Transfer:
+    """What the two ends share."""
+
+    forward: Launcher
+    backward: Launcher
+    pending: AsyncTensor | None = None
+
+    def take(self) -> Tensor:
+        assert self.pending is not None
+        pending, self.pending = self.pending, None
+        return pending()
+
+
+class _Launch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, transfer: _Transfer, tensor: Tensor) -> Tensor:
+        ctx.transfer, transfer.pending = transfer, transfer.forward(tensor)
+        return tensor.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.transfer.take()
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, transfer: _Transfer, _link: Tensor) -> Tensor:
+        ctx.transfer = transfer
+        return transfer.take()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        ctx.transfer.pending = ctx.transfer.backward(grad)
+        return None, grad.new_empty(0)

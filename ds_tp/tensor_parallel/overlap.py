@@ -6,72 +6,32 @@ Then it is not cut.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ds_tp.comm import collectives
+from ds_tp.comm import collectives, gloo
 from ds_tp.comm.collectives import AsyncTensor
-from ds_tp.sharding.pieces import gloo_pieces, native_pieces
-from ds_tp.tensor_parallel import gloo_overlap
-
-
-@dataclass(frozen=True)
-class TensorAxis:
-    """How one layer talks to its tp group."""
-
-    pg: ProcessGroup
-    splits_sequence: bool
-    overlap: bool
-    recompute_allgather: bool = False
-
-    @property
-    def sequence_parallel(self) -> bool:
-        return self.shards > 1
-
-    @property
-    def shards(self) -> int:
-        return self.pg.size() if self.splits_sequence else 1
-
-    def sequence_dim(self, tokens: Tensor, requested: int) -> int:
-        """The dimension to put first, so that the ranks' shards lie end to end."""
-        if not self.sequence_parallel:
-            return 0
-        if requested % tokens.ndim == tokens.ndim - 1:
-            raise ValueError(f"sequence_dim {requested} is the feature dimension of a {tuple(tokens.shape)} input.")
-        return requested % tokens.ndim
-
-    def gather(self, hidden_states: Tensor) -> AsyncTensor:
-        """The whole sequence."""
-        return (
-            collectives.all_gather(hidden_states, self.pg, overlap=self.overlap)
-            if self.sequence_parallel
-            else lambda: hidden_states
-        )
-
-    def reduce(self, partial: Tensor) -> AsyncTensor:
-        """The sum of the ranks' terms, or with sequence parallelism its shard. It may overwrite `partial`."""
-        reduction = collectives.reduce_scatter if self.splits_sequence else collectives.all_reduce
-        return reduction(partial, self.pg, overlap=self.overlap)
+from ds_tp.sharding.splits import gloo_pieces, native_pieces
+from ds_tp.tensor_parallel.group import TensorParallel
 
 
 def gathered_matmul(
     hidden_states: Tensor,
     matrix: Tensor,
-    axis: TensorAxis,
+    tp: TensorParallel,
     meanwhile: Callable[[], None] = lambda: None,
     *,
     is_covered: bool = False,
 ) -> tuple[Tensor, AsyncTensor]:
     """The whole sequence times `matrix`, and that whole sequence. `meanwhile` runs during an overlapped gather."""
-    if not (axis.sequence_parallel and axis.overlap):
-        whole = axis.gather(hidden_states)
+    if not (tp.sequence_parallel and tp.overlap):
+        whole = tp.gather(hidden_states)
         return whole() @ matrix, whole
-    hidden_states, pg = hidden_states.contiguous(), axis.pg
+    hidden_states, pg = hidden_states.contiguous(), tp.pg
     if collectives.is_gloo(pg):
-        return gloo_overlap.gathered_matmul(hidden_states, matrix, pg, meanwhile)
+        return _gloo_gathered_matmul(hidden_states, matrix, pg, meanwhile)
     pieces = native_pieces(len(hidden_states), pg.size(), is_covered)
     call = collectives.ring_call("all_gather", pg.size() * hidden_states.nbytes, pg)
     gathers = [collectives.all_gather(hidden_states[piece], pg, overlap=True, call=call) for piece in pieces]
@@ -84,20 +44,20 @@ def gathered_matmul(
     return product, lambda: torch.cat([_by_rank(gather(), pg) for gather in gathers], 1).flatten(0, 1)
 
 
-def reduced_matmul(whole: Tensor, matrix: Tensor, axis: TensorAxis, *, is_covered: bool = False) -> AsyncTensor:
+def reduced_matmul(whole: Tensor, matrix: Tensor, tp: TensorParallel, *, is_covered: bool = False) -> AsyncTensor:
     """`whole @ matrix`, summed over the group. Work done before the wait overlaps with the last piece."""
-    pg = axis.pg
-    if not (axis.overlap and pg.size() > 1):
-        return axis.reduce(whole @ matrix)
+    pg = tp.pg
+    if not (tp.overlap and pg.size() > 1):
+        return tp.reduce(whole @ matrix)
     if not collectives.is_gloo(pg):
-        pieces = native_pieces(len(whole) // axis.shards, axis.shards, is_covered)
-    elif axis.sequence_parallel:
-        return gloo_overlap.scattered_matmul(whole, matrix, pg)
+        pieces = native_pieces(len(whole) // tp.shards, tp.shards, is_covered)
+    elif tp.sequence_parallel:
+        return _gloo_scattered_matmul(whole, matrix, pg)
     else:
         pieces = gloo_pieces(len(whole))
     if len(pieces) == 1:
-        return axis.reduce(whole @ matrix)
-    return (_scatter_in_pieces if axis.sequence_parallel else _all_reduce_in_pieces)(whole, matrix, pg, pieces)
+        return tp.reduce(whole @ matrix)
+    return (_scatter_in_pieces if tp.sequence_parallel else _all_reduce_in_pieces)(whole, matrix, pg, pieces)
 
 
 def _all_reduce_in_pieces(whole: Tensor, matrix: Tensor, pg: ProcessGroup, pieces: list[slice]) -> AsyncTensor:
@@ -122,3 +82,47 @@ def _scatter_in_pieces(whole: Tensor, matrix: Tensor, pg: ProcessGroup, pieces: 
 
 def _by_rank(rows: Tensor, pg: ProcessGroup) -> Tensor:
     return rows.unflatten(0, (pg.size(), -1))
+
+
+def _gloo_gathered_matmul(
+    hidden_states: Tensor, matrix: Tensor, pg: ProcessGroup, meanwhile: Callable[[], None]
+) -> tuple[Tensor, AsyncTensor]:
+    whole = hidden_states.new_empty(pg.size() * len(hidden_states), hidden_states.shape[1])
+    product = hidden_states.new_empty(len(whole), matrix.shape[1])
+    slots, results = whole.chunk(pg.size()), product.chunk(pg.size())
+    steps = _gloo_steps(len(hidden_states), pg)
+    call = collectives.ring_call("all_gather", whole.nbytes, pg)
+    transfer = gloo.P2PBatch(call, pg, [[(slots[source][piece], source)] for piece, source, _ in steps])
+    waits = [transfer.step([(hidden_states[piece], target)]) for piece, _, target in steps]
+    slots[pg.rank()].copy_(hidden_states)
+    torch.mm(hidden_states, matrix, out=results[pg.rank()])
+    meanwhile()
+    for wait, (piece, source, _) in zip(waits, steps, strict=True):
+        wait()
+        torch.mm(slots[source][piece], matrix, out=results[source][piece])
+    return product, lambda: whole
+
+
+def _gloo_scattered_matmul(whole: Tensor, matrix: Tensor, pg: ProcessGroup) -> AsyncTensor:
+    rows = collectives.shard_length(len(whole), pg)
+    slots, steps = whole.chunk(pg.size()), _gloo_steps(rows, pg)
+    received = whole.new_empty(pg.size() - 1, rows, matrix.shape[1])
+    call = collectives.ring_call("reduce_scatter", pg.size() * received[0].nbytes, pg)
+    incoming = [[(received[source - (source > pg.rank())][piece], source)] for piece, source, _ in steps]
+    transfer = gloo.P2PBatch(call, pg, incoming)
+    waits = [transfer.step([(slots[target][piece] @ matrix, target)]) for piece, _, target in steps]
+    own = slots[pg.rank()] @ matrix
+
+    def finish() -> Tensor:
+        for wait in waits:
+            wait()
+        return own.add_(gloo.total(received))
+
+    return finish
+
+
+def _gloo_steps(rows: int, pg: ProcessGroup) -> list[tuple[slice, int, int]]:
+    """(rows of a shard, the rank we receive from, the rank we send to): each step uses every link once."""
+    size, rank = pg.size(), pg.rank()
+    pieces = gloo_pieces(rows, size)
+    return [(piece, (rank - hop) % size, (rank + hop) % size) for hop in range(1, size) for piece in pieces]

@@ -11,14 +11,12 @@ from ds_tp.config.deepspeed.block import check_zero_with_experts
 from ds_tp.data import Dataset, open_dataset
 from ds_tp.data.cache.entries import FORMAT
 from ds_tp.data.sources.hf_datasets import Revisions
-from ds_tp.errors import UserError
 from ds_tp.export.tokenizer_files import stamp_of_files
 from ds_tp.hf.config import read_generation_settings
-from ds_tp.hf.config_checks import ropes_of
+from ds_tp.hf.config_checks import check_length
 from ds_tp.hf.fields import HfConfig
 from ds_tp.models.measure import shape_of
-from ds_tp.sharding.fit import check_fit
-from ds_tp.sharding.shape import ModelShape
+from ds_tp.sharding.shape import ModelShape, check_fit
 from ds_tp.training.folder import resumed_metadata
 from ds_tp.training.resume import config_as_trained, old_format, open_as_evaluated, open_as_trained
 
@@ -61,24 +59,6 @@ def load_inputs(config: Config) -> Inputs:
         held_out = dataset(config.data.eval_path, cache_format)
     notices += dict.fromkeys([*training.notices, *(held_out.notices if held_out else ())])
     return Inputs(hf_config, shape, training, held_out, notices + too_long, cache_format, revisions)
-
-
-def check_length(seq_len: int, hf_config: HfConfig, shape: ModelShape) -> list[str]:
-    """Refuse a length that the model cannot take, and give notice of one that it was not made for."""
-    text = hf_config.get_text_config(decoder=True)
-    if shape.positions and seq_len > shape.positions:
-        key = text.attribute_map.get("max_position_embeddings", "max_position_embeddings")
-        raise UserError(f"data.seq_len is {seq_len}, but the model has only {shape.positions} positions ({key}).")
-    most = getattr(text, "max_position_embeddings", None)
-    if not most or not 0 < most < seq_len:
-        return []
-    beyond = f"data.seq_len is {seq_len}, beyond the model's max_position_embeddings of {most}"
-    if any(rope.get("rope_type") == "dynamic" for rope in ropes_of(text)):
-        raise UserError(
-            f"{beyond}, where dynamic rope depends on what else a rank has seen. "
-            "Lower data.seq_len, or override rope_parameters with a fixed scaling such as yarn."
-        )
-    return [f"{beyond}."]
 
 
 def tokenizer_name(config: Config) -> str | None:

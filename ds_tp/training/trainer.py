@@ -16,6 +16,7 @@ from ds_tp.checkpoint import rotation
 from ds_tp.checkpoint.loading import check_together, restore
 from ds_tp.checkpoint.reading import stored_tensors
 from ds_tp.checkpoint.saving import save_checkpoint
+from ds_tp.comm import host
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.config import Config
 from ds_tp.data import Dataset
@@ -40,7 +41,6 @@ from ds_tp.probe.admission import describe_tiers, known_to_pipeline
 from ds_tp.report import RunLog
 from ds_tp.report.files import Facts
 from ds_tp.sharding.source import TensorSource
-from ds_tp.training import host
 from ds_tp.training.agreement import WEIGHTS, check_same_job, check_shared_folder, describe_job
 from ds_tp.training.callbacks import Callback, Callbacks
 from ds_tp.training.checkpointer import SaveClock

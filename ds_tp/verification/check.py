@@ -20,7 +20,7 @@ from ds_tp.environment import variable_set
 from ds_tp.errors import UserError
 from ds_tp.models.reference import per_document_loss
 from ds_tp.sharding.source import TensorSource
-from ds_tp.verification.reference_model import LEARNING_RATE, TASK, ReferenceModel, Step, WholeTensors, clip_divisor
+from ds_tp.verification.reference import LEARNING_RATE, TASK, ReferenceModel, Step, WholeTensors, clip_divisor
 from ds_tp.verification.result import StepErrors, VerifyResult, relative
 
 _TOLERANCE = 1e-4

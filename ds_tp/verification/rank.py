@@ -33,7 +33,7 @@ def _verify(config: Config, steps: int, tolerance: float | None, report: Path) -
     from ds_tp.training.samples import step_order
     from ds_tp.verification.check import verify
     from ds_tp.verification.reference import untouched_model
-    from ds_tp.verification.samples import hard_sample
+    from ds_tp.verification.shrink import hard_sample
 
     inputs, layout, seed = load_inputs(config), config.parallelism, config.train.seed
     orders = (step_order(config, inputs.dataset, step) for step in range(1, steps + 1))

@@ -3,7 +3,10 @@
 import copy
 from typing import Any
 
+import numpy as np
+
 from ds_tp.config import Config, ModelConfig
+from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
 from ds_tp.hf.config import is_tested, meta_model
 from ds_tp.hf.fields import Fields, HfConfig, dropout_rates
@@ -14,7 +17,6 @@ from ds_tp.models.spec import find_layers
 from ds_tp.models.trainable import select_trained
 from ds_tp.probe.shrink import layers_needed, narrowed, probed_config, with_layers, with_low_caps, with_short_thresholds
 from ds_tp.probe.trial import layers_of_every_kind, undisturbed
-from ds_tp.verification.samples import long_document
 
 _MOST_LOGITS = 2**27  # the reference holds a whole document's, in fp64
 
@@ -134,3 +136,19 @@ def _merged(overrides: Fields, changed: Fields) -> Fields:
         overrides = {name: value for name, value in overrides.items() if name not in ROPE_SPELLINGS}
     nested = [name for name in changed if isinstance(changed[name], dict) and isinstance(overrides.get(name), dict)]
     return overrides | changed | {name: _merged(overrides[name], changed[name]) for name in nested}
+
+
+def long_document(seq_len: int) -> int:
+    """The length of the sample's longer document."""
+    return seq_len - seq_len // 4
+
+
+def hard_sample(seq_len: int, vocab_size: int) -> dict[str, np.ndarray]:
+    """A short document that starts with masked labels, then a long one. The tokens come from every vocabulary shard."""
+    short = seq_len - long_document(seq_len)
+    input_ids = np.random.default_rng(0).integers(vocab_size, size=seq_len)
+    return {
+        "input_ids": input_ids,
+        "labels": np.where(np.arange(seq_len) < short // 2, IGNORE_INDEX, input_ids),
+        "position_ids": np.concatenate([np.arange(short), np.arange(seq_len - short)]),
+    }

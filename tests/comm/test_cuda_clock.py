@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ds_tp
-from ds_tp.comm import cuda_clock
+from ds_tp.comm import timing
 from ds_tp.comm.meter import Call, phase
 from tests.support.nccl.events import Device, Stream
 
@@ -108,9 +108,9 @@ def test_all_steps_share_one_observing_stream(device):
 
 def test_ranks_time_the_same_calls_of_an_axis_whatever_they_send_on_another(device, monkeypatch):
     def timed_by_a_rank(kinds_on_ep):
-        monkeypatch.setattr(cuda_clock, "_clocks", count())
+        monkeypatch.setattr(timing, "_clocks", count())
         timed = []
-        for clock in (cuda_clock.CudaClock(None) for _ in range(2)):
+        for clock in (timing.CudaClock(None) for _ in range(2)):
             for call in range(300):
                 clock.sample("ep", call % kinds_on_ep)
                 timed.append(clock.sample("tp", "one kind") is not None)

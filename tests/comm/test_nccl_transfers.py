@@ -12,7 +12,7 @@ import ds_tp
 from benchmarks.gpu.transfers import mlp_transfers
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.setup import initialize
-from ds_tp.verification.reference_model import WholeTensors
+from ds_tp.verification.reference import WholeTensors
 from tests.support.nccl.checker import nccl_rules
 from tests.support.ranks import SHARED, run_ranks
 from tests.support.tiny import deepspeed_config, random_samples, shared_context, tiny_model

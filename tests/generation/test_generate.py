@@ -27,8 +27,7 @@ from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.errors import RunError, UserError
 from ds_tp.generation.decoding import Sampler, Token, generate
 from ds_tp.generation.job import Prompt, Sampling
-from ds_tp.generation.output import Printer
-from ds_tp.generation.rank import run_job
+from ds_tp.generation.rank import Printer, run_job
 from ds_tp.generation.source import open_source
 from ds_tp.generation.text import Codec
 from ds_tp.models.inference import InferenceModel

@@ -25,7 +25,7 @@ from ds_tp.models.inference import InferenceModel
 from ds_tp.models.recurrence import avoid_unusable_kernels, describe_recurrence, torch_form
 from ds_tp.models.reference import per_document_loss
 from ds_tp.probe.generation import inference_form
-from ds_tp.sharding import pieces
+from ds_tp.sharding import splits
 from tests.support.attention_reference import attention_errors, random_tensors
 from tests.support.dispatch_reference import dispatch_errors
 from tests.support.elementwise_reference import OPERATIONS, form_errors
@@ -47,7 +47,7 @@ from tests.support.tiny import (
 class Sizes(NamedTuple):
     model: dict
     length: int
-    piece_rows: int = pieces.MIN_NATIVE_PIECE_ROWS
+    piece_rows: int = splits.MIN_NATIVE_PIECE_ROWS
 
     def samples(self, rows, seed=0, is_packed=True):
         documents = 4 / self.length if is_packed else None
@@ -117,7 +117,7 @@ def parity(_folder, sizes, layout, zero, fields, compiles=None):
     reference = tiny_model(**fields).to(context.device) if context.rank == 0 else None
     config = deepspeed_config(zero, micro=1, accumulation=4) if "pp_engine" in layout else deepspeed_config(zero)
     batches = [sizes.samples(4 * context.data_parallel_size, seed, is_packed=not seed) for seed in range(2)]
-    with mock.patch.object(pieces, "MIN_NATIVE_PIECE_ROWS", sizes.piece_rows):
+    with mock.patch.object(splits, "MIN_NATIVE_PIECE_ROWS", sizes.piece_rows):
         verdict = ds_tp.verify(model, reference, context, config, batches, tolerance=1e-4)
     print(verdict)
     assert verdict.passed, str(verdict).splitlines()[-1]

@@ -7,7 +7,7 @@ import pytest
 import ds_tp
 from ds_tp.hf.config import build_model, computed_fields, is_tested, read_hf_config
 from ds_tp.models.measure import shape_of
-from ds_tp.sharding.fit import check_fit
+from ds_tp.sharding.shape import check_fit
 from ds_tp.training.inputs import load_inputs
 from ds_tp.verification.shrink import shrink
 from tests.support.tiny import SHAPE

@@ -13,7 +13,7 @@ import ds_tp
 from ds_tp.integrations.models import shard
 from ds_tp.kernels import choice
 from ds_tp.models.blocks.vocabulary import WholeHead
-from ds_tp.sharding import pieces
+from ds_tp.sharding import splits
 from tests.hf.test_hub_kernels import recording_kernelized
 from tests.support.mixin_runs import PARALLEL, RANKS, Script, build, run, zero
 from tests.support.parity import SMALL_PIECES, swept
@@ -26,7 +26,7 @@ TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
 def _token_scores(fields, samples):
     model = tiny_model(**fields)
     shard(model, shared_context(TP_CP), ds_tp.ParallelismConfig(**TP_CP), with_statistics=True)
-    with mock.patch.multiple(pieces, **SMALL_PIECES), torch.no_grad():
+    with mock.patch.multiple(splits, **SMALL_PIECES), torch.no_grad():
         return dict(model(**samples, fused_lm_head=True))
 
 
@@ -82,7 +82,7 @@ class _RowsOfLogits(TorchDispatchMode):
 def _rows_of_logits(script, output):
     trainer = build(script, output, {"cp": 4})
     trainer.evaluate()
-    with mock.patch.multiple(pieces, **SMALL_PIECES), _RowsOfLogits() as seen:
+    with mock.patch.multiple(splits, **SMALL_PIECES), _RowsOfLogits() as seen:
         trainer.train()
     return seen.most
 

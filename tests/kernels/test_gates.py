@@ -12,7 +12,7 @@ from torch import nn
 from transformers.activations import ACT2CLS, ACT2FN
 
 from ds_tp.kernels import choice, forms
-from ds_tp.kernels.activations import ACTIVATIONS, Formula
+from ds_tp.kernels.gate import ACTIVATIONS, Formula
 from ds_tp.models.blocks.experts import _gate_of
 from ds_tp.tensor_parallel.mlp import gated_form, plain_form
 from tests.support.elementwise_reference import gate_case

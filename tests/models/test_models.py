@@ -13,8 +13,7 @@ from transformers import LlamaConfig
 import ds_tp
 from ds_tp.hf.config import read_hf_config
 from ds_tp.models.measure import shape_of
-from ds_tp.sharding.fit import check_fit
-from ds_tp.sharding.shape import stage_layers
+from ds_tp.sharding.shape import check_fit, stage_layers
 from ds_tp.sharding.source import SafetensorsSource
 from ds_tp.sharding.splits import split_heads
 from tests.parity.test_exact import FAMILIES

@@ -10,7 +10,7 @@ import ds_tp
 from ds_tp.checkpoint.manifest import read_manifest
 from ds_tp.checkpoint.rotation import candidates
 from ds_tp.engine.backend import Backend
-from ds_tp.engine.loss_scale import allowing_fp16
+from ds_tp.engine.precision import allowing_fp16
 from ds_tp.errors import RunError
 from tests.parity.test_offload import EXPERTS, OPTIMIZER, PARAMETERS, ids
 from tests.support.parity import swept

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 import ds_tp
 from ds_tp.models.measure import shape_of
-from ds_tp.sharding.fit import divisors, layout_errors
+from ds_tp.sharding.shape import divisors, layout_errors
 from tests.support.parity import verdict_of
 
 

@@ -8,7 +8,7 @@ from ds_tp import Config
 from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.memory import memory
 from ds_tp.planner.nearest import CLEARLY_LESS, nearest_fitting
-from ds_tp.sharding.fit import check_fit
+from ds_tp.sharding.shape import check_fit
 from tests.support.plans import LLAMA_8B, config_for
 
 MICRO, ACCUMULATION = "deepspeed.train_micro_batch_size_per_gpu", "deepspeed.gradient_accumulation_steps"

@@ -4,9 +4,9 @@ from ds_tp import UserError
 from ds_tp.planner.calibrate import calibrate
 from ds_tp.planner.cluster import PRESETS, Link, read_cluster
 from ds_tp.planner.job import Layout, Workload
-from ds_tp.planner.network import GroupLink
 from ds_tp.planner.search import plan
-from ds_tp.sharding.fit import check_fit
+from ds_tp.planner.timing import GroupLink
+from ds_tp.sharding.shape import check_fit
 from tests.support.plans import LLAMA_70B, config_for
 from tests.support.ranks import run_ranks
 

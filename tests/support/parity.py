@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import ds_tp
-from ds_tp.sharding import pieces
+from ds_tp.sharding import splits
 from tests.support.nccl import as_on_gpus
 from tests.support.ranks import SHARED, run_ranks
 from tests.support.tiny import SHAPE, deepspeed_config, random_samples, shared_context, tiny_model, world_of
@@ -37,7 +37,7 @@ def _verdict(layout, model, engine, batches):
 def _verdict_on(backend, small_pieces, *arguments):
     with ExitStack() as stack:
         if small_pieces:
-            stack.enter_context(mock.patch.multiple(pieces, **SMALL_PIECES))
+            stack.enter_context(mock.patch.multiple(splits, **SMALL_PIECES))
         if backend == "nccl":
             stack.enter_context(as_on_gpus(watch_reads=small_pieces))
         return _verdict(*arguments)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import ds_tp
-from ds_tp.sharding import pieces
+from ds_tp.sharding import splits
 from ds_tp.sharding.placement import Box, placement_of
 from ds_tp.training.metrics.memory import ActivationMeter
 from tests.support.nccl.checker import nccl_rules
@@ -41,7 +41,7 @@ def assert_grads(layer, **wholes):
 
 def _linears(tp):
     pg = context_for({"tp": tp}).tp_pg
-    pieces.MIN_PIECE_ROWS = 2
+    splits.MIN_PIECE_ROWS = 2
     for mode, overlaps, regathers, dim in itertools.product(MODES, (True, False), (True, False), (0, 1)):
         torch.manual_seed(0)
         split, options = mode == "reduce_scatter", {"dtype": torch.float64, "async_communication": overlaps}
@@ -96,7 +96,7 @@ def test_functional_forms():
 
 def _vocabulary():
     pg = context_for({"tp": 4}).tp_pg
-    pieces.MIN_CHUNK_LOGITS = 101 * 2
+    splits.MIN_CHUNK_LOGITS = 101 * 2
     torch.manual_seed(0)
     ids, labels = torch.randint(101, (12, 2)), torch.randint(101, (12, 2))
     ids[0, 0], labels[:3, 0] = 30, torch.tensor([0, 100, -100])
@@ -148,7 +148,7 @@ def test_the_cross_entropy_needs_no_spans_for_a_transformers_head_or_for_our_lay
 
 def _head_on_rows():
     pg = context_for({"tp": 2}).tp_pg
-    pieces.MIN_CHUNK_LOGITS = 11 * 4
+    splits.MIN_CHUNK_LOGITS = 11 * 4
     for overlaps, reduction in itertools.product((True, False), ("sum", "none")):
         torch.manual_seed(0)
         x, weight, labels = leaf(3, 10, 4), leaf(11, 4), torch.randint(11, (3, 10))

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from ds_tp.training import host
+from ds_tp.comm import host
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from transformers import TrainingArguments, get_scheduler
 import ds_tp
 from ds_tp import Callback
 from ds_tp.checkpoint.rotation import list_checkpoints, step_of
-from ds_tp.engine.decay import spared_parameters
+from ds_tp.engine.parameter_groups import spared_parameters
 from ds_tp.engine.schedule import FactorLR
 from ds_tp.errors import UserError
 from ds_tp.training.preflight import in_steps, preflight

@@ -16,7 +16,8 @@ from ds_tp.models.blocks import attention, vocabulary
 from ds_tp.models.measure import shape_of
 from ds_tp.probe.shrink import layers_needed, narrowed, with_layers, with_low_caps, with_short_thresholds
 from ds_tp.tensor_parallel import mappings
-from ds_tp.tensor_parallel.overlap import TensorAxis
+from ds_tp.tensor_parallel.chunked_loss import ChunkedLoss
+from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.verification.rank import _verify
 from ds_tp.verification.shrink import shrink
 from tests.parity.test_exact import FAMILIES
@@ -48,14 +49,14 @@ def _with_a_boundary_the_wrong_way_round(*arguments):
 
 
 def _with_two_boundaries_swapped(*arguments):
-    class Swapped(TensorAxis):
+    class Swapped(TensorParallel):
         def gather(self, stream):
             return lambda: mappings.all_reduced(stream, self.pg)
 
         def reduce(self, partial):
             return lambda: partial
 
-    vocabulary.TensorAxis = Swapped
+    vocabulary.ChunkedLoss = lambda tp, *rest, **named: ChunkedLoss(Swapped(**vars(tp)), *rest, **named)
     return _verdict(*arguments)
 
 

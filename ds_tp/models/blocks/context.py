@@ -5,14 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
-from ds_tp.config import TensorParallelLinearMode
 from ds_tp.models.patching import Wrapper
 from ds_tp.sharding.placement import Placement, placement_of
-from ds_tp.tensor_parallel.overlap import TensorAxis
-
-_ALL_REDUCE = TensorParallelLinearMode.ALL_REDUCE
+from ds_tp.tensor_parallel.group import TensorParallel
 
 
 class PartialGrad(NamedTuple):
@@ -23,31 +19,14 @@ class PartialGrad(NamedTuple):
     ranks: range
 
 
-@dataclass(frozen=True)
-class TensorParallel:
-    """The tp group, and how this model's layers use it."""
-
-    pg: ProcessGroup
-    sequence_parallel: bool
-    overlap: bool
-    recompute_allgather: bool
-
-    @property
-    def mode(self) -> TensorParallelLinearMode:
-        return TensorParallelLinearMode.REDUCE_SCATTER if self.sequence_parallel else _ALL_REDUCE
-
-    @property
-    def axis(self) -> TensorAxis:
-        return TensorAxis(self.pg, self.sequence_parallel, self.overlap)
-
-    def summed(self, module: nn.Module, skipped: set[nn.Parameter]) -> list[PartialGrad]:
-        """Every parameter of the module, but those `skipped`."""
-        return [
-            PartialGrad(owner, name, range(self.pg.size()))
-            for owner in module.modules()
-            for name, parameter in owner.named_parameters(recurse=False)
-            if parameter not in skipped
-        ]
+def summed(tp: TensorParallel, module: nn.Module, skipped: set[nn.Parameter]) -> list[PartialGrad]:
+    """Every parameter of the module, but those `skipped`."""
+    return [
+        PartialGrad(owner, name, range(tp.pg.size()))
+        for owner in module.modules()
+        for name, parameter in owner.named_parameters(recurse=False)
+        if parameter not in skipped
+    ]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from ds_tp.hf.moe import find_experts, shared_expert_name
 from ds_tp.kernels.gate import Gate
 from ds_tp.kernels.router import Routed, top_k_weights
 from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT, Block, Tier, is_single_layer
-from ds_tp.models.blocks.context import Applied, BlockContext, TensorParallel
+from ds_tp.models.blocks.context import Applied, BlockContext, summed
 from ds_tp.models.blocks.mlp import fuse_mlp, is_known_mlp, split_mlp
 from ds_tp.models.blocks.recurrent import MIXES_TOKENS
 from ds_tp.models.lora.adapter import enabled_adapter
@@ -31,11 +31,12 @@ from ds_tp.models.patching import Wrapper, has_code_of, hidden_of, mapped, overr
 from ds_tp.models.state import current_state, reseed, running
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import even_split
+from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mappings import gather_sequence, split_sequence
 from ds_tp.tensor_parallel.mlp import gated_form, plain_form
 
 _HAS_EXPERTS = re.compile(r"Mo[Ee]|Experts")
-_ALONE = TensorParallel(SimulatedGroup(), sequence_parallel=False, overlap=False, recompute_allgather=False)  # type: ignore[arg-type]
+_ALONE = TensorParallel(SimulatedGroup())  # type: ignore[arg-type]
 
 
 class Experts(Block):
@@ -86,7 +87,7 @@ class Experts(Block):
             wrappers.append(_recomputed)
         if tp.pg.size() > 1 and not tp.sequence_parallel:
             wrappers.append(partial(_on_own_tokens, tp.pg))
-        return Applied(wrappers, tp.summed(module, set(experts.parameters())))
+        return Applied(wrappers, summed(tp, module, set(experts.parameters())))
 
 
 def fuse_router(router: Any) -> None:

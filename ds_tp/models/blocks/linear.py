@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ds_tp.models.blocks.base import Block, Tier
-from ds_tp.models.blocks.context import Applied, BlockContext, PartialGrad, TensorParallel, sequence_dim
+from ds_tp.models.blocks.context import Applied, BlockContext, PartialGrad, sequence_dim, summed
 from ds_tp.models.lora import parallel as lora
 from ds_tp.models.lora.adapter import enabled_adapter
 from ds_tp.models.patching import override_attrs, placeholder, replace_forward
@@ -19,6 +19,7 @@ from ds_tp.models.split import Split, is_transposed
 from ds_tp.models.state import reseed
 from ds_tp.sharding.placement import Placement
 from ds_tp.tensor_parallel.functional import column_linear, row_linear
+from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mappings import enter_parallel
 from ds_tp.tensor_parallel.recomputed import Recomputed, recipe_of
 
@@ -46,7 +47,7 @@ class SplitBlock(Block):
         # The row layer takes its bias's gradient from the whole sequence.
         complete = {row.bias, *map(module.get_parameter, split.placements)}
         complete |= set(() if tp.sequence_parallel else lora.whole_factors(row, fused))
-        partial_grads = tp.summed(module, complete)
+        partial_grads = summed(tp, module, complete)
         for name, ranks in split.copies.items():
             path, _, attribute = name.rpartition(".")
             partial_grads.append(PartialGrad(module.get_submodule(path), attribute, ranks))
@@ -85,7 +86,7 @@ def row_forward(layer: Any, tp: TensorParallel, features: Tensor | Recomputed) -
         assert isinstance(features, Tensor)
         if tp.pg.size() > 1:
             reseed(per_tp_rank=True)
-        features, add_adapter = lora.for_row(features, adapter, tp.axis, dim)
+        features, add_adapter = lora.for_row(features, adapter, tp, dim)
     if tp.pg.size() > 1:
         reseed(per_tp_rank=tp.sequence_parallel)
     output = row_linear(features, _matrix(layer), layer.bias, tp.pg, tp.mode, tp.overlap, sequence_dim=dim)
@@ -102,10 +103,10 @@ def fused_columns(columns: list[Any], tp: TensorParallel, hidden_states: Tensor)
     weights, bias, dim = list(map(_matrix, columns)), torch.cat(biases) if biases else None, sequence_dim(hidden_states)
     source: Tensor | Recomputed
     if any(map(enabled_adapter, columns)):  # they keep the hidden states anyway
-        source, add_adapters = lora.for_columns(hidden_states, columns, tp.axis, dim)
+        source, add_adapters = lora.for_columns(hidden_states, columns, tp, dim)
     else:
         source, add_adapters = recipe_of(hidden_states), None
-    joined = column_linear(source, weights, bias, tp.pg, tp.mode, tp.overlap, tp.recompute_allgather, sequence_dim=dim)
+    joined = column_linear(source, weights, bias, tp.pg, tp.mode, tp.overlap, tp.regather, sequence_dim=dim)
     return add_adapters(joined) if add_adapters else joined
 
 

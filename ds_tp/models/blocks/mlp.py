@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from ds_tp.kernels.gate import Gate
 from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT
-from ds_tp.models.blocks.context import Applied, BlockContext, TensorParallel
+from ds_tp.models.blocks.context import Applied, BlockContext, summed
 from ds_tp.models.blocks.linear import SplitBlock, fused_columns, row_forward
 from ds_tp.models.lora import parallel as lora
 from ds_tp.models.lora.adapter import enabled_adapter
 from ds_tp.models.patching import has_code_of, replace_forward
 from ds_tp.models.split import Split, features_of, shifted
 from ds_tp.sharding.splits import aligned_split
+from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mlp import gated_form
 from ds_tp.tensor_parallel.recomputed import Recomputed
 
@@ -45,7 +46,7 @@ class MLP(SplitBlock):
         fuse_mlp(module, self.split, tp)
         if not tp.sequence_parallel:
             return Applied(delayed_wgrads=self.delayed(tp, [row]))
-        partial_grads = tp.summed(module, set(module.parameters()) - set(lora.whole_factors(row, columns)))
+        partial_grads = summed(tp, module, set(module.parameters()) - set(lora.whole_factors(row, columns)))
         # Gradients are gathered here too, which frees the columns' wgrads to hide attention's gather.
         return Applied([], partial_grads, self.delayed(tp, [row, *columns]))
 

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from ds_tp.kernels.norm import head_rms_norm, rms_norm
 from ds_tp.models.blocks.base import FUSED, REPLICATED, Block
-from ds_tp.models.blocks.context import Applied, BlockContext
+from ds_tp.models.blocks.context import Applied, BlockContext, summed
 from ds_tp.models.patching import has_code_of, replace_forward
 from ds_tp.sharding.placement import placement_of
 from ds_tp.tensor_parallel.mappings import enter_parallel, leave_parallel
@@ -28,7 +28,7 @@ class Norm(Block):
         return self.apply_replicated(context)
 
     def apply_replicated(self, context: BlockContext) -> Applied:
-        return Applied(partial_grads=context.tp.summed(self.module, set()) if context.tp.sequence_parallel else [])
+        return Applied(partial_grads=summed(context.tp, self.module, set()) if context.tp.sequence_parallel else [])
 
 
 def norm_offset(module: nn.Module) -> float | None:

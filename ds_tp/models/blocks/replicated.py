@@ -11,9 +11,10 @@ from torch.distributed import ProcessGroup
 
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.context_parallel.split import SequenceSplit
-from ds_tp.models.blocks.context import Applied, TensorParallel, sequence_dim
+from ds_tp.models.blocks.context import Applied, sequence_dim
 from ds_tp.models.patching import Wrapper, hidden_of, mapped, with_hidden
 from ds_tp.models.state import current_state, reseed, running
+from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mappings import gather_sequence, split_sequence
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.errors import UserError
 from ds_tp.kernels.cross_entropy import local_moments, soft_cap
-from ds_tp.models.blocks.context import TensorParallel, place, sequence_dim
+from ds_tp.models.blocks.context import place, sequence_dim
 from ds_tp.models.lora.token_rows import split_rows, weight_with_rows
 from ds_tp.models.patching import replace_forward, wrap_forward
 from ds_tp.models.state import is_running
@@ -19,9 +19,9 @@ from ds_tp.sharding.splits import aligned_split
 from ds_tp.tensor_parallel.chunked_loss import ChunkedLoss
 from ds_tp.tensor_parallel.embedding import locate, look_up
 from ds_tp.tensor_parallel.functional import autocast_dtype
+from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.loss import TokenStatistics, Vocabulary
 from ds_tp.tensor_parallel.mappings import enter_parallel, leave_parallel
-from ds_tp.tensor_parallel.overlap import TensorAxis
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
 _BIAS_COLUMNS = 8  # one would leave the matmul an odd width
@@ -93,7 +93,7 @@ class SplitHead:
         if labels is None:
             return soft_cap(enter_parallel(hidden_states, tp.pg, tp.mode) @ weight.T, softcap)
         axis, vocabulary = (
-            TensorAxis(tp.pg, tp.sequence_parallel, tp.overlap),
+            tp,
             Vocabulary(self.vocab_size, self.span, tp.pg),
         )
         loss = ChunkedLoss(axis, labels.flatten(), vocabulary, softcap, report)

@@ -21,8 +21,8 @@ from ds_tp.models.patching import wrap_forward
 from ds_tp.models.split import Split
 from ds_tp.models.state import reseed
 from ds_tp.tensor_parallel.functional import autocast_dtype
-from ds_tp.tensor_parallel.in_flight import launch
-from ds_tp.tensor_parallel.overlap import TensorAxis
+from ds_tp.tensor_parallel.group import TensorParallel
+from ds_tp.tensor_parallel.mappings import launch_async
 
 Addition = Callable[[Tensor], Tensor]
 """Adds the adapters' output to the layers', in place. Until then, their collective overlaps with the layers' work."""
@@ -54,7 +54,7 @@ def share_dropout(block: nn.Module, row: nn.Module, fused_columns: Sequence[nn.M
             wrap_forward(adapter, _alike_on_all_ranks)
 
 
-def for_columns(hidden_states: Tensor, columns: Sequence[Any], axis: TensorAxis, dim: int) -> tuple[Tensor, Addition]:
+def for_columns(hidden_states: Tensor, columns: Sequence[Any], tp: TensorParallel, dim: int) -> tuple[Tensor, Addition]:
     """The layers' input, and the addition to their outputs side by side. One collective serves all their adapters."""
     adapters = list(map(enabled_adapter, columns))
     reduced, hidden_states = _down(hidden_states, [adapter for adapter in adapters if adapter])
@@ -62,14 +62,14 @@ def for_columns(hidden_states: Tensor, columns: Sequence[Any], axis: TensorAxis,
         adapter.B if adapter else reduced.new_empty(getattr(layer, "nf", None) or layer.out_features, 0)
         for layer, adapter in zip(columns, adapters, strict=True)
     ]
-    gathered = launch(reduced.movedim(dim, 0), axis.gather, partial(_reduce_copy, axis))
+    gathered = launch_async(reduced.movedim(dim, 0), tp.gather, partial(_reduce_copy, tp))
     return hidden_states, lambda output: _add_up(output, gathered().movedim(0, dim), up)
 
 
-def for_row(features: Tensor, adapter: Adapter, axis: TensorAxis, dim: int) -> tuple[Tensor, Addition]:
+def for_row(features: Tensor, adapter: Adapter, tp: TensorParallel, dim: int) -> tuple[Tensor, Addition]:
     """The layer's input, and the addition to its output."""
     reduced, features = _down(features, [adapter])
-    summed = launch(reduced.movedim(dim, 0), partial(_reduce_copy, axis), axis.gather)
+    summed = launch_async(reduced.movedim(dim, 0), partial(_reduce_copy, tp), tp.gather)
     return features, lambda output: _add_up(output, summed().movedim(0, dim), [adapter.B])
 
 
@@ -92,8 +92,8 @@ def _add_up(output: Tensor, reduced: Tensor, factors: Sequence[Tensor]) -> Tenso
     return add_up_projection(output.flatten(0, -2), reduced, factors).view(output.shape)
 
 
-def _reduce_copy(axis: TensorAxis, terms: Tensor) -> AsyncTensor:
-    return axis.reduce(terms.clone(memory_format=torch.contiguous_format))
+def _reduce_copy(tp: TensorParallel, terms: Tensor) -> AsyncTensor:
+    return tp.reduce(terms.clone(memory_format=torch.contiguous_format))
 
 
 def _alike_on_all_ranks(forward: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:

@@ -10,8 +10,7 @@ from torch import nn
 
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
-from ds_tp.models.lora.peft_config import import_peft, stored_options
-from ds_tp.models.lora.peft_model import STORED_ENDS, describe
+from ds_tp.models.lora.peft_model import STORED_ENDS, describe, import_peft, stored_options
 from ds_tp.models.lora.record import PEFT_PREFIX
 from ds_tp.models.lora.sources import adapter_files
 from ds_tp.models.lora.text_names import renamed_key, renamed_options, text_names

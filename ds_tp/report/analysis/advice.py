@@ -16,7 +16,7 @@ from ds_tp.report import units
 from ds_tp.report.analysis.tables import TIME_PARTS
 from ds_tp.report.run import Run
 from ds_tp.report.settings import settings_of
-from ds_tp.sharding.fit import divisors
+from ds_tp.sharding.shape import divisors
 
 Cause = Literal["device", "stage", "heads", "documents", "experts"]
 

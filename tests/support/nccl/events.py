@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from ds_tp.comm import cuda_clock
+from ds_tp.comm import timing
 
 
 class Stream:
@@ -44,11 +44,11 @@ class Device:
 
     @contextmanager
     def as_cuda(self):
-        cuda_clock._observer_stream.cache_clear()
+        timing._observer_stream.cache_clear()
         parts = {"Stream": self.make_stream, "Event": self.make_event, "stream": self.on_stream}
         with mock.patch.multiple(torch.cuda, current_stream=lambda device=None: self.current, **parts):
             yield self
-        cuda_clock._observer_stream.cache_clear()
+        timing._observer_stream.cache_clear()
 
 
 class HostDevice(Device):

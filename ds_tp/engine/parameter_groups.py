@@ -1,11 +1,13 @@
-"""The weights that weight decay spares."""
+"""Splitting the optimizer's groups, so that each holds one kind of weight."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ds_tp.engine.experts import ep_of, expert_group_name
 from ds_tp.errors import UserError
 from ds_tp.models.stage import stage_of
 from ds_tp.tensor_parallel.embedding import TensorParallelEmbedding
@@ -34,12 +36,24 @@ def spared_parameters(model: nn.Module, kinds: Collection[str]) -> set[nn.Parame
     return spared
 
 
-def separate_spared(optimizer: Optimizer, spared: set[nn.Parameter]) -> None:
-    """Move each group's spared weights into a group of their own, which differs only in having no weight decay."""
+def separate_groups(optimizer: Optimizer, spared: set[nn.Parameter], ep: int) -> None:
+    """Give separate groups to the weights that have no weight decay, to experts, and to fp32 weights."""
+
+    def is_fp32(parameter: nn.Parameter) -> bool:
+        return parameter.dtype == torch.float32
+
+    _split_off(optimizer, lambda parameter: parameter in spared, weight_decay=0.0)
+    _split_off(optimizer, ep_of, moe=True, name=expert_group_name(ep))
+    _split_off(optimizer, is_fp32)  # ZeRO flattens each group into one buffer, which has one dtype
+    optimizer.param_groups.sort(key=lambda group: any(map(is_fp32, group["params"])))  # the 16-bit groups go first
+
+
+def _split_off(optimizer: Optimizer, is_chosen: Callable[[nn.Parameter], object], **settings: object) -> None:
+    """Move each group's chosen weights into a new group, which differs from it only in these `settings`."""
     for group in list(optimizer.param_groups):
-        own = [parameter for parameter in group["params"] if parameter in spared]
-        if len(own) == len(group["params"]):
-            group["weight_decay"] = 0.0
-        elif own:
-            group["params"] = [parameter for parameter in group["params"] if parameter not in spared]
-            optimizer.add_param_group(group | {"params": own, "weight_decay": 0.0})
+        chosen = list(filter(is_chosen, group["params"]))
+        if chosen and len(chosen) == len(group["params"]):
+            group.update(settings)
+        elif chosen:
+            group["params"] = [parameter for parameter in group["params"] if not is_chosen(parameter)]
+            optimizer.add_param_group(group | settings | {"params": chosen})
