@@ -3,8 +3,8 @@
 import argparse
 import re
 
-from tests.stub import counting
-from tests.stub.jobs import JOBS
+from tests.support.stub import counting
+from tests.support.stub.jobs import JOBS
 
 COLUMNS = ("launches", "waits", "NCCL calls", "exposed all-to-alls", "unfused GB", "fp32 TFLOP", "peak GiB")
 UNITS = (1, 1, 1, 1, 1e9, 1e12, 2**30)

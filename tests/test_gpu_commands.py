@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from benchmarks.gpu.__main__ import main as bench_gpu
-from tests.gpu.__main__ import main as check_gpu
+from tests.support.ranks import run_as_main
 
 
-@pytest.mark.parametrize("command", [check_gpu, bench_gpu])
+@pytest.mark.parametrize("command", ["tests.gpu", "benchmarks.gpu"])
 def test_without_a_gpu_they_say_so_and_fail(command, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("sys.argv", [])  # to have it put back
     with pytest.raises(SystemExit, match=r"FAILED: torch .* sees no GPU"):
-        command([])
+        run_as_main(command, [])

@@ -24,7 +24,7 @@ from ds_tp.hub import config_folder, processor_files
 from ds_tp.sharding.placement import Box
 from ds_tp.training.preflight import preflight
 from ds_tp.verification.rank import _verify
-from tests.hf.test_state_dicts import save_as_bin
+from tests.support.exports import save_as_bin
 from tests.support.ranks import run_ranks
 from tests.support.stand_in_hub import serving
 from tests.support.tiny import column, read_metrics, run_config, tiny_model, train

@@ -4,7 +4,7 @@ import json
 import sys
 
 from benchmarks.gpu import measurements
-from tests.gpu.runner import Runner, parser_of
+from tests.support.gpu_runner import Runner, parser_of
 
 SHARE = 4  # a quarter of the model fits one card with its optimizer state
 SHARE_OF_MIXTURE = 16

@@ -12,7 +12,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_tp
-from benchmarks.gpu.transfers import mlp_transfers
 from benchmarks.memory import held_for_backward
 from ds_tp.comm import collectives
 from ds_tp.comm.topology import Topology
@@ -22,6 +21,7 @@ from ds_tp.models.objective import LazyLogits, MicroBatch
 from ds_tp.models.stage import stage_of
 from ds_tp.training.metrics.communication import communication
 from ds_tp.training.metrics.step import known_peak_tflops
+from tests.support.transfers import mlp_transfers
 
 _fake_reduce_scatter = collectives._reduce_scatter
 

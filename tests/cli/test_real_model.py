@@ -16,7 +16,7 @@ from ds_tp.data import demo_text
 from ds_tp.models.reference import per_document_loss
 from ds_tp.training.inputs import load_inputs
 from ds_tp.training.samples import step_order
-from tests.generation.test_generate import job_for, printed
+from tests.support.generating import job_for, printed
 from tests.support.ranks import free_port, run_ranks
 from tests.support.tiny import read_metrics, train
 from tests.support.wandb_file import read_run

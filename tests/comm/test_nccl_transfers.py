@@ -9,13 +9,13 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
 
 import ds_tp
-from benchmarks.gpu.transfers import mlp_transfers
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.setup import initialize
 from ds_tp.verification.reference import WholeTensors
 from tests.support.nccl.checker import nccl_rules
 from tests.support.ranks import SHARED, run_ranks
 from tests.support.tiny import deepspeed_config, random_samples, shared_context, tiny_model
+from tests.support.transfers import mlp_transfers
 
 
 def test_an_mlp_launches_eight_native_collectives_at_any_tp():

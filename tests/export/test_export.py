@@ -25,7 +25,6 @@ from ds_tp.export.special_tokens import special_tokens
 from ds_tp.hf.config import read_hf_config
 from ds_tp.outputs import staged
 from examples import dpo
-from tests.generation.test_generate import greedy, job_for, printed
 from tests.support.exports import (
     BOS,
     END,
@@ -42,6 +41,7 @@ from tests.support.exports import (
     write_source,
     write_tokenizer,
 )
+from tests.support.generating import greedy, job_for, printed
 from tests.support.ranks import SHARED
 from tests.support.tiny import deepspeed_config, run_config, shared_context, stored, tiny_model, train_on_ranks
 from tests.support.zoo import zoo_model

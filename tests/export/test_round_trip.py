@@ -14,8 +14,8 @@ from ds_tp.models.reference import per_document_loss
 from ds_tp.models.weights import initial_weights
 from ds_tp.probe.trial import randomized
 from ds_tp.verification.reference import untouched_model
-from tests.parity.test_experts import NAMED
 from tests.support.census_export import export_problem
+from tests.support.experts import NAMED
 from tests.support.exports import exported
 from tests.support.plugin_model import TemperedConfig
 from tests.support.ranks import SHARED

@@ -1,7 +1,5 @@
 """Generation on tp ranks gives transformers' tokens, and the command prints them."""
 
-import argparse
-import io
 import json
 import subprocess
 import sys
@@ -20,20 +18,20 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ds_tp.cli import generate as command
 from ds_tp.cli import main
 from ds_tp.comm.meter import Meter
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.errors import RunError, UserError
 from ds_tp.generation.decoding import Sampler, Token, generate
 from ds_tp.generation.job import Prompt, Sampling
-from ds_tp.generation.rank import Printer, run_job
+from ds_tp.generation.rank import Printer
 from ds_tp.generation.source import open_source
 from ds_tp.generation.text import Codec
 from ds_tp.models.inference import InferenceModel
 from ds_tp.probe.generation import inference_form
-from tests.parity.test_exact import FAMILIES
 from tests.support.exports import END, EOS, TEMPLATE, write_tokenizer
+from tests.support.families import FAMILIES
+from tests.support.generating import greedy, job_for, printed
 from tests.support.parity import swept
 from tests.support.ranks import SHARED, run_ranks
 from tests.support.tiny import (
@@ -53,28 +51,11 @@ PROMPTS = [[(7 * at + length) % 100 + 1 for at in range(length)] for length in (
 SAMPLING = Sampling(temperature=1.3, top_k=40, top_p=0.95, seed=5)
 
 
-def greedy(model, prompts, count, **options):
-    """transformers' new tokens, for one prompt at a time."""
-    inputs = [torch.tensor([prompt]) for prompt in prompts]
-    options |= {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
-    return [model.generate(ids, attention_mask=ids >= 0, **options)[0, ids.numel() :].tolist() for ids in inputs]
-
-
 def complete(model, prompts=PROMPTS, **options):
     answers = [[] for _ in prompts]
     defaults = {"max_new_tokens": 10, "batch_size": 3, "sampling": Sampling(), "eos_ids": ()}
     generate(model, prompts, lambda token: answers[token.prompt].append(token.id), **defaults | options)
     return answers
-
-
-def job_for(*arguments):
-    command.add_arguments(parser := argparse.ArgumentParser())
-    return command.job_from_arguments(parser.parse_args(map(str, arguments)))
-
-
-def printed(job):
-    run_job(job, terminal := io.StringIO())
-    return terminal.getvalue()
 
 
 @pytest.fixture(scope="module")

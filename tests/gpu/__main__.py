@@ -5,7 +5,7 @@ import sys
 import torch
 
 from tests.gpu import cases
-from tests.gpu.runner import Runner, parser_of
+from tests.support.gpu_runner import Runner, parser_of
 from tests.support.tiny import world_of
 
 SP = {"tp": 2, "tp_mode": "reduce_scatter"}

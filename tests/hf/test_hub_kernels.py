@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -14,22 +13,9 @@ import ds_tp
 from ds_tp.hf.config import build_model, read_hf_config
 from ds_tp.verification.rank import _verify
 from tests.support.ranks import SHARED
+from tests.support.stand_in_hub import recording_kernelized
 from tests.support.tiny import deepspeed_config, make_workspace, random_samples, run_config, shared_context
 from tests.support.zoo import zoo_config
-
-
-@contextmanager
-def recording_kernelized():
-    """The classes of the models for which transformers looks up hub kernels."""
-    models, kernelize = [], hub_kernels.kernelize
-
-    def record(model, *args, **kwargs):
-        if kwargs.get("kernel_config") is None:  # it removes them by passing an empty one
-            models.append(type(model).__name__)
-        return kernelize(model, *args, **kwargs)
-
-    with mock.patch("transformers.modeling_utils.kernelize", record):
-        yield models
 
 
 def _verify_command(workspace, folder):

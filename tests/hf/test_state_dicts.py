@@ -1,6 +1,5 @@
 """Models whose weights are in pytorch_model.bin."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -12,20 +11,8 @@ import ds_tp
 from ds_tp.models.weights import weights_fingerprint
 from ds_tp.sharding import source
 from ds_tp.sharding.placement import Box
+from tests.support.exports import save_as_bin
 from tests.support.tiny import column, run_config, tiny_model, train_on_ranks, train_untouched
-
-
-def save_as_bin(model, folder, shards=1, **options):
-    """As transformers 4 did with `safe_serialization=False`."""
-    model.config.save_pretrained(folder)
-    state = model.state_dict()
-    files = [f"pytorch_model-{number + 1:05d}-of-{shards:05d}.bin" for number in range(shards)]
-    weight_map = {name: files[at % shards] if shards > 1 else "pytorch_model.bin" for at, name in enumerate(state)}
-    for file in set(weight_map.values()):
-        torch.save({name: state[name] for name in state if weight_map[name] == file}, folder / file, **options)
-    if shards > 1:
-        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    return folder
 
 
 def test_a_folder_with_pytorch_model_bin_alone_trains_as_in_transformers(workspace, tmp_path):

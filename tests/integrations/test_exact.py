@@ -7,15 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ds_tp.config.deepspeed.keys import OFFLOADS
-from tests.support.mixin_runs import Script, assert_exact, run, save_model, weights_in, zero
+from tests.support.mixin_runs import CP_DP, SIGNS, TP_CP, TP_DP, Script, assert_exact, run, save_model, weights_in, zero
 from tests.support.mixin_scripts import frozen_embedding, other_reference, packed, streaming
 from tests.support.parity import swept
 from tests.support.tiny import describe, relative_error
-
-TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
-TP_DP, CP_DP = {"tp": 2}, {"cp": 2}
-# Before the first step, DPO's margins are 0 but for rounding, and their signs mean nothing.
-SIGNS = ("rewards/accuracies",)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,23 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import ds_tp
-from tests.integrations.test_exact import CP_DP, SIGNS, TP_CP, TP_DP
-from tests.integrations.test_saving import EVERY_STEP, resumed
-from tests.support.mixin_runs import PARALLEL, RANKS, Script, assert_exact, build, run, save_model, weights_in, zero
+from tests.support.mixin_runs import (
+    CP_DP,
+    EVERY_STEP,
+    PARALLEL,
+    RANKS,
+    SIGNS,
+    TP_CP,
+    TP_DP,
+    Script,
+    assert_exact,
+    build,
+    resumed,
+    run,
+    save_model,
+    weights_in,
+    zero,
+)
 from tests.support.parity import swept
 from tests.support.tiny import describe
 

@@ -14,10 +14,10 @@ from ds_tp.integrations.models import shard
 from ds_tp.kernels import choice
 from ds_tp.models.blocks.vocabulary import WholeHead
 from ds_tp.sharding import splits
-from tests.hf.test_hub_kernels import recording_kernelized
 from tests.support.mixin_runs import PARALLEL, RANKS, Script, build, run, zero
 from tests.support.parity import SMALL_PIECES, swept
 from tests.support.ranks import run_ranks
+from tests.support.stand_in_hub import recording_kernelized
 from tests.support.tiny import SHAPE, random_samples, shared_context, tiny_model
 
 TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}

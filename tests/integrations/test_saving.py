@@ -19,26 +19,24 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 import ds_tp
 from ds_tp.checkpoint.manifest import MANIFEST, read_manifest
 from ds_tp.integrations import checkpoint_folders
-from tests.integrations.test_exact import CP_DP, TP_CP, TP_DP
 from tests.support.mixin_runs import (
+    CP_DP,
+    EVERY_STEP,
     PARALLEL,
     RANKS,
     STOCK,
+    TP_CP,
+    TP_DP,
     Script,
     assert_exact,
     build,
+    resumed,
     run,
     save_model,
     weights_in,
     zero,
 )
 from tests.support.parity import swept
-
-EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}
-
-
-def resumed(script, earlier, step):
-    return replace(script, resume=earlier.folder / f"checkpoint-{step}")
 
 
 def test_a_checkpoint_is_a_whole_model_and_resumes_in_another_layout(llama, tmp_path):

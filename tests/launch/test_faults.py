@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from datetime import timedelta
 from functools import partial
 
@@ -25,17 +24,11 @@ from tests.support.tiny import (
     tiny_model,
     train,
 )
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+from tests.support.waiting import steps_logged, wait_until
 
 
 def wait_for_a_step(folder):
-    wait_until(lambda: (folder / "metrics.jsonl").exists() and "\n" in (folder / "metrics.jsonl").read_text())
+    wait_until(lambda: steps_logged(folder), "the first step")
 
 
 def assert_saved_where_it_stopped(folder):
@@ -89,7 +82,7 @@ def test_the_command_waits_for_a_slow_rank_until_a_second_ctrl_c(endless, tmp_pa
         ranks = psutil.Process(job.launcher.pid).children()
         ranks[1].suspend()
         os.kill(job.launcher.pid, signal.SIGINT)
-        wait_until(lambda: "Ctrl-C again" in job.output.read_text())
+        wait_until(lambda: "Ctrl-C again" in job.output.read_text(), "the notice")
         job.launcher.join(0.5)
         assert all(rank.is_running() for rank in ranks)
         os.kill(job.launcher.pid, signal.SIGINT)

@@ -40,7 +40,7 @@ def test_the_time_limit_saves_requeues_and_resumes_but_scancel_ends_it(slurm, co
     wait_until(lambda: steps_logged(run_dir), "the first step")
 
     slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=15")  # SLURM's warning is now due
-    wait_until(lambda: slurm.show(job, "RestartCnt") == "1", "the requeue")
+    wait_until(lambda: slurm.show(job, "RestartCnt") == "1", "the requeue", every=0.5)
     slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     (saved,) = map(step_of, list_checkpoints(run_dir))
     wait_until(lambda: steps_logged(run_dir) > saved + 1, "the resumed steps")

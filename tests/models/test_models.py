@@ -16,7 +16,7 @@ from ds_tp.models.measure import shape_of
 from ds_tp.sharding.shape import check_fit, stage_layers
 from ds_tp.sharding.source import SafetensorsSource
 from ds_tp.sharding.splits import split_heads
-from tests.parity.test_exact import FAMILIES
+from tests.support.families import FAMILIES
 from tests.support.parity import verdict_of
 from tests.support.ranks import SHARED, run_ranks
 from tests.support.tiny import (

@@ -23,7 +23,7 @@ from ds_tp.models.weights import PretrainedWeights, open_files, weights_fingerpr
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.random import derive_seed, normal_box
 from ds_tp.sharding.source import SAFETENSORS_DTYPES, SafetensorsSource, read_whole
-from tests.parity.test_exact import FAMILIES
+from tests.support.families import FAMILIES
 from tests.support.tiny import tiny_model
 from tests.support.zoo import TYPES, zoo_config
 

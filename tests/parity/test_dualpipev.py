@@ -4,7 +4,7 @@ import pytest
 from torch.testing import assert_close
 
 import ds_tp
-from tests.parity import test_experts
+from tests.support import experts
 from tests.support.parity import assert_exact, swept
 from tests.support.ranks import SHARED
 from tests.support.tiny import (
@@ -46,12 +46,12 @@ def test_it_equals_one_process(layout, zero, model, backend):
 
 
 def test_with_experts_and_their_balancing_loss():
-    test_experts.assert_exact(V | {"dp": 2, "ep": 2}, 1, {"num_hidden_layers": 4})
+    experts.assert_exact(V | {"dp": 2, "ep": 2}, 1, {"num_hidden_layers": 4})
 
 
-@pytest.mark.parametrize("settings", [{"zero": 0}, swept({"zero": 1}), test_experts.FP32_SUMS], ids=describe)
+@pytest.mark.parametrize("settings", [{"zero": 0}, swept({"zero": 1}), experts.FP32_SUMS], ids=describe)
 def test_in_bf16_no_gradient_is_counted_twice(settings):
-    SHARED.run(2, test_experts._bf16_step, V, settings, TIED)
+    SHARED.run(2, experts.bf16_step, V, settings, TIED)
 
 
 def _scored_and_metered(layout):

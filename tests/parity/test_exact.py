@@ -10,6 +10,7 @@ import torch
 
 import ds_tp
 from tests.support import parity
+from tests.support.families import FAMILIES, WINDOWS
 from tests.support.parity import halved, swept
 from tests.support.ranks import run_ranks
 from tests.support.tiny import context_for, deepspeed_config, describe, random_samples, tiny_model
@@ -174,29 +175,6 @@ def test_documents_across_shards_and_on_their_edges(assert_exact, layout, docume
 def test_a_ring_that_skips_hops(assert_exact, layout):
     model = {"model_type": "qwen2", "use_sliding_window": True, **WINDOWS, "sliding_window": 3}
     assert_exact(layout, model=model, length=48, data={"documents": [8, 8, 13, 19]}, accumulation=1, steps=1)
-
-
-WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-FAMILIES = {
-    "llama": {
-        "attention_bias": True,
-        "mlp_bias": True,
-        "hidden_act": "gelu",
-        "rope_parameters": {
-            "rope_type": "llama3",
-            "rope_theta": 500.0,
-            "factor": 4.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 16,
-        },
-    },
-    "mistral": {"sliding_window": 7, "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}},
-    "qwen2": {"use_sliding_window": True, **WINDOWS},
-    "qwen3": {"attention_bias": True, "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0}},
-    "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, **WINDOWS},
-    "gemma3_text": {"final_logit_softcapping": 2.0, "query_pre_attn_scalar": 3, "pad_token_id": 0, **WINDOWS},
-}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from ds_tp.checkpoint.rotation import candidates
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.precision import allowing_fp16
 from ds_tp.errors import RunError
-from tests.parity.test_offload import EXPERTS, OPTIMIZER, PARAMETERS, ids
+from tests.support.offload import EXPERTS, OPTIMIZER, PARAMETERS, ids
 from tests.support.parity import swept
 from tests.support.ranks import SHARED
 from tests.support.stock import WITH_ADAM, Stock

@@ -17,7 +17,7 @@ from ds_tp.models.lora.adapter import Adapter
 from ds_tp.models.reference import per_document_loss
 from ds_tp.sharding.placement import placement_of
 from ds_tp.training.metrics.memory import ActivationMeter
-from tests.parity.test_experts import moe_model
+from tests.support.experts import moe_model
 from tests.support.nccl import as_on_gpus
 from tests.support.parity import swept
 from tests.support.ranks import SHARED

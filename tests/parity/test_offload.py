@@ -5,20 +5,14 @@ import json
 import pytest
 
 import ds_tp
+from tests.support.offload import EXPERTS, OPTIMIZER, PARAMETERS, ZERO, ids
 from tests.support.parity import swept
 from tests.support.ranks import SHARED
 from tests.support.stock import ADAM, WITH_ADAM, Stock
-from tests.support.tiny import describe, make_workspace, reuse_groups, run_config, train_on_ranks
+from tests.support.tiny import make_workspace, reuse_groups, run_config, train_on_ranks
 
-ZERO = "deepspeed.zero_optimization"
-OPTIMIZER, PARAMETERS = ({f"{ZERO}.{key}.device": "cpu"} for key in ("offload_optimizer", "offload_param"))
 ROUND_ROBIN = {f"{ZERO}.round_robin_gradients": True}
 BF16 = {"deepspeed.bf16.enabled": True}
-EXPERTS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 16}
-
-
-def ids(value):
-    return describe(value) and describe(value).replace(f"{ZERO}.", "").replace("deepspeed.", "")
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from benchmarks.plan_published import RUNS, estimated, table
 from ds_tp.planner.cluster import UNCALIBRATED_RANGE
+from tests.support.published_runs import RUNS, estimated, table
 
 
 def test_the_range_spans_every_published_run_and_little_more():

@@ -1,5 +1,4 @@
 import io
-import time
 from types import SimpleNamespace
 
 import psutil
@@ -11,6 +10,7 @@ from ds_tp.report import RunLog, read_run
 from ds_tp.report.logging import wandb_mirror
 from tests.support import wandb_file
 from tests.support.report_samples import make_config, make_row, write_run
+from tests.support.waiting import wait_until
 
 
 def test_with_no_account_a_resumed_run_holds_each_step_once(tmp_path, capfd):
@@ -48,20 +48,13 @@ def _alive(process: psutil.Process) -> bool:
         return False
 
 
-def _wait_until(condition) -> None:
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 def test_a_dead_or_stuck_service_costs_one_notice_and_does_not_hold_up_a_stop(tmp_path, monkeypatch, fault):
     monkeypatch.setattr(wandb_mirror, "PATIENCE_SECONDS", 10**6)  # so that only the hurry can end the wait
     monkeypatch.setattr(wandb_mirror, "HURRIED_SECONDS", 0.5)
     stream = io.StringIO()
     with RunLog(make_config(tmp_path, wandb={"mode": "offline"}), run_id="r", first_step=1, stream=stream) as log:
-        _wait_until(lambda: any(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+        wait_until(lambda: any(tmp_path.glob("wandb/offline-run-*/*.wandb")), "the run's file", 60)
         worker = psutil.Process(log._wandb._worker.pid)
         (service,) = worker.children()
         getattr(service, fault)()
@@ -70,7 +63,7 @@ def test_a_dead_or_stuck_service_costs_one_notice_and_does_not_hold_up_a_stop(tm
             log.log(make_row(step))
     assert stream.getvalue().count("W&B logging stopped") == 1
     assert len(read_run(tmp_path).rows) == 4
-    _wait_until(lambda: not _alive(worker) and not _alive(service))
+    wait_until(lambda: not _alive(worker) and not _alive(service), "the processes to end", 60)
 
 
 def test_the_worker_gives_up_on_a_slow_client_by_itself(tmp_path, monkeypatch):
@@ -79,7 +72,7 @@ def test_the_worker_gives_up_on_a_slow_client_by_itself(tmp_path, monkeypatch):
     monkeypatch.setattr(wandb_mirror, "PATIENCE_SECONDS", 1)
     stream = io.StringIO()
     with RunLog(make_config(tmp_path / "run", wandb={}), run_id="r", first_step=1, stream=stream):
-        _wait_until(lambda: "W&B logging stopped" in stream.getvalue())
+        wait_until(lambda: "W&B logging stopped" in stream.getvalue(), "the notice", 60)
 
 
 def test_a_login_is_found_in_the_environment_or_netrc(tmp_path, monkeypatch):

@@ -7,9 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.stub import library
+from tests.support.stub import library
 
-_STARTUP = Path(__file__).parent / "startup"
+_STARTUP = Path(library.__file__).with_name("startup")
 
 
 def environment(mailbox=None):

@@ -5,9 +5,9 @@ from functools import cache
 import pytest
 
 import ds_tp
-from tests.stub import counting
-from tests.stub.jobs import JOBS
-from tests.stub.library import counts
+from tests.support.stub import counting
+from tests.support.stub.jobs import JOBS
+from tests.support.stub.library import counts
 
 GB = 1e9
 counting.prepare()

@@ -12,14 +12,14 @@ import torch.nn.functional as F
 import ds_tp
 from ds_tp.tensor_parallel import chunked_loss
 from ds_tp.tensor_parallel.embedding import MAX_UNSORTED_IDS
-from tests.stub.library import counts
 from tests.support.ranks import SHARED
+from tests.support.stub.library import counts
 from tests.support.tiny import shared_context
 
 
 def test_flex_attention_s_triton_kernels_are_right_and_are_compiled_once():
     variables = os.environ | {"TORCH_COMPILE_DISABLE": "0", "TRITON_INTERPRET": "1"}
-    subprocess.run([sys.executable, "-m", "tests.stub.interpreted_flex"], env=variables, check=True)
+    subprocess.run([sys.executable, "-m", "tests.support.stub.interpreted_flex"], env=variables, check=True)
 
 
 def _error_of_the_head_s_gradient(dtype, reduction):

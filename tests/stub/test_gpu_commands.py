@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu.__main__ import main as bench_gpu
 from tests.gpu.__main__ import main as check_gpu
-from tests.gpu.runner import GpuRanks, Runner, parser_of
-from tests.support.ranks import FORKS
+from tests.support.gpu_runner import GpuRanks, Runner, parser_of
+from tests.support.ranks import FORKS, run_as_main
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +19,11 @@ def _quick_ranks(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_gives_every_figure(tmp_path):
-    assert bench_gpu(["--tiny", "--only=ours|stock|tp 8|transfers", f"--out={tmp_path}"]) == 0
+def test_the_gpu_benchmark_gives_every_figure(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", [])  # to have it put back
+    with pytest.raises(SystemExit) as ending:
+        run_as_main("benchmarks.gpu", ["--tiny", "--only=ours|stock|tp 8|transfers", f"--out={tmp_path}"])
+    assert ending.value.code == 0
     summary, results = (tmp_path / "summary.txt").read_text(), json.loads((tmp_path / "results.json").read_text())
     rows = ("tokens/s over", "activation", "MFU, tp 8", "the meter", "transfers", "experts: tok")
     assert all(f"| {row}" in summary for row in rows)

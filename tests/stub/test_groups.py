@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 import ds_tp
 from ds_tp.comm.topology import axis_of
-from tests.stub.library import counts
 from tests.support.ranks import run_ranks
+from tests.support.stub.library import counts
 from tests.support.tiny import context_for, deepspeed_config, tiny_model
 
 

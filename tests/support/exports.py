@@ -2,6 +2,7 @@
 
 import json
 
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ds_tp.cli import main
@@ -62,3 +63,16 @@ def tune(folder, model, steps=1, row=None, **changes):
 def exported(run, out, *flags):
     assert main(["export", str(run), str(out), *map(str, flags)]) == 0
     return out
+
+
+def save_as_bin(model, folder, shards=1, **options):
+    """As transformers 4 did with `safe_serialization=False`."""
+    model.config.save_pretrained(folder)
+    state = model.state_dict()
+    files = [f"pytorch_model-{number + 1:05d}-of-{shards:05d}.bin" for number in range(shards)]
+    weight_map = {name: files[at % shards] if shards > 1 else "pytorch_model.bin" for at, name in enumerate(state)}
+    for file in set(weight_map.values()):
+        torch.save({name: state[name] for name in state if weight_map[name] == file}, folder / file, **options)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    return folder

@@ -8,11 +8,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 
 import psutil
 
 from tests.support.ranks import FORKS, free_port
+from tests.support.waiting import wait_until
 
 DEADLINE_SECONDS = 120
 _REAL_POPEN = subprocess.Popen
@@ -95,11 +95,8 @@ class Job:
 
     def finish(self):
         """The exit status and the lines of output, once no process of the job is left."""
-        deadline = time.monotonic() + DEADLINE_SECONDS
         self.launcher.join(DEADLINE_SECONDS)
-        while self.processes():
-            assert time.monotonic() < deadline, f"The job has not ended:\n{self.output.read_text()}"
-            time.sleep(0.1)
+        wait_until(lambda: not self.processes(), f"the end of the job that writes {self.output}", DEADLINE_SECONDS, 0.1)
         return self.launcher.exitcode, self.output.read_text().splitlines()
 
 

@@ -52,7 +52,7 @@ class Slurm:
         return self.run("squeue", "-h", "--states=all", "-j", job, "-O", f"{field}:200")
 
     def drain(self):
-        wait_until(lambda: not self.run("squeue", "-h"), "the queue to empty", 550)
+        wait_until(lambda: not self.run("squeue", "-h"), "the queue to empty", 550, every=0.5)
 
     def cancel_all(self):
         self.run("scancel", "--partition=main")
@@ -85,6 +85,6 @@ def local_slurm(gpus=0):
         wait_until((folder / "munge.socket").exists, "munged", 30)
         start("slurmctld", "-D")
         start("slurmd", "-D")
-        wait_until(lambda: slurm.run("sinfo", "-h", "-o", "%T") == "idle", "the node", 60)
+        wait_until(lambda: slurm.run("sinfo", "-h", "-o", "%T") == "idle", "the node", 60, every=0.5)
         stack.callback(slurm.cancel_all)
         yield slurm

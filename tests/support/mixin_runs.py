@@ -47,6 +47,11 @@ ARGUMENTS = {
     "disable_tqdm": True,
     "dataloader_pin_memory": False,
 }
+TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
+TP_DP, CP_DP = {"tp": 2}, {"cp": 2}
+# Before the first step, DPO's margins are 0 but for rounding, and their signs mean nothing.
+SIGNS = ("rewards/accuracies",)
+EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}
 
 
 def save_model(folder, **fields):
@@ -227,3 +232,7 @@ def zero(stage, **others):
     partitioning = {"stage": stage, **dict.fromkeys(limits if stage == 3 else (), 0)}
     config = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": partitioning, **others}
     return {"deepspeed": config, "use_cpu": True}
+
+
+def resumed(script, earlier, step):
+    return replace(script, resume=earlier.folder / f"checkpoint-{step}")

@@ -6,7 +6,10 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import unquote, urlsplit
+
+from transformers.integrations import hub_kernels
 
 _NAME = r"(?P<name>[^/]+/[^/]+)"
 _ROUTES = {
@@ -87,3 +90,17 @@ def serving():
             yield hub
         finally:
             hub.shutdown()
+
+
+@contextmanager
+def recording_kernelized():
+    """The classes of the models for which transformers looks up hub kernels."""
+    models, kernelize = [], hub_kernels.kernelize
+
+    def record(model, *args, **kwargs):
+        if kwargs.get("kernel_config") is None:  # it removes them by passing an empty one
+            models.append(type(model).__name__)
+        return kernelize(model, *args, **kwargs)
+
+    with mock.patch("transformers.modeling_utils.kernelize", record):
+        yield models

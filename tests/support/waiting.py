@@ -3,11 +3,11 @@
 import time
 
 
-def wait_until(condition, what, seconds=400):
+def wait_until(condition, what, seconds=400, every=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.5)
+        time.sleep(every)
 
 
 def steps_logged(run_dir):

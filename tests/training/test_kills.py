@@ -9,6 +9,7 @@ import torch
 from ds_tp.checkpoint.rotation import list_checkpoints, step_of
 from tests.support.ranks import Ranks
 from tests.support.tiny import column, run_config, stored, train, train_on_ranks, world_of
+from tests.support.waiting import wait_until
 
 
 def newest_step(folder):
@@ -19,12 +20,9 @@ def is_saving(folder):
     return any(step_of(path.with_name(path.stem[1:])) > newest_step(folder) for path in folder.glob("checkpoints/.*"))
 
 
-def wait_until(condition, ranks):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert not ranks.any_finished(), ranks.results()
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
+def _while_training_wait_for(condition, ranks):
+    wait_until(lambda: condition() or ranks.any_finished(), "a save", every=0.001)
+    assert not ranks.any_finished(), ranks.results()
 
 
 def survive(workspace, tmp_path, kills, layout):
@@ -39,9 +37,9 @@ def survive(workspace, tmp_path, kills, layout):
             if kill % 5 == 4:
                 time.sleep(draw.uniform(0, 0.6))  # while it starts and loads
             else:
-                wait_until(lambda before=before: newest_step(folder) > before, ranks)
+                _while_training_wait_for(lambda before=before: newest_step(folder) > before, ranks)
                 if kill % 2 == 0:
-                    wait_until(lambda: is_saving(folder), ranks)
+                    _while_training_wait_for(lambda: is_saving(folder), ranks)
                 time.sleep(draw.uniform(0, 0.15 if kill % 2 else 0.02))
         inside_a_save += is_saving(folder)
         assert newest_step(folder) >= before

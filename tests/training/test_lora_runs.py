@@ -21,7 +21,7 @@ from ds_tp.models.reference import per_document_loss
 from ds_tp.planner.model import TracedModel
 from ds_tp.sharding.source import read_whole
 from ds_tp.training.preflight import preflight
-from tests.parity.test_experts import MOE
+from tests.support.experts import MOE
 from tests.support.ranks import SHARED
 from tests.support.tiny import (
     SHAPE,

@@ -20,7 +20,7 @@ from ds_tp.tensor_parallel.chunked_loss import ChunkedLoss
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.verification.rank import _verify
 from ds_tp.verification.shrink import shrink
-from tests.parity.test_exact import FAMILIES
+from tests.support.families import FAMILIES
 from tests.support.parity import _verdict, verdict_of
 from tests.support.ranks import SHARED, run_ranks
 from tests.support.tiny import (

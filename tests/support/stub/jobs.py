@@ -1,6 +1,6 @@
 """The models and layouts whose launches are counted."""
 
-from tests.stub.counting import Job
+from tests.support.stub.counting import Job
 
 
 def _model(model_type, hidden, mlp, heads, kv_heads, head_dim, vocab, **others):

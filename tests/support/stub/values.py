@@ -12,8 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tests.stub import cpu_kernels
-from tests.stub.library import driver
+from tests.support.stub import cpu_kernels
+from tests.support.stub.library import driver
 
 CPU = torch.device("cpu")
 # Besides views, these launch no kernel.

@@ -1,4 +1,4 @@
-// What the stub's parts share with each other, and with Python through `tests/stub/library.py`.
+// What the stub's parts share with each other, and with Python through `tests/support/stub/library.py`.
 #pragma once
 
 #include <cstdlib>

@@ -3,6 +3,6 @@
 import os
 
 if "STUB_MAILBOX" in os.environ:
-    from tests.stub import values
+    from tests.support.stub import values
 
     values.install()

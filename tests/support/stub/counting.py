@@ -23,7 +23,7 @@ from ds_tp.expert_parallel import dispatch
 from ds_tp.hf.empty import empty_model, parameter_dtypes
 from ds_tp.kernels import choice
 from ds_tp.models.stage import stage_of
-from tests.stub.library import counts
+from tests.support.stub.library import counts
 
 GPU = torch.device("cuda", 0)
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "_grouped_mm"}
