@@ -77,7 +77,7 @@ class InPlaceStage(OwnForwardStage):
         self._small = {
             each: index
             for index, partial_grads in self._summed.items()
-            for each in summed
+            for each in partial_grads
             if getattr(each.module, each.name).ndim < 2 and len(each.ranks) == layout.tp
         }
         self._keep_own_layers(spec.layers, findings.layer_outputs)
@@ -198,7 +198,7 @@ class InPlaceStage(OwnForwardStage):
             return compute(hidden_states)
 
         wrap_forward(layer, run_layer)
-        return summed
+        return partial_grads
 
     def _split_between_ends(self) -> None:
         layers, pg = self.spec.layers, self._tp.pg

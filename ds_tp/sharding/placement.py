@@ -1,4 +1,4 @@
-"""The placement record: which part of the whole tensor a parameter holds.
+"""The placement record, which says what part of the full tensor a parameter holds.
 
 Initialising, loading, the gradient norm, checkpoints and export all read this one record. They see every
 tensor as a matrix, `[shape[0], everything else]`, and every part of it as a box of rows and columns.
@@ -17,6 +17,8 @@ from ds_tp.sharding.splits import overlap
 
 
 class Box(NamedTuple):
+    """A rectangle of a tensor that is seen as a matrix."""
+
     rows: range
     columns: range
 
@@ -36,7 +38,7 @@ class Box(NamedTuple):
         return Box(overlap(self.rows, other.rows), overlap(self.columns, other.columns))
 
     def within(self, outer: "Box") -> tuple[slice, slice]:
-        """This box's index into a matrix that holds `outer`."""
+        """The index of this box in a matrix that holds the box `outer`."""
         top, left = outer.rows.start, outer.columns.start
         return (
             slice(self.rows.start - top, self.rows.stop - top),
@@ -44,11 +46,12 @@ class Box(NamedTuple):
         )
 
     def of(self, whole: Tensor) -> Tensor:
+        """A view of this box in the full tensor."""
         outer = Box.whole(tuple(whole.shape))
         return whole.view(outer.shape)[self.within(outer)]
 
     def cut(self, elements: range) -> Iterator["Box"]:
-        """The boxes, three at most, that a run of this box's elements covers, in row-major order."""
+        """The boxes, three at most, that a contiguous range of this box's elements covers, in row-major order."""
         width, start = len(self.columns), elements.start
         while start < elements.stop:
             row, column = divmod(start, width)
@@ -60,7 +63,7 @@ class Box(NamedTuple):
 
 
 class Section(NamedTuple):
-    """A box of the whole tensor, and where it lies in the rank's own."""
+    """A box of the full tensor, and where it lies in the rank's local tensor."""
 
     whole: Box
     local: Box
@@ -72,10 +75,10 @@ class Section(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    """A tp rank holds these `spans`, side by side, along `dim` of a tensor of `shape`.
+    """A tp rank holds these `spans`, side by side, along `dim` of a full tensor of `shape`.
 
-    A fused weight, such as q, k and v in one, has a span for each of its sections. Of the ranks that hold the same
-    spans, one is their owner. Experts are shared out over `ep` ranks instead, and that is 0 for any other weight.
+    A fused weight, such as q, k and v in one, has a span for each of its sections. Among the ranks that hold replicas
+    of the same spans, one is the `owner`. Experts are sharded over `ep` ranks instead; for other weights `ep` is 0.
     """
 
     shape: tuple[int, ...]
@@ -106,12 +109,12 @@ class Placement:
 
 
 def placement_of(parameter: Tensor) -> Placement | None:
-    """None for a parameter that every tp rank holds whole."""
+    """The parameter's placement, or None if every tp rank holds all of it."""
     return getattr(parameter, "ds_tp_placement", None)
 
 
 def sections_of(parameter: Tensor, shape: Sequence[int] | None = None) -> tuple[tuple[int, ...], list[Section]]:
-    """The whole parameter's shape, and this tp rank's parts of it. `shape` is for one whose data is elsewhere."""
+    """The full parameter's shape, and this tp rank's sections of it. Pass `shape` if ZeRO-3 has taken its data."""
     if placement := placement_of(parameter):
         return placement.shape, placement.sections
     shape = tuple(parameter.shape if shape is None else shape)

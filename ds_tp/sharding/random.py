@@ -1,4 +1,4 @@
-"""Random weights that are the same in every layout, drawn without making the whole tensor."""
+"""Random weights that are the same in every layout, drawn without making the full tensor."""
 
 import hashlib
 from collections.abc import Iterator
@@ -19,25 +19,25 @@ def derive_seed(*parts: object) -> int:
 
 
 def draw_seed() -> int:
-    """One draw from torch's CPU generator: `torch.manual_seed` decides it, and recomputation replays it."""
+    """Draw a seed from torch's CPU generator, so `torch.manual_seed` decides it and recomputation replays it."""
     return int(torch.randint(2**62, (), device="cpu"))
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """torch's CPU generator starts from `seed`, and is put back afterwards."""
+    """Seed torch's CPU generator inside the block, and restore its state afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
 
 
 def normal_box(seed: int, shape: tuple[int, ...], box: Box) -> Tensor:
-    """Part of a standard normal tensor, each tile of which has a seed of its own."""
-    whole = Box.whole(shape)
+    """Draw one box of a standard normal tensor. Each tile of the tensor has a separate seed."""
+    full = Box.whole(shape)
     values = np.empty(box.shape, dtype=np.float32)
     for top in range(box.rows.start // _TILE * _TILE, box.rows.stop, _TILE):
         for left in range(box.columns.start // _TILE * _TILE, box.columns.stop, _TILE):
-            tile = Box(whole.rows[top : top + _TILE], whole.columns[left : left + _TILE])
+            tile = Box(full.rows[top : top + _TILE], full.columns[left : left + _TILE])
             drawn = np.random.default_rng([seed, top, left]).standard_normal(tile.shape, dtype=np.float32)
             shared = tile.intersect(box)
             values[shared.within(box)] = drawn[shared.within(tile)]
@@ -46,7 +46,7 @@ def normal_box(seed: int, shape: tuple[int, ...], box: Box) -> Tensor:
 
 @torch.no_grad()
 def init_normal(parameter: Tensor, std: float) -> None:
-    """Fill a sharded parameter with its slice of one whole random tensor."""
+    """Fill a sharded parameter with its shard of one full random tensor."""
     shard = placement_of(parameter)
     assert shard is not None
     if not parameter.is_meta:

@@ -1,4 +1,4 @@
-"""The zigzag order of ring attention, and which of its hops carry keys that anybody attends to."""
+"""The zigzag order of ring attention, and which of its hops carry keys that some query attends to."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ def zigzag_chunks(length: int, ring: int, place: int) -> list[range]:
 
 
 def attended_pairs(edges: Iterable[Sequence[int]], chunks: Sequence[range], window: int | None) -> float:
-    """How many keys the queries in these chunks of each row see, in all."""
+    """Count the query-key pairs that the queries in these chunks of each row attend to."""
 
     def in_prefix(tokens: int) -> float:
         span = min(window or tokens, tokens)
@@ -30,7 +30,7 @@ def attended_pairs(edges: Iterable[Sequence[int]], chunks: Sequence[range], wind
 
 
 def live_hops(edges: Iterable[Sequence[int]], ring: int, window: int | None) -> list[int]:
-    """The distances round the ring, from 0 up, at which some rank attends to some key.
+    """The distances around the ring, from 0 up, at which some rank attends to some key.
 
     `edges` holds each row's document starts and then its length. Short documents and windows leave most hops empty.
     """

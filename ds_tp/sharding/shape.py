@@ -12,7 +12,7 @@ from ds_tp.sharding.splits import even_split, split_heads
 
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
-    """A model's layers may be of any kind. A size that it lacks is 0."""
+    """A decoder's sizes. Its layers may be of any kind, and a size that it lacks is 0."""
 
     hidden: int
     layers: int
@@ -21,7 +21,7 @@ class ModelShape:
     head_dim: int
     mlp: int
     vocab: int
-    parameters: int  # towers and idle experts too
+    parameters: int  # including towers, and the experts that a token does not use
     active_weights: int  # elements in the matrices of all layers that one token passes through
     windows: tuple[int | None, ...]  # the sliding window, if any, of each layer that has attention
     tied: bool = False
@@ -63,13 +63,13 @@ class Chunk(NamedTuple):
 
 
 def chunks_of(spans: list[range], pp: int, pp_rank: int) -> list[Chunk]:
-    """With two spans per rank, they form a V: out through the ranks, and back to the first."""
-    own = [pp_rank] if len(spans) == pp else [pp_rank, len(spans) - 1 - pp_rank]
-    return [Chunk(spans[index], index == 0, index == len(spans) - 1) for index in own]
+    """A pipeline rank's chunks. With two per rank, they form a V: out through the ranks, and back to the first."""
+    indices = [pp_rank] if len(spans) == pp else [pp_rank, len(spans) - 1 - pp_rank]
+    return [Chunk(spans[index], index == 0, index == len(spans) - 1) for index in indices]
 
 
 def stage_layers(shape: ModelShape, pp: int, seq_len: int = 0) -> list[range]:
-    """Each stage's layers, such that the busiest stage, the head included, does the least work."""
+    """Assign layers to stages so that the busiest stage, counting the head, does the least work."""
     if pp == 1:
         return [range(shape.layers)]
     head = shape.head_flops / shape.layer_flops(seq_len)
@@ -117,7 +117,7 @@ def check_fit(shape: ModelShape, layout: ParallelismConfig) -> None:
 
 def _check_experts(shape: ModelShape, layout: ParallelismConfig) -> None:
     if layout.ep > 1 and not shape.experts:
-        raise UserError(f"ep is {layout.ep}, but the model has no experts to share out. Use --ep 1.")
+        raise UserError(f"ep is {layout.ep}, but the model has no experts to shard. Use --ep 1.")
     if layout.moe_layer_recompute and not shape.experts:
         raise UserError("moe_layer_recompute is set, but the model has no experts. Use recompute_layer.")
     if shape.experts % layout.ep:

@@ -1,4 +1,4 @@
-"""Whole tensors, by name, from which each rank reads only its own boxes."""
+"""Sources of named tensors, from which each rank reads only the boxes that it holds."""
 
 import json
 import pickle
@@ -27,7 +27,7 @@ _MAPPED_BYTES = 2**28
 
 class TensorSource(Protocol):
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
-        """One box of the tensor `name`, whose whole shape must be `shape`."""
+        """Read one box of the tensor `name`, whose full shape must be `shape`."""
 
 
 def read_whole(source: TensorSource, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -35,15 +35,15 @@ def read_whole(source: TensorSource, name: str, shape: tuple[int, ...]) -> Tenso
 
 
 def read_into(parameter: Tensor, name: str, source: TensorSource) -> None:
-    """Fill this tp rank's part of a parameter that no engine holds."""
+    """Fill this tp rank's shard of a parameter. It must not belong to an engine yet."""
     shape, sections = sections_of(parameter)
-    own = local_box(sections)
+    local = local_box(sections)
     for section in sections:
-        parameter.detach().view(own.shape)[section.local.within(own)] = source.read(name, shape, section.whole)
+        parameter.detach().view(local.shape)[section.local.within(local)] = source.read(name, shape, section.whole)
 
 
 def check_stored(name: str, shape: tuple[int, ...], stored: tuple[int, ...] | None, origin: str) -> None:
-    """`stored` is the tensor's shape in `origin`, or None if it is not there."""
+    """Refuse a tensor whose `stored` shape in `origin` differs from the model's, or is None as it is missing."""
     if stored is None:
         raise UserError(f"{origin} has no tensor {name}.")
     if stored != shape:
@@ -57,12 +57,12 @@ class _StoredBox(NamedTuple):
 
 
 def piece_key(name: str, box: Box) -> str:
-    """The key under which a box of a tensor is stored. A key with no `@` holds a whole tensor."""
+    """The key under which a box of a tensor is stored. A key with no `@` holds a full tensor."""
     return f"{name}@{box.rows.start},{box.columns.start}"
 
 
 class FileSource(ABC):
-    """Tensors in files, whole or in pieces. `shapes` must give those that are in pieces."""
+    """Tensors in files, each stored in full or in pieces. `shapes` must list those that are in pieces."""
 
     def __init__(self, files: Iterable[Path], origin: str, shapes: dict[str, tuple[int, ...]] | None = None) -> None:
         self.paths, self.origin, self.shapes = list(files), origin, dict(shapes or {})
@@ -86,7 +86,7 @@ class FileSource(ABC):
         """A stored tensor, memory-mapped, so that only the part that is used gets read."""
 
     def mapped(self, name: str) -> Tensor:
-        """A tensor that is stored whole. Only the part of it that is used gets read."""
+        """Memory-map a tensor that is stored in full. Only the part of it that is used gets read."""
         (piece,) = self._pieces[name]
         return self._map(piece.file, piece.key)
 
@@ -115,7 +115,10 @@ class _Entry(NamedTuple):
 
 
 class SafetensorsSource(FileSource):
-    """Each header is parsed once. The library parses it at every opening, and an open file keeps its pages mapped."""
+    """Tensors in safetensors files.
+
+    Each header is parsed once, here: the library parses it at every opening, and an open file keeps its pages mapped.
+    """
 
     def __init__(self, files: Iterable[Path], origin: str, shapes: dict[str, tuple[int, ...]] | None = None) -> None:
         self._headers: dict[Path, dict[str, _Entry]] = {}

@@ -22,7 +22,7 @@ def even_split(total: int, parts: int) -> list[range]:
 
 
 def aligned_split(total: int, parts: int) -> list[range]:
-    """Nearly even ranges that are cut on multiples of 8, if each can have 8: other widths get slow GPU matmuls."""
+    """Nearly even ranges, cut at multiples of 8 where the total allows. Other widths make GPU matmuls slow."""
     if total < _ALIGNMENT * parts:
         return even_split(total, parts)
     *others, last = (scaled(span, _ALIGNMENT) for span in even_split(total // _ALIGNMENT, parts))
@@ -45,9 +45,9 @@ class HeadSlice(NamedTuple):
 
 
 def split_heads(heads: int, kv_heads: int, ranks: int) -> list[HeadSlice]:
-    """Give each rank whole kv groups; with fewer kv heads than ranks, copy each one and split its queries.
+    """Give each rank entire kv groups. With fewer kv heads than ranks, replicate each and split its queries.
 
-    Either way a rank's kv heads are all its own or all copies, so each slice counts once in the norm.
+    A rank's kv heads are then either all unique or all replicas, so each shard counts once in the gradient norm.
     """
     if heads % kv_heads:
         raise UserError(f"{heads} attention heads are not a multiple of {kv_heads} key/value heads.")
@@ -70,13 +70,13 @@ def padded_length(length: int, *, cp: int, ring: int, sequence_shards: int) -> i
 
 
 def native_pieces(rows: int, shards: int = 1, is_covered: bool = False) -> list[slice]:
-    """How to cut each of a matmul's `shards`, of `rows` rows. More than two pieces would be launch-bound."""
+    """Cut each of a matmul's `shards`, of `rows` rows, into one or two pieces. More would be launch-bound."""
     is_cut = not is_covered and rows > 1 and rows * shards >= 2 * MIN_NATIVE_PIECE_ROWS
     return _slices(rows, 2 if is_cut else 1)
 
 
 def gloo_pieces(rows: int, shards: int = 1) -> list[slice]:
-    """The same on gloo, where every shard is a piece of its own already."""
+    """Cut each shard into pieces for gloo, where the shards already travel separately."""
     return _slices(rows, max(1, min(MAX_GLOO_PIECES // shards, rows // MIN_PIECE_ROWS)))
 
 
@@ -85,5 +85,8 @@ def _slices(rows: int, count: int) -> list[slice]:
 
 
 def loss_chunk_tokens(hidden: int, vocab: int, tp: int) -> int:
-    """A chunk's logits are at least as large as the head's weight: smaller ones would spend their time reading it."""
+    """The tokens in one chunk of the loss.
+
+    A chunk's logits are at least as large as the head's weight, or reading that weight would take most of the time.
+    """
     return max(hidden, MIN_CHUNK_LOGITS * tp // vocab)

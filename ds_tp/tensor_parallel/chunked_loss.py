@@ -14,22 +14,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ds_tp.comm.meter import phase
+from ds_tp.kernels import matmul
 from ds_tp.kernels.cross_entropy import local_moments, scaled
-from ds_tp.kernels.forms import precise
 from ds_tp.sharding.splits import loss_chunk_tokens
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.loss import Scores, TokenStatistics, Vocabulary
-
-
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """In fp32 at least: a bf16 running sum would drop the later terms' low bits."""
-    if left.is_cuda and left.itemsize == 2:  # cuBLAS adds a 16-bit product straight into an fp32 matrix
-        if total is None:
-            return torch.mm(left, right, out_dtype=torch.float32)
-        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    if total is None:
-        return precise(left @ right)
-    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
 
 
 class _Chunk(NamedTuple):
@@ -41,7 +30,7 @@ class _Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class ChunkedLoss:
-    """`labels` are the whole sequence's; hidden states are `[this rank's tokens, hidden]`.
+    """The cross-entropy of one micro-batch, from `[local tokens, hidden]` states and the full sequence's labels.
 
     `by_token` also calls `report`, with statistics that it takes while it has each chunk's logits.
     """
@@ -53,11 +42,13 @@ class ChunkedLoss:
     report: Callable[[TokenStatistics], None] | None = None
 
     def summed(self, hidden_states: Tensor, weight: Tensor, scale: Tensor | float) -> Tensor:
+        """The scaled sum of the losses. Its gradients are computed in forward, while each chunk's logits exist."""
         if torch.is_grad_enabled() and (hidden_states.requires_grad or weight.requires_grad):
             return _SummedLoss.apply(self, hidden_states, weight, scale)
         return self.losses(hidden_states, weight).sum() * scale
 
     def by_token(self, hidden_states: Tensor, weight: Tensor) -> Tensor:
+        """Each token's loss. Backward computes the logits again."""
         return _TokenLosses.apply(self, hidden_states, weight)
 
     def losses(self, hidden_states: Tensor, weight: Tensor) -> Tensor:
@@ -72,24 +63,28 @@ class ChunkedLoss:
     def losses_and_grads(
         self, hidden_states: Tensor, weight: Tensor, losses_grad: Tensor, wanted: Sequence[bool]
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """`wanted` says whether the hidden states and the weight need their gradients. The weight's is not rounded."""
+        """The losses, and the gradients of the hidden states and of the weight, each if it is `wanted`.
+
+        The weight's gradient stays in fp32 at least.
+        """
         losses, weight_grad = [], None
         hidden_grad = torch.empty_like(hidden_states) if wanted[0] else None
         for rows, hidden, scores, _ in self._chunks(hidden_states, weight):
             loss, logits_grad = scores()
             losses.append(loss)
             with phase("backward"):
-                grad = logits_grad(self._taken(losses_grad, rows), weight.dtype)
+                grad = logits_grad(self._rows_of(losses_grad, rows), weight.dtype)
                 if hidden_grad is not None:
-                    reduced = self.tp.reduce(grad @ weight)
+                    reduced = self.tp.reduce(matmul.dgrad(weight)(grad))
                 if wanted[1]:
-                    weight_grad = _add_product(weight_grad, grad.T, hidden)
+                    weight_grad = matmul.accumulate_wgrad(weight_grad, grad, hidden)
                 if hidden_grad is not None:
                     hidden_grad[rows] = reduced()
             del scores, logits_grad, grad  # before the next chunk's are made
         return self._joined(losses), hidden_grad, weight_grad
 
     def _chunks(self, hidden_states: Tensor, weight: Tensor) -> Iterator[_Chunk]:
+        """Yield the chunks in order. Over several ranks, the next one has already been started."""
         tp = self.tp
         size = max(1, loss_chunk_tokens(hidden_states.shape[1], self.vocabulary.size, tp.pg.size()) // tp.shards)
         started: deque[_Chunk] = deque()
@@ -105,12 +100,12 @@ class ChunkedLoss:
             yield started.popleft()
 
     def _start(self, rows: slice, hidden: Tensor, weight: Tensor) -> _Chunk:
-        logits = hidden @ weight.T
-        scores = self.vocabulary.score(logits, self._taken(self.labels, rows), self.softcap, in_place=True)
+        logits = matmul.forward(weight)(hidden)
+        scores = self.vocabulary.score(logits, self._rows_of(self.labels, rows), self.softcap, in_place=True)
         return _Chunk(rows, hidden, scores, local_moments(logits, self.softcap) if self.report else None)
 
-    def _taken(self, whole: Tensor, rows: slice) -> Tensor:
-        return whole.reshape(self.tp.shards, -1)[:, rows].flatten()
+    def _rows_of(self, full: Tensor, rows: slice) -> Tensor:
+        return full.reshape(self.tp.shards, -1)[:, rows].flatten()
 
     def _joined(self, chunks: list[Tensor]) -> Tensor:
         return torch.cat([chunk.unflatten(-1, (self.tp.shards, -1)) for chunk in chunks], -1).flatten(-2)

@@ -13,7 +13,7 @@ from ds_tp.tensor_parallel.mappings import splits_sequence
 
 
 class TensorParallelDropout(nn.Module):
-    """Masks agree where tp ranks hold the same tokens, and differ everywhere else.
+    """Dropout whose masks agree where tp ranks hold the same tokens, and differ everywhere else.
 
     Each mask's seed comes from torch's CPU generator, which recomputation replays and checkpoints store.
     """

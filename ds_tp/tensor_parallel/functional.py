@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch.distributed import ProcessGroup
 from ds_tp.comm import collectives
 from ds_tp.comm.collectives import AsyncTensor
 from ds_tp.config import TensorParallelLinearMode
+from ds_tp.kernels import matmul
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.overlap import gathered_matmul, reduced_matmul
 from ds_tp.tensor_parallel.recomputed import Recomputed, as_recomputed
@@ -31,9 +31,9 @@ def column_linear(
     *,
     sequence_dim: int = 0,
 ) -> Tensor:
-    """From the hidden states to this rank's output features, for the whole sequence.
+    """Map the hidden states to this rank's output features, for the full sequence.
 
-    Several weights act as one, stacked: one collective and one matmul serve them all.
+    Several weights are stacked and act as one, so one collective and one matmul serve them all.
     """
     tp = TensorParallel.of(group, tp_mode, async_communication, tp_recompute_allgather)
     return _apply(_Column, input, [weight] if isinstance(weight, Tensor) else weight, bias, tp, sequence_dim)
@@ -49,7 +49,7 @@ def row_linear(
     *,
     sequence_dim: int = 0,
 ) -> Tensor:
-    """From this rank's input features to the hidden states. Every rank passes the whole bias, which is added once."""
+    """Map this rank's input features to the hidden states. Every rank passes the full bias, which is added once."""
     tp = TensorParallel.of(group, tp_mode, async_communication)
     if tp.sequence_parallel:
         collectives.shard_length(as_recomputed(input).inputs[0].shape[sequence_dim], group)
@@ -57,7 +57,7 @@ def row_linear(
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    """Autocast reaches neither `out=` matmuls nor our backward passes, so callers cast to this beforehand."""
+    """The dtype that autocast would use, if it is on. It reaches neither `out=` matmuls nor our backward passes."""
     enabled = not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
     return torch.get_autocast_dtype(tensor.device.type) if enabled else None
 
@@ -70,6 +70,7 @@ def _apply(
     tp: TensorParallel,
     sequence_dim: int,
 ) -> Tensor:
+    """Run `linear` on the activation as a `[tokens, features]` matrix, and restore its shape afterwards."""
     function, (tokens, *others) = as_recomputed(activation)
     if dtype := autocast_dtype(tokens):
         function, tokens, others = None, as_recomputed(activation).value().to(dtype), []
@@ -84,36 +85,19 @@ def _apply(
     return result.view(-1, *tokens.shape[1:-1], result.shape[-1]).movedim(0, dim)
 
 
-def _stacked(weights: Sequence[Tensor]) -> Tensor:
-    """The weights as one matrix: a view where they lie side by side in memory, as `initialize` puts them."""
-    first = weights[0]
-    if len(weights) == 1:
-        return first
-    adjacent = all(
-        before.is_contiguous()
-        and after.is_contiguous()
-        and before.untyped_storage() is after.untyped_storage()
-        and before.storage_offset() + before.numel() == after.storage_offset()
-        for before, after in pairwise(weights)
-    )
-    if not adjacent:
-        return torch.cat(list(weights))
-    return first.as_strided((sum(map(len, weights)), first.shape[1]), (first.shape[1], 1))
-
-
 class _ColumnInputs(NamedTuple):
     """What a column layer's backward needs besides the gradient."""
 
     weights: Sequence[Tensor]
-    gathered: AsyncTensor  # the whole sequence, if a weight trains
+    gathered: AsyncTensor  # the full sequence, if a weight trains
     to_inputs: Callable[[Tensor], Sequence[Tensor]]
 
 
 def _restore_inputs(ctx: Any) -> _ColumnInputs:
-    whole, *tensors = ctx.saved_tensors
+    full, *tensors = ctx.saved_tensors
     weights, inputs = tensors[: ctx.count], tuple(tensors[ctx.count :])
-    hidden_states, to_inputs = Recomputed(ctx.function, inputs or (whole,)).recompute()
-    gathered = ctx.tp.gather(hidden_states) if ctx.trains_weights and whole is None else lambda: whole
+    hidden_states, to_inputs = Recomputed(ctx.function, inputs or (full,)).recompute()
+    gathered = ctx.tp.gather(hidden_states) if ctx.trains_weights and full is None else lambda: full
     return _ColumnInputs(weights, gathered, to_inputs)
 
 
@@ -138,13 +122,13 @@ class _Column(torch.autograd.Function):
         *tensors: Tensor,
     ) -> Tensor:
         weights, inputs = tensors[:count], tensors[count:]
-        result, whole = gathered_matmul(Recomputed(function, inputs).compute(), _stacked(weights).T, tp)
+        result, full = gathered_matmul(Recomputed(function, inputs).compute(), matmul.forward(*weights), tp)
         ctx.tp, ctx.function, ctx.count, ctx.wgrad_slot = tp, function, count, wgrad_slot(weights)
         ctx.trains_weights = any(ctx.needs_input_grad[4 : 4 + count])
-        keeps_whole = tp.sequence_parallel and not tp.regather
+        keeps_full = tp.sequence_parallel and not tp.regather
         if tp.sequence_parallel and tp.regather and ctx.trains_weights:
             ctx.wgrad_slot.offer_prefetch(partial(_prefetch_inputs, ctx))
-        ctx.save_for_backward(whole() if keeps_whole else None, *(weights if keeps_whole and not function else tensors))
+        ctx.save_for_backward(full() if keeps_full else None, *(weights if keeps_full and not function else tensors))
         return result if bias is None else result.add_(bias)
 
     @staticmethod
@@ -154,11 +138,13 @@ class _Column(torch.autograd.Function):
         weights, gathered, to_inputs = vars(ctx).pop("prefetched", None) or _restore_inputs(ctx)
         hidden_grad, inputs_wanted = None, ctx.needs_input_grad[4 + count :]
         if any(inputs_wanted):
-            hidden_grad = reduced_matmul(grad, _stacked(weights), tp, is_covered=trains_weights)
+            hidden_grad = reduced_matmul(grad, matmul.dgrad(*weights), tp, is_covered=trains_weights)
         ctx.wgrad_slot.flush()
         sizes = [len(weight) for weight in weights]
         weight_grads = (
-            ctx.wgrad_slot.submit(lambda: (grad.T @ gathered()).split(sizes)) if trains_weights else [None] * count
+            ctx.wgrad_slot.submit(lambda: matmul.wgrad(grad, gathered()).split(sizes))
+            if trains_weights
+            else [None] * count
         )
         bias_grad = grad.sum(0) if ctx.needs_input_grad[3] else None
         input_grads = to_inputs(hidden_grad()) if hidden_grad else [None] * len(inputs_wanted)
@@ -179,25 +165,27 @@ class _Row(torch.autograd.Function):
         ctx.tp, ctx.function, ctx.wgrad_slot = tp, function, wgrad_slot([weight])
         ctx.prefetches = ctx.wgrad_slot.take_prefetches()
         ctx.save_for_backward(weight, *inputs)
-        result = reduced_matmul(Recomputed(function, inputs).compute(), weight.T, tp)()
+        result = reduced_matmul(Recomputed(function, inputs).compute(), matmul.forward(weight), tp)()
         return result if bias is None else result.add_(bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *inputs = ctx.saved_tensors
+        (weight, *inputs), slot = ctx.saved_tensors, ctx.wgrad_slot
         recompute = cache(Recomputed(ctx.function, tuple(inputs)).recompute)
 
         def meanwhile() -> None:
-            for prefetch in ctx.prefetches:  # behind the gradient's gather, which is needed first
+            for prefetch in ctx.prefetches:  # after the gradient's gather, which is needed first
                 prefetch()
-            ctx.wgrad_slot.flush()
+            slot.flush()
             recompute()
 
-        features_grad, gathered = gathered_matmul(grad, weight, ctx.tp, meanwhile, is_covered=ctx.wgrad_slot.has_work)
-        whole_grad = cache(gathered)
+        features_grad, gathered = gathered_matmul(
+            grad, matmul.dgrad(weight), ctx.tp, meanwhile, is_covered=slot.has_work
+        )
+        full_grad = cache(gathered)
         features, to_inputs = recompute()
-        # Taken from the whole sequence, the bias's gradient is the same on every rank with no further sum.
-        bias_grad = whole_grad().sum(0) if ctx.needs_input_grad[3] else None
-        weight_grads = ctx.wgrad_slot.submit(lambda: [whole_grad().T @ features]) if ctx.needs_input_grad[4] else [None]
+        # Taken from the full sequence, the bias's gradient is the same on every rank with no further sum.
+        bias_grad = full_grad().sum(0) if ctx.needs_input_grad[3] else None
+        weight_grads = slot.submit(lambda: [matmul.wgrad(full_grad(), features)]) if ctx.needs_input_grad[4] else [None]
         return None, None, None, bias_grad, *weight_grads, *to_inputs(features_grad)

@@ -51,14 +51,14 @@ class _ParallelLinear(TensorParallelLayer):
     bias: nn.Parameter | None
 
     def reset_parameters(self) -> None:
-        """The variance of `nn.Linear`'s weights. With one seed on all ranks, every tp size gives the same layer."""
+        """Draw the weights with `nn.Linear`'s variance. With one seed on all ranks, every tp size gives one layer."""
         init_normal(self.weight, (3 * self.in_features) ** -0.5)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
 
 class TensorParallelColumnLinear(_ParallelLinear):
-    """A linear layer split by output features. Neighbouring ranks may be given the same span, and then share it."""
+    """A linear layer split by output features. Neighbouring ranks that are given the same span hold replicas."""
 
     def __init__(
         self,
@@ -91,12 +91,12 @@ class TensorParallelColumnLinear(_ParallelLinear):
 
 
 def fused_columns(stream: Tensor | Recomputed, layers: Sequence[TensorParallelColumnLinear]) -> Tensor:
-    """The outputs of column layers side by side, for one collective and one matmul. The first sets the mode."""
+    """Run column layers with one collective and one matmul, in the first one's mode. Their outputs are joined."""
     first = layers[0]
     weights, biases = [], []
     for layer in layers:
-        own = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
-        weight, *bias = sum_gradients(own, layer.pg, layer.replica_ranks)
+        parameters = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
+        weight, *bias = sum_gradients(parameters, layer.pg, layer.replica_ranks)
         weights.append(weight)
         biases += bias
     if len(biases) not in (0, len(layers)):
@@ -114,7 +114,7 @@ def fused_columns(stream: Tensor | Recomputed, layers: Sequence[TensorParallelCo
 
 
 class TensorParallelRowLinear(_ParallelLinear):
-    """A linear layer split by input features. Every rank holds the whole bias."""
+    """A linear layer split by input features. Every rank holds the full bias."""
 
     def __init__(
         self,
@@ -134,8 +134,8 @@ class TensorParallelRowLinear(_ParallelLinear):
         self.in_features, self.out_features = in_features, out_features
         self.async_communication = async_communication
         self.add_shard("weight", Placement((out_features, in_features), 1, (self.span,)), device, dtype)
-        whole_bias = nn.Parameter(torch.empty(out_features, device=device, dtype=dtype)) if bias else None
-        self.register_parameter("bias", whole_bias)
+        full_bias = nn.Parameter(torch.empty(out_features, device=device, dtype=dtype)) if bias else None
+        self.register_parameter("bias", full_bias)
         self.reset_parameters()
 
     def forward(self, features: Tensor | Recomputed) -> Tensor:

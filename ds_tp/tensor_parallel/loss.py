@@ -16,14 +16,14 @@ from ds_tp.tensor_parallel.embedding import locate
 
 
 class Scores(NamedTuple):
-    """`logits_grad(the losses' gradient, dtype)` can be called once."""
+    """Each token's loss, and a function from the losses' gradient to the logits'. It can be called only once."""
 
     losses: Tensor
     logits_grad: Callable[[Tensor | float, torch.dtype], Tensor]
 
 
 class TokenStatistics(NamedTuple):
-    """Of each token's distribution over the whole vocabulary. They have no gradient."""
+    """Statistics of each token's distribution over the full vocabulary. They have no gradient."""
 
     entropy: Tensor
     mean_logits: Tensor
@@ -48,8 +48,8 @@ class Vocabulary(NamedTuple):
         counted = labels != IGNORE_INDEX
         columns, elsewhere = locate(labels * counted, self.span, self.size)
         softmax = local_softmax(logits, columns.unsqueeze(1), softcap, in_place)
-        own = torch.stack([softmax.log_sum, softmax.picked.masked_fill(elsewhere, 0)])
-        gathered = collectives.all_gather(own.unsqueeze(0), self.pg, overlap=True)
+        local = torch.stack([softmax.log_sum, softmax.picked.masked_fill(elsewhere, 0)])
+        gathered = collectives.all_gather(local.unsqueeze(0), self.pg, overlap=True)
 
         def finish() -> Scores:
             log_sums, picked = gathered().unbind(1)
@@ -63,10 +63,10 @@ class Vocabulary(NamedTuple):
         return finish
 
     def statistics(self, moments: Tensor) -> TokenStatistics:
-        """From this rank's `local_moments`."""
+        """Combine every rank's `local_moments` into statistics over the full vocabulary."""
         top, column, below, total, weighted, squares = moments
-        own = torch.stack([top, column + self.span.start, below + top * len(self.span), total, weighted, squares])
-        tops, tokens, logit_sums, totals, weighted, squares = collectives.all_gather(own[None], self.pg)().unbind(1)
+        local = torch.stack([top, column + self.span.start, below + top * len(self.span), total, weighted, squares])
+        tops, tokens, logit_sums, totals, weighted, squares = collectives.all_gather(local[None], self.pg)().unbind(1)
         top, holder = tops.max(0, keepdim=True)
         shift = tops - top  # each rank's sums are relative to its own top logit
         total = (totals * shift.exp()).sum(0)
@@ -81,7 +81,7 @@ class Vocabulary(NamedTuple):
 def vocab_parallel_cross_entropy(
     logits: Tensor, labels: Tensor, pg: ProcessGroup, vocab_size: int, *, spans: Sequence[range] | None = None
 ) -> Tensor:
-    """Each token's loss, from this rank's logits. A label of -100 gives 0.
+    """Compute each token's loss from this rank's shard of the logits. A label of -100 gives 0.
 
     `spans` are those of the layer that made the logits. They are needed only if you chose them yourself.
     """
@@ -92,15 +92,15 @@ def vocab_parallel_cross_entropy(
         raise ValueError(f"Expected logits of shape {expected} on this rank, not {tuple(logits.shape)}.")
     width, span = logits.shape[-1], splits[0][pg.rank()]
     if splits[0] != splits[-1]:
-        span, labels = range(width), _counted_from_own_start(labels, width, vocab_size, pg)
+        span, labels = range(width), _counted_from_local_start(labels, width, vocab_size, pg)
     vocabulary = Vocabulary(vocab_size, span, pg)
     return _CrossEntropy.apply(logits.reshape(-1, width), labels.flatten(), vocabulary).view(labels.shape)
 
 
-def _counted_from_own_start(labels: Tensor, width: int, vocab_size: int, pg: ProcessGroup) -> Tensor:
+def _counted_from_local_start(labels: Tensor, width: int, vocab_size: int, pg: ProcessGroup) -> Tensor:
     """Renumber the vocabulary so that this rank's span starts at 0.
 
-    A rank's own width does not tell where its span starts. The others' stay on the device, so the host never waits.
+    The start follows from the other ranks' widths. Those stay on the device, so the host never waits.
     """
     start = collectives.all_gather(labels.new_full((1,), width), pg)()[: pg.rank()].sum()
     return torch.where((labels >= 0) & (labels < vocab_size), (labels - start) % vocab_size, labels)

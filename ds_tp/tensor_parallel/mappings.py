@@ -1,6 +1,6 @@
 """Autograd mappings: one collective in forward, and its conjugate in backward.
 
-Between parallel blocks, every tp rank holds the whole sequence's hidden states in `all_reduce` mode, and one shard of
+Between parallel blocks, every tp rank holds the full sequence's hidden states in `all_reduce` mode, and one shard of
 them in `reduce_scatter` mode. The public functions and layers call that argument `stream`.
 """
 
@@ -25,7 +25,7 @@ def _identity(tensor: Tensor, pg: ProcessGroup) -> Tensor:
 
 
 def all_reduced(tensor: Tensor, pg: ProcessGroup) -> Tensor:
-    """The sum over the group, in a new tensor."""
+    """Sum over the group into a new tensor."""
     return collectives.all_reduce(tensor.clone(memory_format=torch.contiguous_format), pg)()
 
 
@@ -37,7 +37,7 @@ def _reduce_scatter(tensor: Tensor, pg: ProcessGroup) -> Tensor:
     return collectives.reduce_scatter(tensor, pg)()
 
 
-def _own_shard(tensor: Tensor, pg: ProcessGroup) -> Tensor:
+def _local_shard(tensor: Tensor, pg: ProcessGroup) -> Tensor:
     length = collectives.shard_length(len(tensor), pg)
     return tensor.narrow(0, pg.rank() * length, length).clone()
 
@@ -66,7 +66,7 @@ def splits_sequence(mode: TensorParallelLinearMode | str) -> bool:
 def enter_parallel(
     stream: Tensor, pg: ProcessGroup, mode: TensorParallelLinearMode | str, sequence_dim: int = 0
 ) -> Tensor:
-    """The whole sequence, for ranks that each compute a different part of the result from it."""
+    """Give every rank the full sequence, from which each computes a different part of the result."""
     if splits_sequence(mode):
         return _map(stream, pg, _all_gather, _reduce_scatter, sequence_dim)
     return _map(stream, pg, _identity, all_reduced)
@@ -75,20 +75,20 @@ def enter_parallel(
 def leave_parallel(
     partial: Tensor, pg: ProcessGroup, mode: TensorParallelLinearMode | str, sequence_dim: int = 0
 ) -> Tensor:
-    """The sum of the ranks' partial results, whole or sequence-sharded as `mode` says."""
+    """Sum the ranks' partial results. In `reduce_scatter` mode, each rank gets its shard of the sequence."""
     if splits_sequence(mode):
         return _map(partial, pg, _reduce_scatter, _all_gather, sequence_dim)
     return _map(partial, pg, all_reduced, _identity)
 
 
 def split_sequence(whole: Tensor, pg: ProcessGroup, sequence_dim: int = 0) -> Tensor:
-    """This rank's shard of a tensor that all ranks computed alike."""
-    return _map(whole, pg, _own_shard, _all_gather, sequence_dim)
+    """Take this rank's shard of a tensor that is the same on all ranks."""
+    return _map(whole, pg, _local_shard, _all_gather, sequence_dim)
 
 
 def gather_sequence(shard: Tensor, pg: ProcessGroup, sequence_dim: int = 0) -> Tensor:
-    """The whole sequence, for ranks that all go on to compute the same thing from it."""
-    return _map(shard, pg, _all_gather, _own_shard, sequence_dim)
+    """Gather the full sequence, for ranks that all go on to compute the same thing from it."""
+    return _map(shard, pg, _all_gather, _local_shard, sequence_dim)
 
 
 class _SumGradients(torch.autograd.Function):
@@ -108,7 +108,7 @@ class _SumGradients(torch.autograd.Function):
 def _sum_among(tensor: Tensor, pg: ProcessGroup, ranks: range) -> Tensor:
     if len(ranks) == pg.size():
         return collectives.all_reduce(tensor, pg)()
-    # Each rank adds the same terms in the same order, so that the copies stay bitwise equal.
+    # Each rank adds the same terms in the same order, so that the replicas stay bitwise equal.
     terms = tensor.expand(len(ranks), -1).clone()
     incoming = [P2PBuffer(term, peer) for term, peer in zip(terms, ranks, strict=True) if peer != pg.rank()]
     collectives.send_recv([P2PBuffer(tensor, buffer.peer) for buffer in incoming], incoming, pg)
@@ -116,17 +116,21 @@ def _sum_among(tensor: Tensor, pg: ProcessGroup, ranks: range) -> Tensor:
 
 
 def sum_gradients(weights: Sequence[Tensor], pg: ProcessGroup, ranks: range | None = None) -> Sequence[Tensor]:
-    """Use the results in place of replicated weights that each rank applies to different tokens or heads.
+    """Return aliases of replicated weights, whose gradients are summed over `ranks` (by default, the group).
 
-    Their gradients are summed over `ranks` (default: the group) in one bucket, every micro-batch, before
-    accumulation and before ZeRO takes them.
+    Use them where each rank applies the weights to different tokens or heads. The sum takes one bucket in every
+    micro-batch, before the gradients are accumulated and before ZeRO takes them.
     """
     ranks = range(pg.size()) if ranks is None else ranks
     return _SumGradients.apply(pg, ranks, *weights) if weights and len(ranks) > 1 else weights
 
 
 def launch_async(tensor: Tensor, forward: Launcher, backward: Launcher) -> AsyncTensor:
-    """Backward launches its collective where forward waited, and waits where forward launched."""
+    """Launch a differentiable collective, and return the function that waits for it.
+
+    Other work overlaps with it in both directions: backward launches its collective where forward waited, and waits
+    where forward launched.
+    """
     transfer = _Transfer(forward, backward)
     link = _Launch.apply(transfer, tensor)
     return lambda: _Wait.apply(transfer, link)
@@ -134,7 +138,7 @@ def launch_async(tensor: Tensor, forward: Launcher, backward: Launcher) -> Async
 
 @dataclass
 class _Transfer:
-    """What the two ends share."""
+    """The state that `_Launch` and `_Wait` share."""
 
     forward: Launcher
     backward: Launcher

@@ -22,7 +22,7 @@ class Recomputed(NamedTuple):
         return self.function(*self.inputs) if self.function else self.inputs[0]
 
     def recompute(self) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
-        """The result again, and the function from its gradient to those of the inputs."""
+        """Compute the result again. Also returns the function from its gradient to the inputs' gradients."""
         if self.function is None:
             return self.inputs[0], lambda grad: (grad,)
         leaves = [tensor.detach().requires_grad_() for tensor in self.inputs]
@@ -31,11 +31,11 @@ class Recomputed(NamedTuple):
         return result.detach(), lambda grad: torch.autograd.grad(result, leaves, grad)
 
     def value(self) -> Tensor:
-        """The result as a differentiable tensor, whose graph keeps the inputs alone."""
+        """Compute the result as a differentiable tensor, whose graph saves only the inputs."""
         return _Recompute.apply(self.function, *self.inputs) if self.function else self.inputs[0]
 
     def labelled_value(self) -> Tensor:
-        """The result, with a label from which `recipe_of` recovers this recipe.
+        """Compute the result, and label it so that `recipe_of` can recover this `Recomputed` from it.
 
         Autograd records the function as it is, so it should be one that saves only its inputs.
         """
@@ -46,12 +46,12 @@ class Recomputed(NamedTuple):
 
 
 def _identity(tensor: Tensor) -> object:
-    """Another view, or a change in place, makes it differ."""
+    """A value that changes if the tensor is viewed in another way, or is modified in place."""
     return tensor.shape, tensor.stride(), tensor._version
 
 
 def recipe_of(activation: Tensor) -> Tensor | Recomputed:
-    """A `labelled_value` as a `Recomputed` whose first computation is done already. Any other tensor stays as it is."""
+    """Recover the `Recomputed` behind a `labelled_value`, reusing its result once. Other tensors pass through."""
     recipe, identity = activation.untyped_storage().__dict__.get(_RECIPE, (None, None))
     if not activation.requires_grad or identity != _identity(activation):
         return activation

@@ -70,7 +70,7 @@ class WgradSlot(NamedTuple):
         return offered
 
     def submit(self, gradients: Gradients) -> Sequence[Tensor | None]:
-        """What the layer's backward returns for its weights."""
+        """Queue the wgrads, or compute them now if the layer has no slots. The layer's backward returns the result."""
         if not (self.wgrad_queue and self.slots):
             return gradients()
         self.wgrad_queue.add(self.slots, gradients)
@@ -78,7 +78,7 @@ class WgradSlot(NamedTuple):
 
 
 def wgrad_slot(weights: Sequence[Tensor]) -> WgradSlot:
-    """For a layer that is about to use these weights in forward."""
+    """Claim a place in the open queue, for a layer that is about to use these weights in forward."""
     wgrad_queue = _open.get()
     if wgrad_queue is None or not all(weight in wgrad_queue.unclaimed for weight in weights):
         return WgradSlot(wgrad_queue)

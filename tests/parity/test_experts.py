@@ -344,7 +344,7 @@ def _refusals():
     import deepspeed
 
     context = shared_context({"dp": 2})
-    with pytest.raises(ds_tp.UserError, match=r"no experts to share out\. Use --ep 1"):
+    with pytest.raises(ds_tp.UserError, match=r"no experts to shard\. Use --ep 1"):
         ds_tp.parallelize(tiny_model(), context, ep=2)
     with pytest.raises(ds_tp.UserError, match="should divide tp 1 x cp 1 x dp 2 = 2"):
         ds_tp.parallelize(moe_model(), context, ds_tp.ParallelismConfig(ep=4))
@@ -383,7 +383,7 @@ def test_each_rank_keeps_its_own_experts_and_their_state_alone(zero):
 @pytest.mark.parametrize(
     ("fields", "arguments", "message"),
     [
-        ({}, "--dp 2 --ep 2", "ep is 2, but the model has no experts to share out. Use --ep 1."),
+        ({}, "--dp 2 --ep 2", "ep is 2, but the model has no experts to shard. Use --ep 1."),
         ({}, "parallelism.moe_layer_recompute=true", "the model has no experts. Use recompute_layer."),
         (MOE, "--ep 2", "should divide tp 1 x cp 1 x dp 1 = 1, since it adds no ranks; use --ep 1, or --dp 2"),
         (MOE, "--cp 6 --ep 6", "does not divide the model's 8 experts. The nearest layout that works: --ep 2"),
