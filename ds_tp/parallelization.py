@@ -1,4 +1,4 @@
-"""The entry to sharding a model."""
+"""`parallelize`: checking a model and its layout, probing it, and sharding it."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from ds_tp.comm.control import on_first_rank
@@ -18,22 +17,22 @@ from ds_tp.hf.config import check_hf_config, is_tested
 from ds_tp.hf.hub_kernels import remove_hub_kernels
 from ds_tp.hf.own_loss import OwnLoss, own_loss_of
 from ds_tp.models import hooks
-from ds_tp.models.in_place_stage import InPlaceStage
+from ds_tp.models.causal_lm import refuse, take_over
 from ds_tp.models.lora.adapter import attach, disabled
 from ds_tp.models.lora.peft_model import is_peft_model, parameters_of, unwrap
 from ds_tp.models.lora.record import Lora
 from ds_tp.models.lora.token_rows import attach_rows
 from ds_tp.models.measure import shape_of
-from ds_tp.models.patching import wrap_forward
 from ds_tp.models.plan import Plan, apply_plan
-from ds_tp.models.plan_stage import PlanStage
+from ds_tp.models.plan_spec import spec_from_plan
 from ds_tp.models.recurrence import avoid_unusable_kernels, torch_form
-from ds_tp.models.spec import ModelSpec, find_layers
-from ds_tp.models.stage import Stage, refuse, stage_of
+from ds_tp.models.spec import ModelSpec, find_layers, tied_weight_name
+from ds_tp.models.stage import Stage, stage_of
 from ds_tp.probe.admission import check_experts, findings_for, tested_findings
 from ds_tp.probe.trial import undisturbed
 from ds_tp.sharding.placement import ShardedModule
 from ds_tp.sharding.shape import check_fit, chunks_of, stage_layers
+from ds_tp.sharding.splits import even_split
 
 Model = TypeVar("Model", bound=nn.Module)
 _PLAN_LAYOUT = "ds_tp_plan_layout"
@@ -75,29 +74,27 @@ def parallelize(
     remove_hub_kernels(model)
     avoid_unusable_kernels(model, parallel_context.device)
     if plan is not None:
-        if layout.ep > 1 or layout.moe_layer_recompute:
-            raise UserError("A plan has no rule for experts, so ep and moe_layer_recompute would have no effect.")
-        if layout.recompute_layer and not find_layers(model):
-            raise UserError(f"recompute_layer is set, but {type(model).__name__} has no nn.ModuleList of layers.")
         apply_plan(model, plan, parallel_context.tp_pg, layout, sequence_dim)
-        for layer in find_layers(model) if layout.recompute_layer else ():
-            wrap_forward(layer, partial(checkpoint, use_reentrant=False))
         vars(model)[_PLAN_LAYOUT] = layout
     elif is_peft_model(model):
         _refuse_bypassed_code(model)
         _shard_peft_model(model, parallel_context, layout, seq_len)
     elif isinstance(model, PreTrainedModel) and model.can_generate():
         _refuse_bypassed_code(model)
-        _shard_in_place(model, parallel_context, layout, seq_len).take_over()
+        _shard_in_place(model, parallel_context, layout, seq_len)
     else:
         raise UserError(f"{type(model).__name__} is not a transformers causal language model, so it needs a plan.")
     return model
 
 
 def stage_for(model: nn.Module, topology: Topology) -> Stage | None:
-    """A model with a plan becomes a stage only here, since it may be meant for a pipeline of the user's own."""
+    """The model's stage. One with a plan gets it only now, since its layers might have gone to `pipeline_module`."""
     if (layout := vars(model).pop(_PLAN_LAYOUT, None)) is not None:
-        PlanStage(model, topology, layout).take_over()
+        spec = spec_from_plan(model, topology, layout)
+        chunks = chunks_of(
+            even_split(len(spec.layers), layout.pp * layout.chunks_per_rank), layout.pp, topology.pp_rank
+        )
+        Stage(spec, topology, layout, chunks).take_over(model.forward)
     return stage_of(model)
 
 
@@ -114,14 +111,13 @@ def _shard_peft_model(peft_model: Any, topology: Topology, layout: ParallelismCo
         attach_rows(model, lora, parameters)
 
     stage = _shard_in_place(model, topology, layout, seq_len, lora, adapt)
-    stage.take_over()
 
     def disable_adapter() -> AbstractContextManager[None]:
         if lora.saved:
             raise UserError("The adapter cannot be disabled: the originals of its modules_to_save are not kept.")
         return disabled(stage.model)
 
-    vars(peft_model).update(forward=stage.forward, ds_tp_stage=stage, disable_adapter=disable_adapter)
+    vars(peft_model).update(forward=model.forward, ds_tp_stage=stage, disable_adapter=disable_adapter)
     vars(peft_model).update(dict.fromkeys(_NEED_PEFT_S_LAYERS, refuse))
 
 
@@ -139,7 +135,7 @@ def _shard_in_place(
         layout = layout.model_copy(update={"recompute_layer": True})
     shape = shape_of(model.config)
     check_fit(shape, layout)
-    if is_tested(model.config) and _is_tied(model) != shape.tied and not (lora and lora.unties):
+    if is_tested(model.config) and bool(tied_weight_name(model)) != shape.tied and not (lora and lora.unties):
         raise UserError(f"tie_word_embeddings is {shape.tied} in the model's config, but its weights say otherwise.")
     findings = tested_findings(model, layout.tp)
     findings = findings or on_first_rank("Probing the model", lambda: findings_for(model, layout))
@@ -153,7 +149,9 @@ def _shard_in_place(
         raise UserError(f"recompute_layer is set, but {type(model).__name__} has no list of layers.")
     spans = stage_layers(replace(shape, layers=len(spec.layers)), layout.pp * layout.chunks_per_rank, seq_len)
     adapt()  # only now, since the spec and the probe go by the model's own modules
-    return InPlaceStage(spec, topology, layout, chunks_of(spans, layout.pp, topology.pp_rank), lora)
+    stage = Stage(spec, topology, layout, chunks_of(spans, layout.pp, topology.pp_rank), lora)
+    take_over(stage)
+    return stage
 
 
 def _own_loss_as_given(model: Any) -> OwnLoss:
@@ -167,7 +165,7 @@ def _own_loss_as_given(model: Any) -> OwnLoss:
 
 
 def _refuse_bypassed_code(model: Any) -> None:
-    """Layers and their blocks are still called, so their hooks run, on this rank's tokens."""
+    """Refuse hooks that sharding would skip. Those on layers and their blocks still run, on this rank's tokens."""
     layers = find_layers(model)
     called = {*layers, *(block for layer in layers for block in layer.children())}
     called |= {module for module in model.modules() if layers in module.modules()}
@@ -177,7 +175,3 @@ def _refuse_bypassed_code(model: Any) -> None:
         hooks.module_hooks(inner),
         hooks.parameter_hooks(model.named_parameters()),
     )
-
-
-def _is_tied(model: Any) -> bool:
-    return getattr(model.get_output_embeddings(), "weight", None) is getattr(model.get_input_embeddings(), "weight", 0)

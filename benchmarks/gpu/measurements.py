@@ -106,7 +106,7 @@ def one_rank_of(folder, workload, tp):
 
     def bare(rows=rows):
         for row in rows.split(1):
-            loss = model(MicroBatch(stage_of(model).collate({"input_ids": row}), LazyLogits.own_loss_sum))
+            loss = model(MicroBatch(stage_of(model).collate({"input_ids": row}), LazyLogits.local_loss_sum))
             loss.backward()
         model.zero_grad()
         return float(loss.detach())

@@ -100,7 +100,7 @@ class Backend:
         objective = Objective(batches, self.context, loss_fn, self.loss_scale)
         micro_batches = list(map(MicroBatch, batches, (partial(objective.term, piece) for piece in pieces)))
 
-        stage.begin_step()
+        stage.routing.reset()
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         loss = self.engine.train_batch(self._feed(micro_batches)) if self._runners else self._accumulate(micro_batches)
         grad_norm = self.grad_norm
@@ -156,7 +156,7 @@ class Backend:
             if self._runners:
                 # The V needs at least two micro-batches per rank, so the last is run again, and not kept.
                 spare = (2 * context.pipeline_parallel_size - len(micro_batches)) * (len(self._runners) == 2)
-                micro_batches += [micro_batches[-1]._replace(objective=LazyLogits.own_loss_sum)] * spare
+                micro_batches += [micro_batches[-1]._replace(objective=LazyLogits.local_loss_sum)] * spare
                 feed = self._feed(micro_batches)
                 engine.eval_batch(feed, compute_loss=False, reduce_output=None, num_micro_batches=len(micro_batches))
             else:
@@ -170,7 +170,7 @@ class Backend:
 
     def step_metrics(self) -> dict[str, float]:
         """What the model says of the last step, such as its experts' loads. All ranks must call it."""
-        return self.stage().step_metrics()
+        return self.stage().routing.metrics()
 
     def _feed(self, micro_batches: Sequence[MicroBatch]) -> Iterator[tuple[Tensor, Tensor]]:
         """The placeholders that DeepSpeed reads in place of data."""

@@ -75,7 +75,7 @@ def staged_module(stage: Stage) -> PipelineModule:
         return _on_grid(DualPipeVModule, [runners.get(index, nn.Identity()) for index in range(2 * pp)], topology)
     layers: list[Any] = []
     for index in range(pp):
-        tied = stage.is_tied and index in (0, pp - 1)
+        tied = stage.spec.tied_name is not None and index in (0, pp - 1)
         layers.append(TiedLayerSpec("embedding", _Tie, stage.tied_weight) if tied else nn.Identity())
         layers.append(StageRunner(stage, 0) if index == topology.pp_rank else nn.Identity())
     return pipeline_module(layers, topology)

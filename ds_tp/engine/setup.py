@@ -32,7 +32,6 @@ from ds_tp.engine.traffic import mark_phases, meter_deepspeed
 from ds_tp.engine.workarounds import apply_workarounds, checking_duplicates_quickly, without_memory_reports
 from ds_tp.errors import UserError
 from ds_tp.hf.empty import cast_buffers, load_buffers
-from ds_tp.models.in_place_stage import InPlaceStage
 from ds_tp.models.patching import first_argument
 from ds_tp.models.stage import stage_of
 from ds_tp.parallelization import stage_for
@@ -63,6 +62,7 @@ def initialize(
     """
     context = parallel_context
     stage = None if isinstance(model, PipelineModule) else stage_for(model, context)
+    is_transformers_stage = stage is not None and not stage.spec.has_plan
     model = stage.model if stage else model  # not a PeftModel's shell
     ep, pp_engine = (stage.ep, stage.layout.pp_engine) if stage else (0, "1f1b")
     layout = ParallelismConfig(**context.sizes, pp_engine=pp_engine)
@@ -91,7 +91,7 @@ def initialize(
         raise UserError("The model has nothing to train: none of its parameters requires a gradient.")
     if weights is not None:
         load_buffers(model, weights)
-    if isinstance(stage, InPlaceStage):
+    if is_transformers_stage:
         cast_buffers(model, dtype)
     _place(model, context, dtypes, settings["zero_optimization"], has_weights=weights is not None)
     if stage is not None and layout.pp > 1:
@@ -118,7 +118,7 @@ def initialize(
             model=model,
             optimizer=basic_optimizer,
             lr_scheduler=schedule and partial(FactorLR, schedule),
-            config=_engine_config(settings, context, elements, has_stage=isinstance(stage, InPlaceStage)),
+            config=_engine_config(settings, context, elements, has_stage=is_transformers_stage),
             mpu=None if isinstance(model, PipelineModule) else context.mpu,
         )
     engine.parallel_context = context  # public, and the one attribute that we add

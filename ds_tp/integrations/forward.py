@@ -20,8 +20,9 @@ from ds_tp.comm.host import to_device
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
 from ds_tp.hf.own_loss import OwnLoss
+from ds_tp.models.causal_lm import host_fields, kept_logits
 from ds_tp.models.objective import LazyLogits, MicroBatch, mean_over, scale_gradient
-from ds_tp.models.stage import Stage, kept_logits
+from ds_tp.models.stage import Stage
 from ds_tp.tensor_parallel.loss import TokenStatistics
 from ds_tp.tensor_parallel.mappings import leave_parallel
 
@@ -147,13 +148,13 @@ class TrainerForward:
             options = {name: value for name, value in options.items() if name not in _DOCUMENT_BOUNDS}
         if output_router_logits is None:
             output_router_logits = getattr(stage.model.config.get_text_config(), "output_router_logits", False)
-        if output_router_logits and stage.balancing_coefficient is None:
+        if output_router_logits and not stage.routing.balancing:
             raise UserError(
                 "This model computes no balancing loss. Set output_router_logits in its config before training, or "
                 "under TRL set router_aux_loss_coef=0."
             )
         given = {"attention_mask": attention_mask, "position_ids": position_ids, "labels": labels}
-        fields = stage.host_fields({"input_ids": input_ids, "shift_labels": shift_labels, **given}, options)
+        fields = host_fields(stage, {"input_ids": input_ids, "shift_labels": shift_labels, **given}, options)
         if not stage.topology.all_equal(fields, "dp", "cp", "tp"):
             raise UserError(
                 "The ranks gave the model different batches. Under ParallelTrainerMixin every rank gets the whole "

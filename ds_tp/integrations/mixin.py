@@ -198,8 +198,8 @@ class ParallelTrainerMixin(Checkpointing):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
-            self._step_metrics = self._meter.take() | self._stage.step_metrics()
-            self._stage.begin_step()
+            self._step_metrics = self._meter.take() | self._stage.routing.metrics()
+            self._stage.routing.reset()
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:

@@ -43,7 +43,7 @@ def bypassed_modules(model: Any) -> list[tuple[str, nn.Module]]:
 def shard(model: Any, context: Topology, layout: ParallelismConfig, *, with_statistics: bool) -> Stage:
     stage = stage_of(parallelize(model, context, layout))
     assert stage is not None
-    stage.pool_balancing()
+    stage.routing.pool_over_dp()
     stage.model.forward = TrainerForward(stage, with_statistics=with_statistics)
     if model is not stage.model:
         model.forward = stage.model.__call__  # with ZeRO-3's hooks

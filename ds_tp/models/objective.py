@@ -22,7 +22,7 @@ from ds_tp.tensor_parallel.mappings import all_reduced, leave_parallel
 _SUM = TensorParallelLinearMode.ALL_REDUCE
 
 LossFunction = Callable[[Tensor, dict[str, Tensor]], Tensor]
-"""From a micro-batch's token log-probabilities and its samples to its loss."""
+"""Takes a micro-batch's token log-probabilities and its samples, and returns its loss."""
 
 
 class LazyLogits(NamedTuple):
@@ -34,25 +34,25 @@ class LazyLogits(NamedTuple):
     balancing: Tensor | None = None  # this rank's term of the balancing loss
     balancing_coefficient: float = 0.0
 
-    def own_loss_sum(self, scale: Tensor | float = 1.0) -> Tensor:
+    def local_loss_sum(self, scale: Tensor | float = 1.0) -> Tensor:
         """The summed loss of this cp rank's tokens, times `scale`."""
         return self.head(self.hidden_states, self.batch.labels.flatten(), scale=scale)
 
     def cross_entropy_term(self, targets: Tensor, ranks: int, loss_scale: float | None = None) -> Tensor:
         """This rank's term of the mean cross-entropy of `targets` tokens, which are spread over `ranks` ranks.
 
-        The head takes its gradients at once, so it is given their whole scale, fp16's included, and rounds them once.
+        The head takes its gradients at once, so it is given their full scale, fp16's included, and rounds them once.
         """
         scale = ranks / targets.clamp(min=1)
         if loss_scale is None and self.hidden_states.dtype == torch.float16:  # With no loss scale they would underflow.
             return -scale * self.local_logprobs().sum()
-        return self.own_loss_sum(scale * (loss_scale or 1.0)) / (loss_scale or 1.0)
+        return self.local_loss_sum(scale * (loss_scale or 1.0)) / (loss_scale or 1.0)
 
     def weighted_balancing(self) -> Tensor | float:
         return 0.0 if self.balancing is None else self.balancing_coefficient * self.balancing
 
     def mean_loss(self, targets: Tensor, pg: ProcessGroup) -> Tensor:
-        """As transformers' `loss`, with the balancing loss, for a batch that is spread over this group."""
+        """The `loss` that transformers would return, with its balancing term, for a batch that is spread over `pg`."""
         return mean_over(self.cross_entropy_term(targets, pg.size()) + pg.size() * self.weighted_balancing(), pg)
 
     def local_logprobs(self) -> Tensor:
@@ -60,23 +60,23 @@ class LazyLogits(NamedTuple):
         return -self.head(self.hidden_states, self.batch.labels.flatten(), "none").view(self.batch.labels.shape)
 
     def token_logprobs(self) -> Tensor:
-        """`[batch, length]`, whole and lined up with the labels: 0 where a token is no target."""
+        """The full rows' log-probabilities, `[batch, length]`, aligned with the labels. Non-targets have 0."""
         return F.pad(self.gather(self.local_logprobs())[:, :-1], (1, 0))
 
     def logits(self) -> Tensor:
-        """`[batch, length, vocabulary]`, whole: for a look at a small model, since training never needs them."""
-        span = self.head.span
-        own = F.pad(self.head(self.hidden_states), (span.start, self.head.vocab_size - span.stop))
-        return self.gather(leave_parallel(own, self.head.pg, _SUM).unflatten(0, self.batch.labels.shape))
+        """The full logits, `[batch, length, vocabulary]`. They are large, and training never needs them."""
+        size, span, pg = self.head.vocabulary
+        term = F.pad(self.head(self.hidden_states), (span.start, size - span.stop))
+        return self.gather(leave_parallel(term, pg, _SUM).unflatten(0, self.batch.labels.shape))
 
     def gather(self, local: Tensor) -> Tensor:
-        """From a value for each of this cp rank's tokens to those of the whole rows."""
+        """Gather a value for each token over cp, into full rows."""
         split = self.batch.split
         return split.gather(scale_gradient(local, split.pg.size()))[:, : self.batch.length]
 
 
 def scale_gradient(tensor: Tensor, ranks: int) -> Tensor:
-    """For a part of a result that `ranks` ranks go on to use alike. Each then holds one term of its gradient."""
+    """Undo DeepSpeed's mean over `ranks` ranks, for this rank's shard of a result that they all gather and use."""
     if tensor.requires_grad and ranks > 1:
         tensor.register_hook(lambda grad: grad * ranks)
     return tensor
@@ -113,8 +113,8 @@ class Objective:
     def term(self, samples: dict[str, Tensor], logits: LazyLogits) -> Tensor:
         if self._loss_fn is None:
             # The first factor cancels in backward, which takes the mean over the micro-batches.
-            own = len(self._batches) * logits.cross_entropy_term(self._targets, self._ranks, self._loss_scale)
-            return _guarded(_balanced(own, logits))
+            term = len(self._batches) * logits.cross_entropy_term(self._targets, self._ranks, self._loss_scale)
+            return _guarded(_balanced(term, logits))
         logprobs = logits.token_logprobs()
         loss = self._loss_fn(logprobs, {name: values.to(logprobs.device) for name, values in samples.items()})
         # No gradient passes the head where there is no target.

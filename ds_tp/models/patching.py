@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from ds_tp.hf.patches import is_upstream
 
 Wrapper = Callable[..., Any]
-"""Is called with the `forward` that it wraps, the hidden states, and the call's other arguments."""
+"""A function that takes the `forward` that it wraps, the hidden states, and the call's other arguments."""
 
 _APPLIED = "ds_tp_wrappers"
 
 
 def wrap_forward(module: nn.Module, wrapper: Wrapper) -> None:
-    """From now on the module runs `wrapper(forward, hidden_states, *args, **kwargs)`, however it is given them."""
+    """Make the module run `wrapper(forward, hidden_states, ...)`, also when it gets its hidden states by keyword."""
     inner = module.forward
     first = first_argument(module)
 
@@ -35,7 +35,7 @@ def wrap_forward(module: nn.Module, wrapper: Wrapper) -> None:
 
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any], name: str | None = None) -> None:
-    """From now on the module runs `forward` in place of its own."""
+    """Make the module run `forward` in place of the original."""
     module.forward = forward
     vars(module).pop(_APPLIED, None)
     _show(module, name or _name_of(forward))
@@ -57,7 +57,7 @@ def _extra_repr(module: nn.Module) -> str:
 
 @contextmanager
 def override_attrs(attributes: Mapping[tuple[nn.Module, str], Any]) -> Iterator[None]:
-    """An instance attribute hides a parameter or a method from the module's code, but not from torch or DeepSpeed."""
+    """Replace parameters or methods for the module's code alone. torch and DeepSpeed still see the originals."""
     hidden = {(module, name): module.__dict__[name] for module, name in attributes if name in module.__dict__}
     for (module, name), value in attributes.items():
         module.__dict__[name] = value
@@ -82,7 +82,7 @@ def placeholder(like: Tensor, *shape: int) -> Tensor:
 
 
 def with_globals(method: Any, module: nn.Module, **names: Any) -> Callable[..., Any]:
-    """A copy of a method of `module` that sees other values for some names of its file."""
+    """A copy of a method of `module`, in which some global names have other values."""
     twin = FunctionType(
         method.__code__, method.__globals__ | names, method.__name__, method.__defaults__, method.__closure__
     )
@@ -91,10 +91,10 @@ def with_globals(method: Any, module: nn.Module, **names: Any) -> Callable[..., 
 
 
 def has_code_of(module: nn.Module, *kinds: type) -> bool:
-    """Whether the module computes as one of these classes. transformers copies code between models under new names."""
+    """Whether the module has the same code as one of these classes. transformers copies code under new names."""
     code = list(map(instructions_of, _methods(type(module))))
     alike = (kind for kind in kinds if list(map(instructions_of, _methods(kind))) == code)
-    return any(all(map(is_upstream, _methods(kind))) for kind in alike)  # a class that has been patched is no pattern
+    return any(all(map(is_upstream, _methods(kind))) for kind in alike)  # a patched class proves nothing
 
 
 def _methods(kind: type) -> list[object]:
@@ -110,12 +110,17 @@ def hidden_of(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 
 
+def sequence_dim(hidden_states: Tensor) -> int:
+    """It is 1, except in layers that flatten their one row away."""
+    return int(hidden_states.ndim > 2)
+
+
 def with_hidden(output: Any, hidden_states: Tensor) -> Any:
     return hidden_states if isinstance(output, Tensor) else (hidden_states, *output[1:])
 
 
 def mapped(value: Any, kind: type, function: Callable[..., Any]) -> Any:
-    """`function` of each instance of `kind` in a call's arguments."""
+    """Apply `function` to each instance of `kind` in nested tuples, lists and dicts."""
     if isinstance(value, kind):
         return function(value)
     if type(value) is dict:

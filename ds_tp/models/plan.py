@@ -4,7 +4,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,13 +11,16 @@ from torch.distributed import ProcessGroup
 
 from ds_tp.config import ParallelismConfig
 from ds_tp.errors import UserError
-from ds_tp.models.replace import WeightMover
-from ds_tp.models.spec import pattern_of
+from ds_tp.models.activations import ActivationPolicy
+from ds_tp.models.partial_grads import sum_without_bucket
+from ds_tp.models.patching import wrap_forward
+from ds_tp.models.spec import find_layers, pattern_of
+from ds_tp.sharding.placement import Placement, placement_of
 from ds_tp.sharding.splits import even_split, scaled
 from ds_tp.tensor_parallel.dropout import TensorParallelDropout
 from ds_tp.tensor_parallel.embedding import TensorParallelEmbedding
 from ds_tp.tensor_parallel.linear import TensorParallelColumnLinear, TensorParallelRowLinear
-from ds_tp.tensor_parallel.mappings import all_reduced, splits_sequence
+from ds_tp.tensor_parallel.mappings import splits_sequence
 
 Plan = Mapping[str, str | tuple[str, int]]
 
@@ -37,11 +39,15 @@ class _Rule(NamedTuple):
 
 
 def apply_plan(model: nn.Module, plan: Plan, pg: ProcessGroup, layout: ParallelismConfig, sequence_dim: int) -> None:
+    if layout.ep > 1 or layout.moe_layer_recompute:
+        raise UserError("A plan has no rule for experts, so ep and moe_layer_recompute would have no effect.")
+    if layout.recompute_layer and not find_layers(model):
+        raise UserError(f"recompute_layer is set, but {type(model).__name__} has no nn.ModuleList of layers.")
     rules, crossed = _match(model, plan)
     if pg.size() > 1:
         _refuse_crossings_into_heads(model, rules, crossed, layout)
         _check_mixed_depths(model, rules, crossed, layout)
-    move = WeightMover()
+    move = _WeightMover()
     replacements = {
         name: move(model.get_submodule(name), _parallel_form(name, model, rule, pg, layout, sequence_dim))
         for name, rule in rules.items()
@@ -56,9 +62,10 @@ def apply_plan(model: nn.Module, plan: Plan, pg: ProcessGroup, layout: Paralleli
         model.set_submodule(name, replacement)
     for parameter, kind in kinds.items():
         if _is_summed(kind, layout):
-            trained = parameter.requires_grad  # a frozen weight needs its hook too, for when it is thawed
-            parameter.requires_grad_().register_hook(partial(all_reduced, pg=pg))
-            parameter.requires_grad_(trained)
+            sum_without_bucket(parameter, pg)
+    for wrapper in ActivationPolicy.of(layout).planned_layer_wrappers():
+        for layer in find_layers(model):
+            wrap_forward(layer, wrapper)
 
 
 def _is_summed(kind: str, layout: ParallelismConfig) -> bool:
@@ -114,17 +121,17 @@ def _assign(rules: dict[str, _Rule], name: str, rule: _Rule) -> None:
 def _refuse_crossings_into_heads(
     model: nn.Module, rules: Mapping[str, _Rule], crossed: Mapping[str, str], layout: ParallelismConfig
 ) -> None:
-    """A vector beside a column layer, as wide as a part of its output and as no layer's input, is applied per head."""
+    """Refuse an accidental match of a per-head vector: one whose width divides a sibling column layer's output."""
     columns: dict[str, Any] = {name: model.get_submodule(name) for name in rules if rules[name].kind == "column"}
     columns = {name: layer for name, layer in columns.items() if isinstance(layer, nn.Linear)}
-    whole_widths = {1, *(layer.in_features for layer in columns.values())}
+    input_widths = {1, *(layer.in_features for layer in columns.values())}
     for weight_name, weight in model.named_parameters(remove_duplicate=False):
         name = weight_name if weight_name in rules else weight_name.rpartition(".")[0]
         if name not in crossed or rules[name].kind not in _KEPT or _is_summed(rules[name].kind, layout):
             continue
         beside = [layer for path, layer in columns.items() if path.rpartition(".")[0] == name.rpartition(".")[0]]
         width = len(weight) if weight.ndim == 1 else 1
-        if width not in whole_widths and any(layer.out_features % width == 0 for layer in beside):
+        if width not in input_widths and any(layer.out_features % width == 0 for layer in beside):
             raise UserError(
                 f"The * in the plan's pattern {crossed[name]!r} crosses dots, so {name} gets the rule "
                 f"{rules[name].kind!r}. But its width of {width} is a head's, and its gradient would be wrong. "
@@ -156,12 +163,10 @@ def _check_mixed_depths(
         doubtful = [name for name in deeper if is_unsummed and name in sizes and not sizes[name] & hidden_sizes]
         name = (doubtful or deeper)[0]
         crossing = f"The * in the plan's pattern {pattern!r} crosses dots: besides {first}, it gives {name} the rule"
-        cure = f"Add {pattern_of(name)!r} to the plan with the rule you mean."
+        fix = f"Add {pattern_of(name)!r} to the plan with the rule you mean."
         if doubtful:
-            raise UserError(
-                f"{crossing} {kind!r}. If that is applied to each head, its gradient would be wrong. {cure}"
-            )
-        warnings.warn(f"{crossing} {kind!r}. {cure}", stacklevel=4)
+            raise UserError(f"{crossing} {kind!r}. If that is applied to each head, its gradient would be wrong. {fix}")
+        warnings.warn(f"{crossing} {kind!r}. {fix}", stacklevel=4)
 
 
 def _parallel_form(
@@ -189,3 +194,31 @@ def _parallel_form(
         return TensorParallelRowLinear(old.in_features, old.out_features, **options)
     options["tp_recompute_allgather"] = layout.tp_recompute_allgather
     return TensorParallelColumnLinear(old.in_features, old.out_features, **options)
+
+
+class _WeightMover:
+    """Gives a parallel layer its shards of the original layer's weights. Weights that were tied stay tied."""
+
+    def __init__(self) -> None:
+        self._moved: dict[nn.Parameter, tuple[nn.Parameter, Placement | None]] = {}
+
+    def __call__(self, old: nn.Module, new: nn.Module) -> nn.Module:
+        originals, placeholders = dict(old.named_parameters()), dict(new.named_parameters())
+        if unplaced := sorted(originals.keys() ^ placeholders.keys()):
+            raise UserError(f"{type(old).__name__} and its parallel form differ in these parameters: {unplaced}.")
+        for name, original in originals.items():
+            shard = placement_of(placeholders[name])
+            if original.shape != (placeholders[name].shape if shard is None else shard.shape):
+                raise UserError(f"{name} of {type(old).__name__} has the unexpected shape {tuple(original.shape)}.")
+            if original not in self._moved:
+                local = original.detach() if shard is None else shard.take(original.detach())
+                self._moved[original] = nn.Parameter(local.contiguous().clone(), original.requires_grad), shard
+            parameter, earlier_shard = self._moved[original]
+            if earlier_shard != shard:
+                raise UserError(f"{name} of {type(old).__name__} is tied to a weight that is split in another way.")
+            path, _, attribute = name.rpartition(".")
+            new.get_submodule(path).register_parameter(attribute, parameter)
+        return new.train(old.training)
+
+    def has_moved(self, parameter: nn.Parameter) -> bool:
+        return parameter in self._moved

@@ -13,7 +13,6 @@ from ds_tp.comm.topology import Topology
 from ds_tp.context_parallel.collator import Batch
 from ds_tp.errors import UserError
 from ds_tp.expert_parallel import balancing
-from ds_tp.hf.moe import balancing_of
 from ds_tp.kernels.router import Routed
 from ds_tp.models.spec import ModelSpec
 from ds_tp.models.state import current_state
@@ -24,8 +23,9 @@ class Routing:
 
     def __init__(self, spec: ModelSpec, topology: Topology) -> None:
         blocks, self._topology = spec.dispatched_blocks(), topology
-        self.balancing = balancing_of(spec.model)
-        self.is_pooled = False  # whether all dp ranks' rows count as one sequence
+        self.balancing = spec.balancing()
+        self.coefficient = self.balancing.coefficient if self.balancing else 0.0
+        self._is_pooled = False  # whether all dp ranks' rows count as one sequence
         self._sizes = [len(block.experts.down_proj) for block in blocks]
         self._numbers = {block.experts: number for number, block in enumerate(blocks)}
         self._sums: list[Tensor] = []  # of the chunk that is running
@@ -38,17 +38,21 @@ class Routing:
             for router in routers:
                 router.register_forward_hook(self._add_scores)
 
+    def pool_over_dp(self) -> None:
+        """From now on, take the balancing loss over all dp ranks' rows together, as transformers does over a batch."""
+        self._is_pooled = True
+
     def membership(self, batch: Batch) -> Tensor | None:
-        """`[sequences, tokens]`: 1 where one of the tokens that this rank routes is a real one of that sequence."""
+        """A `[sequences, tokens]` mask of the sequence that each of this rank's tokens is in. Padding is in none."""
         if not self._sizes:
             return None
         is_real = batch.split.take(torch.arange(batch.split.length) < batch.real_lengths[:, None])
-        whole, pg = torch.block_diag(*is_real.float()), self._topology.tp_pg
-        own = F.pad(whole, (0, -whole.shape[1] % pg.size())).chunk(pg.size(), 1)[pg.rank()]
-        return to_device(own.contiguous(), batch.input_ids.device)
+        mask, pg = torch.block_diag(*is_real.float()), self._topology.tp_pg
+        local = F.pad(mask, (0, -mask.shape[1] % pg.size())).chunk(pg.size(), 1)[pg.rank()]
+        return to_device(local.contiguous(), batch.input_ids.device)
 
     def begin(self, batch: Batch, received: Tensor | None) -> Tensor | None:
-        """Before a chunk runs: the hidden states, without the sums that came with them."""
+        """Before a chunk runs, take the routers' running sums off the received hidden states, and return the rest."""
         if self.balancing:
             shape = 2, len(batch.input_ids), self._sizes[0]
             sums = torch.zeros(shape, device=batch.input_ids.device)
@@ -57,14 +61,14 @@ class Routing:
         return received
 
     def hand_on(self, hidden_states: Tensor) -> Tensor:
-        """After a chunk that is not the last."""
+        """Append the routers' running sums to the hidden states that go to the next chunk."""
         return balancing.attach(hidden_states, self._take_sums()) if self.balancing else hidden_states
 
     def loss(self) -> Tensor | None:
         """After the last chunk: this rank's term of the sequences' mean balancing loss."""
         if not self.balancing:
             return None
-        sums = self._take_sums().sum(1, keepdim=True) if self.is_pooled else self._take_sums()
+        sums = self._take_sums().sum(1, keepdim=True) if self._is_pooled else self._take_sums()
         terms = balancing.balancing_terms(sums, self.balancing.top_k, self._topology.tp_pg, self._sequence_pg)
         if torch.is_grad_enabled():
             self._losses.append(terms.detach())
@@ -84,7 +88,7 @@ class Routing:
         self._loads, self._losses = {}, []
 
     def metrics(self) -> dict[str, float]:
-        """Of all ranks since the last reset. All must call it."""
+        """The experts' loads and the balancing loss, over all ranks since the last reset. All ranks must call it."""
         if not self._sizes:
             return {}
         totals = torch.zeros(sum(self._sizes) + 2, dtype=torch.float64, device=self._topology.device)
@@ -103,7 +107,7 @@ class Routing:
     @property
     def _sequence_pg(self) -> dist.ProcessGroup:
         """The ranks over which a sequence is spread, besides tp."""
-        return self._topology.dp_cp_pg if self.is_pooled else self._topology.cp_pg
+        return self._topology.dp_cp_pg if self._is_pooled else self._topology.cp_pg
 
     def _add_scores(self, _router: nn.Module, _inputs: Any, output: Any) -> None:
         membership = current_state().membership

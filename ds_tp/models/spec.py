@@ -1,40 +1,46 @@
-"""A model's spec: where its embedding, layers and head are, and the strategy for each block of a layer."""
+"""A model's spec: where its embeddings, layers and head are, and the strategy for each of its blocks."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 
+from ds_tp.config import ParallelismConfig
+from ds_tp.hf.fields import dropout_rates
+from ds_tp.hf.moe import Balancing, balancing_of
 from ds_tp.hf.own_loss import OwnLoss
 from ds_tp.models.blocks.attention import Attention
-from ds_tp.models.blocks.base import Block, CpTier, Tier
+from ds_tp.models.blocks.base import REPLICATED, SPLIT, Block, CpTier, Tier
 from ds_tp.models.blocks.experts import Experts
 from ds_tp.models.blocks.mlp import MLP
 from ds_tp.models.blocks.norm import Norm
 from ds_tp.models.blocks.recurrent import Recurrent
+from ds_tp.models.blocks.vocabulary import Embedding, Head, ReplicatedHead, SplitHead
 from ds_tp.models.lora.record import parse_factor
+from ds_tp.models.reference import logits_of
+from ds_tp.tensor_parallel.mappings import splits_sequence
 
 BLOCK_KINDS: list[type[Block]] = [Norm, MLP, Experts, Recurrent, Attention]
-"""A module is of the first kind that matches it."""
+"""A module in a layer is of the first kind that matches it."""
 
 
 class Sharding(IntEnum):
-    """How far the model's own `forward` lets us shard the sequence."""
+    """How far the model's original `forward` lets us shard the sequence."""
 
-    NONE = 0  # it runs on one whole document at a time
+    NONE = 0  # it runs on one full document at a time
     CONTEXT = 1  # over cp
     LAYERS = 2  # and within the layers over tp, in reduce_scatter mode
-    EVERYWHERE = 3
+    EVERYWHERE = 3  # and before and after the layers too
 
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """What the parity probe found of a model. Parameters are named by `pattern_of`."""
+    """What the parity probe found out about a model. It names parameters by `pattern_of`."""
 
     sharding: Sharding = Sharding.NONE
     tiers: Mapping[str, Tier] = field(default_factory=dict)  # by a block's class; one that is not here gets its last
@@ -42,10 +48,10 @@ class ProbeResult:
     needs_eager: bool = False  # torch's fused attention would leave something out
     layer_outputs: int | None = None  # how many values a layer returns, if it returns a tuple
     prologue: tuple[str, ...] = ()  # the parameters that are used before the first layer
-    unused: tuple[str, ...] = ()  # those that text never reaches
+    unused: tuple[str, ...] = ()  # the parameters that text never reaches
     is_random: bool = False  # it draws random numbers in training, even without dropout
-    own_loss: OwnLoss = OwnLoss.NEXT_TOKEN
-    ignores_token_types: bool = True  # as far as they are all 0
+    own_loss: OwnLoss = OwnLoss.NEXT_TOKEN  # what the untouched model computes from labels
+    ignores_token_types: bool = True  # token types that are all 0 do not change its result
 
     @property
     def has_blocks_by_document(self) -> bool:
@@ -54,24 +60,59 @@ class ProbeResult:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A parameter of a layer that is in none of its blocks is applied to each token by itself."""
+    """All that a `Stage` needs to know of a model. `of` reads it from a transformers model, and a plan fills it too.
+
+    Attributes:
+        blocks: the blocks of each layer. A layer applies any other parameter of its own to each token separately.
+        tied_name: the name of the weight that the embedding and the head share.
+        document_logits: given the model's `forward`, one document's ids and its positions, it returns the logits.
+        document_shards: the number of tp ranks over which one document's hidden states are sharded between the layers.
+    """
 
     model: Any
     layers: nn.ModuleList
-    blocks: list[list[Block]]  # of each layer
     findings: ProbeResult
+    head: Head
+    blocks: Sequence[Sequence[Block]] = ()
+    embeddings: Sequence[Block] = ()
+    outer_norms: Sequence[Block] = ()
+    tied_name: str | None = None
+    document_logits: Callable[[Callable[..., Any], Tensor, Tensor], Tensor] = logits_of
+    document_shards: int = 1
+    has_plan: bool = False
 
     @classmethod
-    def of(cls, model: Any, findings: ProbeResult, tp: int, tp_rank: int = 0) -> "ModelSpec":
+    def of(cls, model: Any, findings: ProbeResult, tp: int, tp_rank: int = 0) -> Self:
         layers = find_layers(model)
+        in_layers = set(layers.modules())
+        outside = {name: module for name, module in model.named_modules() if module not in in_layers}
         blocks = [list(_blocks(layer, tp, tp_rank)) for layer in layers]
-        for block in chain(*blocks):
+        norms = list(filter(None, (Norm.match(module, tp, tp_rank) for module in outside.values())))
+        for block in chain(*blocks, norms):
             block.choose_tier(findings.tiers.get(block.class_name), in_sharded_model=bool(findings.sharding))
-        return cls(model, layers, blocks, findings)
+
+        if findings.splits_vocabulary:
+            head: Head = SplitHead(
+                model.get_output_embeddings(), getattr(model.config, "final_logit_softcapping", None)
+            )
+            tables = dict.fromkeys([model.get_input_embeddings(), *_other_tables(outside, findings, tp)])
+            embeddings = [Embedding(table, [SPLIT]) for table in tables]
+        else:
+            head, embeddings = ReplicatedHead(), [Embedding(model.get_input_embeddings(), [REPLICATED])]
+        return cls(model, layers, findings, head, blocks, embeddings, norms, tied_weight_name(model))
 
     @property
     def all_blocks(self) -> list[Block]:
+        """The blocks of all layers."""
         return list(chain(*self.blocks))
+
+    @property
+    def ends(self) -> list[Block]:
+        """The blocks before and after the layers."""
+        return [*self.embeddings, *self.outer_norms, self.head]
+
+    def blocks_of(self, layers: Container[int]) -> list[tuple[int, Sequence[Block]]]:
+        return [(index, blocks) for index, blocks in enumerate(self.blocks) if index in layers]
 
     def dispatched_blocks(self) -> list[Block]:
         """The mixtures whose experts can be sharded."""
@@ -84,8 +125,30 @@ class ModelSpec:
             allowed[block.class_name].update(block.tiers)
         return {name: sorted(tiers) for name, tiers in allowed.items()}
 
+    def shards_sequence_in_layers(self, layout: ParallelismConfig) -> bool:
+        return splits_sequence(layout.tp_mode) and layout.tp > 1 and self.findings.sharding >= Sharding.LAYERS
+
+    def shards_sequence_at_ends(self, layout: ParallelismConfig) -> bool:
+        return self.shards_sequence_in_layers(layout) and self.findings.sharding is Sharding.EVERYWHERE
+
     def is_unused(self, parameter_name: str) -> bool:
         return pattern_of(parameter_name) in self.findings.unused
+
+    def is_early(self, parameter_name: str) -> bool:
+        """Whether the first pipeline stage holds this parameter, if it is outside the layers."""
+        prologue = self.findings.prologue
+        return parameter_name in prologue or pattern_of(parameter_name) in prologue or self.is_unused(parameter_name)
+
+    def balancing(self) -> Balancing | None:
+        return None if self.has_plan else balancing_of(self.model)
+
+    def draws_random_numbers(self) -> bool:
+        """Whether a stage must seed the model's passes. A plan's dropout layers seed themselves."""
+        if self.has_plan:
+            return False
+        rates = dropout_rates(self.model.config.get_text_config().to_dict())
+        in_modules = (module.p for module in self.model.modules() if isinstance(module, nn.Dropout))
+        return self.findings.is_random or any(rates) or any(in_modules)
 
 
 def pattern_of(name: str) -> str:
@@ -107,7 +170,28 @@ def find_layers(model: Any) -> nn.ModuleList:
     return nn.ModuleList()
 
 
+def tied_weight_name(model: Any) -> str | None:
+    """The name of the weight that a transformers model's embedding and head share, if they share one."""
+    head, embedding = (
+        getattr(end, "weight", None) for end in (model.get_output_embeddings(), model.get_input_embeddings())
+    )
+    return (
+        next((name for name, weight in model.named_parameters() if weight is head), None) if head is embedding else None
+    )
+
+
 def _blocks(module: nn.Module, tp: int, tp_rank: int) -> Iterator[Block]:
     for child in (child for child in module.children() if list(child.parameters())):
         block = next(filter(None, (kind.match(child, tp, tp_rank) for kind in BLOCK_KINDS)), None)
         yield from [block] if block else _blocks(child, tp, tp_rank)
+
+
+def _other_tables(outside: Mapping[str, nn.Module], findings: ProbeResult, tp: int) -> Iterator[nn.Module]:
+    """Tables such as those of learned positions. Their output is added to the embedding's, so it is sharded alike."""
+    for name, table in outside.items():
+        if (
+            type(table) is nn.Embedding
+            and table.num_embeddings >= tp
+            and pattern_of(f"{name}.weight") in findings.prologue
+        ):
+            yield table

@@ -1,121 +1,101 @@
-"""What a parallelized transformers model does when it is called."""
+"""A pipeline rank's part of a language model, and how it runs a micro-batch through the model's original `forward`."""
 
-from abc import ABC, abstractmethod
-from typing import Any, NoReturn
+import math
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.modeling_outputs import CausalLMOutput
 
+from ds_tp.comm.host import to_device
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
-from ds_tp.context_parallel.collator import Batch, ContextParallelCollator, Samples, on_host
+from ds_tp.context_parallel.collator import Batch, ContextParallelCollator, Samples
 from ds_tp.errors import UserError
 from ds_tp.hf.own_loss import OwnLoss, check_own_loss
+from ds_tp.models.install import install
+from ds_tp.models.lora.record import Lora
 from ds_tp.models.objective import LazyLogits, MicroBatch
+from ds_tp.models.patching import override_attrs
+from ds_tp.models.pipeline_cut import PipelineCut
+from ds_tp.models.routing import Routing
+from ds_tp.models.spec import ModelSpec
+from ds_tp.models.state import ForwardState, current_state, running
+from ds_tp.sharding.random import derive_seed, draw_seed
 from ds_tp.sharding.shape import Chunk
 
-TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
-
-class Stage(ABC):
-    """A pipeline rank's part of a language model, which is all of it when pp is 1.
+class Stage:
+    """Shards the spec's model in place, and keeps this rank's chunks of its layers. With pp 1, that is all of them.
 
     Attributes:
-        head: gives the loss of the last hidden states, as `TensorParallelHead` does.
-        ep: the ranks that share out the experts; 0 if no weight of the model has a data group of its own.
+        layers: the indices of this rank's layers.
+        ep: the number of ranks over which the experts are sharded, or 0 if they are data-parallel like other weights.
         tied_weight: the weight that the embedding and the head share, on the stages that hold it.
-        own_loss: what the untouched model computes from labels.
-        ignores_token_types: whether token types that are all 0 leave the untouched model's result as it is.
-        balancing_coefficient: None if no balancing loss is computed.
+        routing: the routers' balancing loss and the experts' loads.
     """
 
-    head: Any
-    ep = 0
-    is_tied: bool
-    tied_weight: nn.Parameter | None
-    own_loss = OwnLoss.NEXT_TOKEN
-    ignores_token_types = False
-    balancing_coefficient: float | None = None
-
-    def __init__(self, model: Any, topology: Topology, layout: ParallelismConfig, chunks: list[Chunk]) -> None:
-        self.model, self.topology, self.chunks = model, topology, chunks
-        self.layers = [index for chunk in chunks for index in chunk.layers]
-        self.is_first, self.is_last = chunks[0].is_first, chunks[-1].is_last
-        self.layout, self.is_whole = layout, layout.pp == 1
-        self.collate = ContextParallelCollator(topology, layout.tp_mode, layout.cp_mode, layout.ulysses_size)
-
-    @abstractmethod
-    def run(self, batch: Batch, hidden_states: Tensor | None, chunk: Chunk) -> Tensor | LazyLogits:
-        """From the tokens, or from what the chunk before gave, to what the next chunk takes, or to the logits."""
-
-    @abstractmethod
-    def weight_readers(self) -> dict[nn.Module, list[nn.Parameter]]:
-        """For ZeRO-3: the modules that read other modules' weights."""
-
-    def irregular_blocks(self) -> list[nn.Module]:
-        """For ZeRO-3: the blocks whose parts the ranks may call unequally often."""
-        return []
-
-    def pool_balancing(self) -> None:  # noqa: B027
-        """From now on, take the balancing loss over all dp ranks' rows together, as transformers does over a batch."""
-
-    def begin_step(self) -> None:  # noqa: B027
-        """`step_metrics` covers what follows."""
-
-    def step_metrics(self) -> dict[str, float]:
-        """Those that are particular to the model. All ranks must call it."""
-        return {}
-
-    def take_over(self) -> None:
-        """Become the model's `forward`."""
-        model = self.model
-        model.forward, model.ds_tp_stage = self.forward, self
-        model.save_pretrained = model.generate = refuse
-        model.activation_checkpointing_enable = model.gradient_checkpointing_enable = refuse
-
-    def forward(
+    def __init__(
         self,
-        input_ids: Tensor | MicroBatch,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        labels: Tensor | None = None,
-        *,
-        hidden_states: Tensor | None = None,
-        num_items_in_batch: Tensor | int | None = None,
-        logits_to_keep: Tensor | int = 0,
-        return_dict: bool | None = None,
-        **options: Any,
-    ) -> Any:
-        """As in transformers, on whole sequences: the mean `loss` with labels, and the `logits` without."""
-        if isinstance(input_ids, MicroBatch):
-            return self._run(input_ids, hidden_states)
-        if not self.is_whole:
-            raise UserError("This rank holds one pipeline stage. Use ds_tp.train_step or ds_tp.token_logprobs.")
-        given = {"attention_mask": attention_mask, "position_ids": position_ids, "labels": labels}
-        fields = self.host_fields({"input_ids": input_ids, **given}, options)
-        self.check_same_samples(fields)
-        batch = self.collate(fields)
-        if labels is None:
-            logits = self._run(MicroBatch(batch, LazyLogits.logits), None)
-            output = CausalLMOutput(logits=kept_logits(logits, logits_to_keep))
-        else:
-            self.check_loss()
-            targets = torch.as_tensor(batch.counted if num_items_in_batch is None else num_items_in_batch)
-            loss = self._run(MicroBatch(batch, lambda logits: logits.mean_loss(targets, batch.split.pg)), None)
-            output = CausalLMOutput(loss=loss)
-        return output.to_tuple() if return_dict is False else output
+        spec: ModelSpec,
+        topology: Topology,
+        layout: ParallelismConfig,
+        chunks: list[Chunk],
+        lora: Lora | None = None,
+    ) -> None:
+        self.spec, self.model, self.head, self.lora = spec, spec.model, spec.head, lora
+        self.topology, self.layout, self.chunks = topology, layout, chunks
+        self.collate = ContextParallelCollator(topology, layout.tp_mode, layout.cp_mode, layout.ulysses_size)
+        self.routing = Routing(spec, topology)
+        self.ep = layout.ep if spec.dispatched_blocks() and layout.ep * layout.tp > 1 else 0
+        self._cut = PipelineCut(spec, chunks)
+        self.layers, self.tied_weight = self._cut.layers, self._cut.tied_weight
+        self._is_random, self._original_forward = spec.draws_random_numbers(), spec.model.forward
+        self._partial_grads = install(
+            spec, topology, layout, self._cut, self.routing, has_pending_collectives=bool(self.ep or lora)
+        )
 
-    def host_fields(self, samples: Samples, options: dict[str, Any]) -> dict[str, Tensor]:
-        """The inputs of a transformers `forward`, on the host. Any of its other `options` that matters is refused."""
-        given = {name: value for name, value in options.items() if value is not None and value is not False}
-        types = {name: given.pop(name) for name in TOKEN_TYPES if name in given and self.ignores_token_types}
-        if not given:
-            fields = on_host({**samples, **types})
-            given = {name: marks for name in types if (marks := fields.pop(name)).any()}
-        if given:
-            raise UserError(f"A parallelized model's forward cannot honour {', '.join(given)}.")
-        return fields
+    def take_over(self, script_forward: Callable[..., Any]) -> None:
+        """Become the model's `forward`. The engine calls it with a `MicroBatch`; other calls go to `script_forward`."""
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if args and isinstance(args[0], MicroBatch):
+                return self.forward(*args, **kwargs)
+            if self.layout.pp > 1:
+                raise UserError("This rank holds one pipeline stage. Use ds_tp.train_step or ds_tp.token_logprobs.")
+            return script_forward(*args, **kwargs)
+
+        self.model.forward, self.model.ds_tp_stage = update_wrapper(forward, script_forward), self
+
+    def forward(self, micro_batch: MicroBatch, hidden_states: Tensor | None = None) -> Any:
+        """Run one chunk. The last one returns the micro-batch's objective, and any other its hidden states."""
+        output = self.run(micro_batch.batch, hidden_states, self.chunks[micro_batch.chunk])
+        return micro_batch.objective(output) if isinstance(output, LazyLogits) else output
+
+    def run(self, batch: Batch, received: Tensor | None, chunk: Chunk) -> Tensor | LazyLogits:
+        """Run a chunk on the batch's tokens, or on the hidden states `received` from the chunk before it."""
+        routing, grads = self.routing, self._partial_grads
+        weights = grads.bucket_for(chunk.layers)
+        state = ForwardState(
+            batch,
+            batch.split,
+            self.topology.tp_pg.rank(),
+            weights,
+            self._draw_seed(),
+            membership=routing.membership(batch),
+        )
+        received = routing.begin(batch, received)
+        is_sharded = self.spec.shards_sequence_at_ends(self.layout)
+        with override_attrs(grads.outside_layers(weights)), running(state, sequence_parallel=is_sharded):
+            if self.spec.findings.sharding:
+                output = self._cut.run(partial(self._forward_packed, batch), received, chunk)
+            else:
+                output = self._run_by_document(batch, received, chunk)
+        if not chunk.is_last:
+            return routing.hand_on(output)
+        return LazyLogits(output, self.head, batch, routing.loss(), routing.coefficient)
 
     def check_same_samples(self, samples: Samples) -> None:
         if not self.topology.all_equal(samples, "pp", "cp", "tp"):
@@ -125,25 +105,87 @@ class Stage(ABC):
             )
 
     def check_loss(self, accepted: OwnLoss = OwnLoss.UNSHIFTED) -> None:
-        """Refuse to compute cross-entropy in place of another loss of the model's."""
-        check_own_loss(self.model, self.own_loss, accepted)
+        """Refuse to compute cross-entropy for a model whose original `forward` computes another loss."""
+        check_own_loss(self.model, self.spec.findings.own_loss, accepted)
 
-    def _run(self, micro_batch: MicroBatch, hidden_states: Tensor | None) -> Tensor:
-        output = self.run(micro_batch.batch, hidden_states, self.chunks[micro_batch.chunk])
-        return micro_batch.objective(output) if isinstance(output, LazyLogits) else output
+    def weight_readers(self) -> dict[nn.Module, list[nn.Parameter]]:
+        """For ZeRO-3: the modules that read other modules' weights, each with the weights to gather for it."""
+        grads, head = self._partial_grads, self.head
+        readers = {
+            self.model: [*grads.bucketed_parameters(), *(() if head.is_replicated else head.module.parameters())]
+        }
+        for index, blocks in self.spec.blocks_of(self.layers):
+            in_blocks = (each for block in blocks if not block.is_replicated for each in block.module.parameters())
+            readers[self.spec.layers[index]] = list(dict.fromkeys([*grads.parameters_in(index), *in_blocks]))
+        return readers
 
+    def irregular_blocks(self) -> list[nn.Module]:
+        """For ZeRO-3: the blocks whose parts some ranks may call more often than others."""
+        if not (self.spec.findings.sharding or self.spec.has_plan):
+            raise refusal_of_zero_3(self.model)
+        blocks = (block for _, blocks in self.spec.blocks_of(self.layers) for block in blocks)
+        return [block.module for block in blocks if block.has_matrices and block.is_replicated]
 
-def kept_logits(logits: Tensor, logits_to_keep: Tensor | int) -> Tensor:
-    return logits[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
+    def _forward_packed(self, batch: Batch) -> Tensor:
+        """The head's input. The rows are laid end to end, so that a shard of the sequence is contiguous."""
+        ids, positions = batch.input_ids.view(1, -1), batch.position_ids.view(1, -1)
+        # With no mask for attention, transformers would wait for the device to find the documents. For a recurrence it
+        # would wait to look for padding, but only in a mask of two dimensions.
+        options: dict[str, Any] = {}
+        if not self.spec.findings.has_blocks_by_document:
+            options["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)
+        elif hasattr(self.model.config.get_text_config(), "num_attention_heads"):
+            options["attention_mask"] = torch.ones_like(ids[None], dtype=torch.bool)
+        if self.routing.balancing:  # transformers' loss would pool whichever tokens this rank happens to see
+            options["output_router_logits"] = False
+        output = self._original_forward(input_ids=ids, position_ids=positions, use_cache=False, **options)
+        return self.head.input_from(output.logits)
+
+    def _forward_document(self, number: int, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        with running(current_state().part(number), sequence_parallel=False):
+            return self.head.input_from(self.spec.document_logits(self._original_forward, input_ids, position_ids))
+
+    def _run_by_document(self, batch: Batch, received: Tensor | None, chunk: Chunk) -> Tensor:
+        """Every cp rank runs every document, and then scores only its local tokens."""
+        if batch.split.is_packed and hasattr(next(self.model.parameters()), "ds_id"):
+            raise refusal_of_zero_3(self.model)
+        results, done = [], 0
+        for number, (row, tokens) in enumerate(batch.split.documents()):
+            document = row, slice(tokens.start, min(tokens.stop, batch.length))
+            ids = to_device(batch.whole_input_ids[document], self.topology.device)
+            length = math.ceil(ids.shape[1] / self.spec.document_shards)
+            forward = partial(self._forward_document, number, ids, batch.whole_position_ids[document])
+            results.append(
+                self._cut.run(forward, None if received is None else received[:, done : done + length], chunk)
+            )
+            done += length
+        if not chunk.is_last:  # Padded, since stages expect one shape of hidden states for one shape of batch.
+            joined = torch.cat(results, 1).movedim(1, -1)
+            return F.pad(joined, (0, batch.whole_input_ids.numel() - done)).movedim(-1, 1).contiguous()
+        rows = torch.cat(results).unflatten(0, (-1, batch.length))
+        return batch.split.take(F.pad(rows, (0, 0, 0, batch.split.length - batch.length))).flatten(0, 1)
+
+    def _draw_seed(self) -> int | None:
+        """The seed of this micro-batch's dropout. It comes from torch's CPU generator, which checkpoints store."""
+        if not (self._is_random and self.model.training):
+            return None
+        topology = self.topology
+        seed = derive_seed(draw_seed(), topology.pp_rank, topology.dp_rank, topology.cp_pg.rank())
+        if not topology.all_equal(seed, "tp"):
+            raise UserError(
+                "tp ranks would drop different elements. Call torch.manual_seed alike on all ranks, and let no rank "
+                "draw from torch's CPU generator alone."
+            )
+        return seed
 
 
 def stage_of(model: nn.Module) -> Stage | None:
-    """None for anything but a parallelized transformers model."""
+    """The stage that has taken over this model's `forward`, if there is one."""
     return vars(model).get("ds_tp_stage")
 
 
-def refuse(*_: object, **__: object) -> NoReturn:
-    raise UserError(
-        "This rank holds only part of the model, so this transformers method does not work on it. "
-        "Use ds-tp export, ds-tp generate, or parallelize(..., recompute_layer=True)."
+def refusal_of_zero_3(model: nn.Module) -> UserError:
+    return UserError(
+        f"{type(model).__name__} runs one document at a time, so ranks call its layers unequally often, and ZeRO-3 "
+        "would hang. Set deepspeed.zero_optimization.stage to 2."
     )

@@ -1,4 +1,4 @@
-"""What our parts of a model share during one call of its own `forward`, which has no argument for it."""
+"""What our parts of a model share during one call of its original `forward`, which has no argument for it."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from ds_tp.errors import UserError
 from ds_tp.sharding.random import derive_seed
 
 Weights = Mapping[tuple[nn.Module, str], Tensor]
-"""Tensors that stand in for these modules' parameters of these names."""
+"""Tensors that stand in for parameters, by the parameter's module and name."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ForwardState:
             generator.manual_seed(seed)
 
     def part(self, name: object, **changes: Any) -> "ForwardState":
-        """For a part of the pass whose draws depend on nothing before it, so that recomputation repeats them."""
+        """The state for a named part of the pass. It is seeded by its name, so recomputation repeats its draws."""
         return replace(self, seed=self.seed and derive_seed(self.seed, name), draws=count(), **changes)
 
 
@@ -52,7 +52,7 @@ _current: ContextVar[ForwardState | None] = ContextVar("forward_state", default=
 def current_state() -> ForwardState:
     state = _current.get()
     if state is None:
-        raise UserError("A part of a parallelized model was called by itself. Call the whole model.")
+        raise UserError("A part of a parallelized model was called by itself. Call the model itself.")
     return state
 
 

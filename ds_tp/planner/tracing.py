@@ -15,11 +15,11 @@ from ds_tp.comm.meter import in_autograd
 from ds_tp.comm.simulated import SimulatedTopology
 from ds_tp.config import ParallelismConfig
 from ds_tp.hf.moe import is_expert_stack
-from ds_tp.models.in_place_stage import InPlaceStage
 from ds_tp.models.lora.adapter import Adapter, attach
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.patching import wrap_forward
 from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, find_layers, pattern_of
+from ds_tp.models.stage import Stage
 from ds_tp.planner.parts import AttentionCall, Cost, Exchange, Fetch, Part, Trace
 from ds_tp.planner.recorder import Account, Recorder, RecordingGroup
 from ds_tp.probe.shrink import brief
@@ -66,11 +66,11 @@ class _Tracer:
             shared, failure = 0, brief(error)
             self._estimate_all(stage.spec)
         self._count_parameters()
-        layers, vocab = [self._parts[index] for index in examples], len(stage.head.span) or shape.vocab
+        layers, vocab = [self._parts[index] for index in examples], len(stage.head.vocabulary.span) or shape.vocab
         tied = 0 if stage.tied_weight is None else stage.tied_weight.numel()
         return Trace(self._tokens, self._embedding, layers, self._head, vocab, hidden_bytes, tied, shared, failure)
 
-    def _in_place(self, topology: Any, findings: ProbeResult) -> InPlaceStage:
+    def _in_place(self, topology: Any, findings: ProbeResult) -> Stage:
         """Our wrappers go on first, so that they see what the model's own code is given."""
         spec = ModelSpec.of(self._subject.model, findings, self._layout.tp, topology.tp_pg.rank())
         attach(spec.model, self._subject.adapters)
@@ -79,7 +79,7 @@ class _Tracer:
         for block in (block for block in spec.all_blocks if block.runs_by_document):
             wrap_forward(block.module, self._on_all_tokens)
         self._book_layers()
-        stage = InPlaceStage(spec, topology, self._layout, [Chunk(range(len(spec.layers)))])
+        stage = Stage(spec, topology, self._layout, [Chunk(range(len(spec.layers)))])
         for block in spec.dispatched_blocks():
             block.experts.register_forward_pre_hook(self._book_dispatch, with_kwargs=True)
         return stage
@@ -116,14 +116,14 @@ class _Tracer:
         batch = self._stage.collate({"input_ids": torch.zeros(1, self._tokens, dtype=torch.long)})
         logits = self._stage.run(batch, None, self._stage.chunks[0])
         assert isinstance(logits, LazyLogits)
-        return logits.own_loss_sum() + logits.weighted_balancing()
+        return logits.local_loss_sum() + logits.weighted_balancing()
 
     def _estimate_all(self, spec: ModelSpec) -> None:
         """In place of a pass that failed. A split block is taken to sum the hidden states once each way."""
         shape, share = self._subject.shape, self._subject.active_share
         self._embedding, self._head, self._parts = Part(), Part(), [Part() for _ in self._layers]
         self._called, whole = list(spec.layers.modules()), shape.hidden * self._dtype.itemsize
-        self._head.own_tokens.flops = 6 * shape.hidden * (len(self._stage.head.span) or shape.vocab)
+        self._head.own_tokens.flops = 6 * shape.hidden * (len(self._stage.head.vocabulary.span) or shape.vocab)
         for layer, blocks, part in zip(spec.layers, spec.blocks, self._parts, strict=True):
             for block in blocks:
                 if block.sums_over_tp:

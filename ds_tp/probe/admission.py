@@ -22,8 +22,8 @@ from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.own_loss import check_own_loss
 from ds_tp.hf.patches import patches
 from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT, CpTier, Tier, TpTier
-from ds_tp.models.own_forward import refusal_of_zero_3
 from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, pattern_of
+from ds_tp.models.stage import refusal_of_zero_3
 from ds_tp.outputs import replacing
 from ds_tp.probe.census import read_census
 from ds_tp.probe.source_code import code_hash

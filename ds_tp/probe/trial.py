@@ -21,13 +21,13 @@ from ds_tp.errors import RunError, UserError
 from ds_tp.hf.hub_kernels import without_hub_kernels
 from ds_tp.hf.moe import NO_BALANCING, balancing_of
 from ds_tp.hf.own_loss import own_loss_of
-from ds_tp.models.in_place_stage import InPlaceStage
+from ds_tp.models.causal_lm import TOKEN_TYPES
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.patching import hidden_of
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.reference import logits_of, per_document_loss
 from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, find_layers, pattern_of
-from ds_tp.models.stage import TOKEN_TYPES
+from ds_tp.models.stage import Stage
 from ds_tp.probe.shrink import LONG_DOCUMENT, ORDINARY_TOKENS, brief, probed_config
 from ds_tp.sharding.placement import placement_of
 from ds_tp.sharding.shape import Chunk
@@ -171,7 +171,7 @@ class Trial:
 
         def one_rank(topology: Any) -> tuple[float, nn.Module]:
             spec = ModelSpec.of(copy.deepcopy(self.subject), findings, tp, topology.tp_pg.rank())
-            return self._loss_of([InPlaceStage(spec, topology, layout, [Chunk(range(len(spec.layers)))])]), spec.model
+            return self._loss_of([Stage(spec, topology, layout, [Chunk(range(len(spec.layers)))])]), spec.model
 
         try:
             losses, models = zip(*simulate(tp, cp, one_rank), strict=True)
@@ -191,7 +191,7 @@ class Trial:
             for index in range(count + 1):
                 spec = ModelSpec.of(copy.deepcopy(self.subject), findings, 1)
                 chunk = Chunk(range(index, min(index + 1, count)), index == 0, index == count)
-                stages.append(InPlaceStage(spec, SimulatedTopology(pp_rank=index), layout, [chunk]))  # type: ignore[arg-type]
+                stages.append(Stage(spec, SimulatedTopology(pp_rank=index), layout, [chunk]))  # type: ignore[arg-type]
             names = [
                 name
                 for stage in stages
@@ -256,14 +256,14 @@ class Trial:
         count = None if isinstance(outputs[0], Tensor) else len(outputs[0])
         return replace(findings, layer_outputs=count, prologue=tuple(sorted(prologue)))
 
-    def _loss_of(self, stages: list[InPlaceStage]) -> float:
+    def _loss_of(self, stages: list[Stage]) -> float:
         """Runs forward and backward, and returns this cp rank's term."""
         batch = stages[0].collate(self._samples)
         output: Any = None
         for stage in stages:
             output = stage.run(batch, output, stage.chunks[0])
         assert isinstance(output, LazyLogits)
-        loss = output.own_loss_sum(1 / batch.counted)
+        loss = output.local_loss_sum(1 / batch.counted)
         (loss + output.weighted_balancing()).backward()
         return loss.item()
 

@@ -12,6 +12,7 @@ from ds_tp.config import TensorParallelLinearMode
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.random import init_normal
 from ds_tp.tensor_parallel.linear import TensorParallelLayer
+from ds_tp.tensor_parallel.loss import Vocabulary
 from ds_tp.tensor_parallel.mappings import leave_parallel
 
 # Up to this many ids, CUDA's backward adds into the 16-bit gradient after every 32. Above, it sorts and sums in fp32.
@@ -27,18 +28,24 @@ def look_up(embed: Callable[[Tensor], Tensor], ids: Tensor, weight: Tensor) -> T
     return padded[0, :count].view(*ids.shape, -1).clone()  # a view would keep the padding alive
 
 
-def locate(token_ids: Tensor, span: range, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """Each token's row in this rank's span, and whether it lies in another rank's (then the row is 0).
-
-    A token outside the vocabulary lies in no rank's span, so it keeps a row that makes the lookup fail.
-    """
-    rows = token_ids - span.start
-    elsewhere = ((token_ids >= 0) & (rows < 0)) | ((token_ids >= span.stop) & (token_ids < vocab_size))
-    return rows.masked_fill(elsewhere, 0), elsewhere
+def vocab_parallel_embed(
+    embed: Callable[[Tensor], Tensor],
+    ids: Tensor,
+    weight: Tensor,
+    vocabulary: Vocabulary,
+    mode: TensorParallelLinearMode,
+    sequence_dim: int,
+) -> Tensor:
+    """Embed the ids. `embed` looks up rows of this rank's `weight`, and the ranks' results are summed."""
+    if vocabulary.pg.size() == 1:
+        return look_up(embed, ids, weight)
+    rows, elsewhere = vocabulary.locate(ids)
+    terms = look_up(embed, rows, weight).masked_fill(elsewhere.unsqueeze(-1), 0)
+    return leave_parallel(terms, vocabulary.pg, mode, sequence_dim)
 
 
 class TensorParallelEmbedding(TensorParallelLayer):
-    """From the whole sequence's token ids, the same on every tp rank, to the hidden states."""
+    """Takes the full sequence's token ids, which must be the same on every tp rank, and returns the hidden states."""
 
     def __init__(
         self,
@@ -67,8 +74,5 @@ class TensorParallelEmbedding(TensorParallelLayer):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         embed = partial(F.embedding, weight=self.weight, padding_idx=self._padding_row)
-        if self.pg.size() == 1:
-            return look_up(embed, input_ids, self.weight)
-        rows, elsewhere = locate(input_ids, self.span, self.num_embeddings)
-        terms = look_up(embed, rows, self.weight).masked_fill_(elsewhere.unsqueeze(-1), 0)
-        return leave_parallel(terms, self.pg, self.mode, self.sequence_dim)
+        vocabulary = Vocabulary(self.num_embeddings, self.span, self.pg)
+        return vocab_parallel_embed(embed, input_ids, self.weight, vocabulary, self.mode, self.sequence_dim)

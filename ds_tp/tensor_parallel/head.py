@@ -1,6 +1,6 @@
 """The output projection with its loss, which never holds all the logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -15,8 +15,41 @@ from ds_tp.tensor_parallel.chunked_loss import ChunkedLoss
 from ds_tp.tensor_parallel.functional import autocast_dtype
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.linear import TensorParallelLayer
-from ds_tp.tensor_parallel.loss import Vocabulary
+from ds_tp.tensor_parallel.loss import TokenStatistics, Vocabulary
 from ds_tp.tensor_parallel.mappings import enter_parallel
+
+Reduction = Literal["sum", "none"]
+
+
+def vocab_parallel_head(
+    hidden_states: Tensor,
+    weight: Tensor,
+    labels: Tensor | None,
+    vocabulary: Vocabulary,
+    tp: TensorParallel,
+    reduction: Reduction,
+    scale: Tensor | float,
+    *,
+    softcap: float | None,
+    report: Callable[[TokenStatistics], None] | None = None,
+    sequence_dim: int = 0,
+) -> Tensor:
+    """`TensorParallelHead.forward` for any `weight`, such as that of a transformers model's output layer."""
+    dtype = autocast_dtype(hidden_states) or weight.dtype
+    hidden_states, weight = hidden_states.to(dtype), weight.to(dtype)
+    if labels is None:
+        return soft_cap(enter_parallel(hidden_states, tp.pg, tp.mode, sequence_dim) @ weight.T, softcap)
+    if reduction not in ("sum", "none"):
+        raise ValueError(f"reduction is {reduction!r}; use 'sum' or 'none'.")
+    dim = tp.sequence_dim(hidden_states, sequence_dim)
+    shape = tuple(size * tp.shards if at == dim else size for at, size in enumerate(hidden_states.shape[:-1]))
+    if labels.shape != shape:
+        raise ValueError(f"Expected labels of shape {shape}, not {tuple(labels.shape)}.")
+    labels, tokens = labels.movedim(dim, 0), hidden_states.movedim(dim, 0).reshape(-1, weight.shape[1])
+    loss = ChunkedLoss(tp, labels.flatten(), vocabulary, softcap, report)
+    if reduction == "sum":
+        return loss.summed(tokens, weight, scale)
+    return scale * loss.by_token(tokens, weight).view(labels.shape).movedim(0, dim)
 
 
 class TensorParallelHead(TensorParallelLayer):
@@ -49,28 +82,25 @@ class TensorParallelHead(TensorParallelLayer):
         self,
         stream: Tensor,
         labels: Tensor | None = None,
-        reduction: Literal["sum", "none"] = "sum",
+        reduction: Reduction = "sum",
         *,
         scale: Tensor | float = 1.0,
     ) -> Tensor:
-        """The loss of the whole sequence's labels (already shifted), or without labels this rank's logits.
+        """The loss of the full sequence's labels (already shifted), or without labels this rank's logits.
 
         `sum` computes its gradients while it has each chunk's logits; `none` computes the logits again in backward.
         `scale` multiplies the loss before its gradients are rounded to the weight's precision.
         """
-        if labels is None:
-            return soft_cap(enter_parallel(stream, self.pg, self.mode, self.sequence_dim) @ self.weight.T, self.softcap)
-        if reduction not in ("sum", "none"):
-            raise ValueError(f"reduction is {reduction!r}; use 'sum' or 'none'.")
-        axis = TensorParallel.of(self.pg, self.mode, self.async_communication)
-        dim = axis.sequence_dim(stream, self.sequence_dim)
-        shape = tuple(size * axis.shards if at == dim else size for at, size in enumerate(stream.shape[:-1]))
-        if labels.shape != shape:
-            raise ValueError(f"Expected labels of shape {shape}, not {tuple(labels.shape)}.")
-        dtype = autocast_dtype(stream) or self.weight.dtype
-        labels = labels.movedim(dim, 0)
-        loss = ChunkedLoss(axis, labels.flatten(), Vocabulary(self.vocab_size, self.span, self.pg), self.softcap)
-        tensors = stream.movedim(dim, 0).reshape(-1, self.hidden_size).to(dtype), self.weight.to(dtype)
-        if reduction == "sum":
-            return loss.summed(*tensors, scale)
-        return scale * loss.by_token(*tensors).view(labels.shape).movedim(0, dim)
+        tp = TensorParallel.of(self.pg, self.mode, self.async_communication)
+        vocabulary = Vocabulary(self.vocab_size, self.span, self.pg)
+        return vocab_parallel_head(
+            stream,
+            self.weight,
+            labels,
+            vocabulary,
+            tp,
+            reduction,
+            scale,
+            softcap=self.softcap,
+            sequence_dim=self.sequence_dim,
+        )

@@ -12,7 +12,6 @@ from ds_tp.comm import collectives
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.kernels.cross_entropy import local_softmax
 from ds_tp.sharding.splits import aligned_split, even_split
-from ds_tp.tensor_parallel.embedding import locate
 
 
 class Scores(NamedTuple):
@@ -38,6 +37,15 @@ class Vocabulary(NamedTuple):
     span: range
     pg: ProcessGroup
 
+    def locate(self, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's row in this rank's span, and whether it lies in another rank's (then the row is 0).
+
+        A token outside the vocabulary lies in no rank's span, so it keeps a row that makes the lookup fail.
+        """
+        rows = token_ids - self.span.start
+        elsewhere = ((token_ids >= 0) & (rows < 0)) | ((token_ids >= self.span.stop) & (token_ids < self.size))
+        return rows.masked_fill(elsewhere, 0), elsewhere
+
     def score(
         self, logits: Tensor, labels: Tensor, softcap: float | None = None, *, in_place: bool = False
     ) -> Callable[[], Scores]:
@@ -46,7 +54,7 @@ class Vocabulary(NamedTuple):
         With `in_place`, the logits' gradient may overwrite them.
         """
         counted = labels != IGNORE_INDEX
-        columns, elsewhere = locate(labels * counted, self.span, self.size)
+        columns, elsewhere = self.locate(labels * counted)
         softmax = local_softmax(logits, columns.unsqueeze(1), softcap, in_place)
         local = torch.stack([softmax.log_sum, softmax.picked.masked_fill(elsewhere, 0)])
         gathered = collectives.all_gather(local.unsqueeze(0), self.pg, overlap=True)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import ds_tp
 from ds_tp.integrations.models import shard
 from ds_tp.kernels import choice
-from ds_tp.models.blocks.vocabulary import WholeHead
+from ds_tp.models.blocks.vocabulary import ReplicatedHead
 from ds_tp.sharding import splits
 from tests.support.mixin_runs import PARALLEL, RANKS, Script, build, run, zero
 from tests.support.parity import SMALL_PIECES, swept
@@ -52,7 +52,7 @@ def test_the_scores_that_trl_reads_are_those_of_the_whole_logits(fields):
 
 def _statistics_of_a_whole_head(logits, compiles):
     choice.configure(compile=compiles)
-    head, reports = WholeHead(), []
+    head, reports = ReplicatedHead(), []
     head(head.input_from(logits), torch.zeros(len(logits), dtype=torch.long), "none", report=reports.append)
     return reports
 

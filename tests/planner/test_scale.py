@@ -26,7 +26,7 @@ def _one_micro_batch(config):
     model = ds_tp.parallelize(ds_tp.open_model(config.model)[0], topology, layout).to(device, torch.bfloat16)
     batch = stage_of(model).collate({"input_ids": torch.zeros(1, config.data.seq_len, dtype=torch.long)})
     with ds_tp.Meter(device) as meter, ActivationMeter() as activations:
-        model(MicroBatch(batch, LazyLogits.own_loss_sum)).backward()
+        model(MicroBatch(batch, LazyLogits.local_loss_sum)).backward()
     sent = {axis: sum(cost.bytes for key, cost in meter.costs.items() if key.axis == axis) for axis in ("tp", "cp")}
     return sent, activations.peak_bytes, sum(parameter.nbytes for parameter in model.parameters())
 

@@ -190,9 +190,9 @@ def test_a_peaked_softmax_over_a_large_vocabulary_still_sums_to_one():
 
 
 def test_a_token_outside_the_vocabulary_is_in_no_rank_s_span():
-    from ds_tp.tensor_parallel.embedding import locate
+    from ds_tp.tensor_parallel.loss import Vocabulary
 
-    rows, elsewhere = locate(torch.tensor([-1, 3, 7, 10]), range(5, 10), 10)
+    rows, elsewhere = Vocabulary(10, range(5, 10), None).locate(torch.tensor([-1, 3, 7, 10]))
     assert (rows.tolist(), elsewhere.tolist()) == ([-6, 0, 2, 5], [False, True, False, False])
 
 

@@ -11,11 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_tp
 from ds_tp.hf.config import read_hf_config
-from ds_tp.models import in_place_stage
-from ds_tp.models.blocks import attention, vocabulary
+from ds_tp.models import partial_grads
+from ds_tp.models.blocks import attention
 from ds_tp.models.measure import shape_of
 from ds_tp.probe.shrink import layers_needed, narrowed, with_layers, with_low_caps, with_short_thresholds
-from ds_tp.tensor_parallel import mappings
+from ds_tp.tensor_parallel import embedding, head, mappings
 from ds_tp.tensor_parallel.chunked_loss import ChunkedLoss
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.verification.rank import _verify
@@ -37,12 +37,12 @@ RS = {"tp_mode": "reduce_scatter"}
 
 
 def _without_the_norm_weight_sum(*arguments):
-    in_place_stage.sum_gradients = lambda weights, *_: weights
+    partial_grads.sum_gradients = lambda weights, *_: weights
     return _verdict(*arguments)
 
 
 def _with_a_boundary_the_wrong_way_round(*arguments):
-    vocabulary.leave_parallel = lambda partial, pg, *_: mappings._map(
+    embedding.leave_parallel = lambda partial, pg, *_: mappings._map(
         partial, pg, mappings.all_reduced, mappings.all_reduced
     )
     return _verdict(*arguments)
@@ -56,7 +56,7 @@ def _with_two_boundaries_swapped(*arguments):
         def reduce(self, partial):
             return lambda: partial
 
-    vocabulary.ChunkedLoss = lambda tp, *rest, **named: ChunkedLoss(Swapped(**vars(tp)), *rest, **named)
+    head.ChunkedLoss = lambda tp, *rest, **named: ChunkedLoss(Swapped(**vars(tp)), *rest, **named)
     return _verdict(*arguments)
 
 

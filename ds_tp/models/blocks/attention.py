@@ -17,14 +17,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ds_tp.context_parallel.attention import context_parallel_attention
 from ds_tp.errors import UserError
 from ds_tp.hf.patches import is_upstream
-from ds_tp.models.blocks.base import BY_DOCUMENT, FUSED, REPLICATED, SPLIT
-from ds_tp.models.blocks.context import Applied, BlockContext
+from ds_tp.models.blocks.base import BY_DOCUMENT, FUSED, REPLICATED, SPLIT, Applied, BlockContext
 from ds_tp.models.blocks.linear import SplitBlock
 from ds_tp.models.blocks.norm import fuse_head_norm, norm_offset, split_norm
 from ds_tp.models.blocks.recurrent import mixes_tokens
 from ds_tp.models.blocks.rotary import with_fused_rotary
+from ds_tp.models.blocks.split import Split, features_of, shifted
 from ds_tp.models.patching import replace_forward
-from ds_tp.models.split import Split, features_of, shifted
 from ds_tp.models.state import current_state
 from ds_tp.sharding.splits import scaled, split_heads
 
@@ -81,31 +80,31 @@ def _split_attention(block: Any, tp: int, rank: int) -> Split | None:
     fused = next((name for name in columns if name in _QKV), None)
     if "k_proj" in widths or fused:
         kv_heads = (widths[fused][1] // head_dim - heads) // 2 if fused else widths["k_proj"][1] // head_dim
-    # One weight cannot be partly a rank's own and partly a copy.
+    # One weight cannot be partly sharded and partly replicated.
     if min(heads, kv_heads) < 1 or (fused and kv_heads < tp):
         return None
     try:
         slices = split_heads(heads, kv_heads, tp)
     except UserError:
         return None
-    own, split = slices[rank], Split(columns, row)
-    copies = [peer for peer in range(tp) if slices[peer].kv == own.kv]
+    local, split = slices[rank], Split(columns, row)
+    copies = [peer for peer in range(tp) if slices[peer].kv == local.kv]
     owns_kv = rank == copies[0]
 
     for name in columns:
-        count, span = (kv_heads, own.kv) if name in _BY_KV_HEAD else (heads, own.query)
+        count, span = (kv_heads, local.kv) if name in _BY_KV_HEAD else (heads, local.query)
         if name == fused:
-            spans = [own.query, shifted(own.kv, heads), shifted(own.kv, heads + kv_heads)]
+            spans = [local.query, shifted(local.kv, heads), shifted(local.kv, heads + kv_heads)]
             split.place_column(block, name, [scaled(each, head_dim) for each in spans])
         elif widths[name][1] % count:
             return None
         else:
-            split.place_column(block, name, [scaled(span, widths[name][1] // count)], owns_kv or span is own.query)
-    split.place_row(block, scaled(own.query, value_dim))
+            split.place_column(block, name, [scaled(span, widths[name][1] // count)], owns_kv or span is local.query)
+    split.place_row(block, scaled(local.query, value_dim))
 
     for name, parameter in block.named_parameters():
         child, by_kv = name.partition(".")[0], name.startswith(("k_", "key_", "v_"))
-        count, span = (kv_heads, own.kv) if by_kv else (heads, own.query)
+        count, span = (kv_heads, local.kv) if by_kv else (heads, local.query)
         if child not in widths and (child == "sinks" or parameter.shape == (count, head_dim)):
             split.place(block, name, [span], owner=owns_kv or not by_kv)
         elif re.fullmatch(r"[qk]_(layer_?)?norm", child) and parameter.shape == (count * head_dim,) and count > 1:
@@ -116,10 +115,10 @@ def _split_attention(block: Any, tp: int, rank: int) -> Split | None:
 
     biases = {getattr(block, name).bias is None for name in columns}
     split.only_columns_read_input = len(columns) + 1 == len(widths) and len(biases) == 1
-    split.sizes = dict.fromkeys(_HEAD_COUNTS, len(own.query)) | {
-        "num_key_value_heads": len(own.kv),
-        "num_key_value_groups": len(own.query) // len(own.kv),
-        **dict.fromkeys(("split_size", "embed_dim", "all_head_size"), len(own.query) * head_dim),
+    split.sizes = dict.fromkeys(_HEAD_COUNTS, len(local.query)) | {
+        "num_key_value_heads": len(local.kv),
+        "num_key_value_groups": len(local.query) // len(local.kv),
+        **dict.fromkeys(("split_size", "embed_dim", "all_head_size"), len(local.query) * head_dim),
     }
     return split
 
@@ -161,7 +160,7 @@ def _form(value: object, tensors: list[Tensor]) -> object:
 
 
 def _check_understood(module: nn.Module, mask: object, is_causal: bool | None, others: dict[str, object]) -> None:
-    """The probe meets this error even at a size where the argument changes nothing, and takes a lower tier."""
+    """Refuse what our attention cannot apply. The probe then takes a lower tier, even if its tiny copy would pass."""
     unknown = [name for name, value in others.items() if value is not None and name not in _INERT_ARGUMENTS]
     if mask is None and not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         unknown.append("is_causal=False")
@@ -212,7 +211,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 
 def use_attention(model: nn.Module, implementation: str) -> None:
-    """On copies of the configs, which the caller's other models may share."""
+    """Set the attention implementation, on copies of the configs: the caller's other models may share those."""
     copies: dict[int, Any] = {}
     for module in model.modules():
         if isinstance(config := getattr(module, "config", None), PreTrainedConfig):

@@ -1,24 +1,25 @@
-"""The interface of a kind of block, and the tiers at which a block can run."""
+"""The interface of a kind of block: its tiers, what it is given when it is sharded, and what it gives back."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
-from torch import nn
+from torch import Tensor, nn
 
-from ds_tp.models.blocks.context import Applied, BlockContext, place
-from ds_tp.models.blocks.replicated import replicate
-from ds_tp.models.patching import wrap_forward
-from ds_tp.sharding.placement import Placement
+from ds_tp.models.activations import ActivationPolicy
+from ds_tp.models.blocks.replicated import replicating_wrappers
+from ds_tp.models.partial_grads import PartialGrad
+from ds_tp.models.patching import Wrapper, wrap_forward
+from ds_tp.sharding.placement import Placement, placement_of
+from ds_tp.tensor_parallel.group import TensorParallel
 
 
 class TpTier(IntEnum):
     """How a block runs over tp, the best first."""
 
     FUSED = 0  # our kernels compute it from this rank's slices
-    SPLIT = 1  # its own code runs on this rank's slices
+    SPLIT = 1  # its original code runs on this rank's slices
     REPLICATED = 2  # every rank runs all of it
 
 
@@ -46,8 +47,27 @@ FUSED, SPLIT, REPLICATED = (Tier(CpTier.SHARDED, tp) for tp in TpTier)
 BY_DOCUMENT = Tier(CpTier.BY_DOCUMENT, TpTier.REPLICATED)
 
 
-class Block(ABC):
-    """A child of a layer, with the strategy for sharding its kind. Its hidden states are `[1, tokens, ...]`.
+@dataclass(frozen=True)
+class BlockContext:
+    """The ranks over which a block is sharded, and the purpose for which it runs."""
+
+    tp: TensorParallel
+    ep_pg: Any = None  # None if the model has no experts that can be sharded
+    observe_choices: Callable[[nn.Module, Tensor], None] = lambda *_: None  # is told the experts that tokens chose
+    activations: ActivationPolicy = ActivationPolicy()
+    is_generating: bool = False  # then transformers' attention and cache run, and each row is one document
+
+
+class Applied(NamedTuple):
+    """What a sharded block needs from the code around it."""
+
+    wrappers: Sequence[Wrapper] = ()  # for its `forward`, the innermost first
+    partial_grads: Sequence[PartialGrad] = ()  # to be summed over tp
+    delayed_wgrads: Sequence[Tensor] = ()  # the weights whose wgrad should wait for the next collective
+
+
+class Block:
+    """A module of a model, with the strategy for sharding its kind. Its hidden states are `[1, tokens, ...]`.
 
     Attributes:
         tiers: those that its structure allows, the best first. The probe finds which of them are exact.
@@ -63,25 +83,26 @@ class Block(ABC):
         self.module, self.tiers, self.tier = module, tuple(tiers), tiers[-1]
 
     @classmethod
-    @abstractmethod
     def match(cls, module: nn.Module, tp: int, tp_rank: int) -> Self | None:
-        """The block, if the module looks like one of this kind. A name may only suggest that: the probe decides."""
+        """The block, if this child of a layer looks like one of this kind. The probe then tests that guess."""
+        return None
 
     def placements(self, context: BlockContext) -> dict[str, Placement]:
-        """By name, this rank's part of each parameter that is split. It is not asked of a replicated block."""
+        """This rank's shard of each parameter that is split, by name. It is not called at a replicated tier."""
         return {}
 
     def apply(self, context: BlockContext) -> Applied:
-        """Make the block run on its placed parameters. It is not asked of a replicated block."""
+        """Make the block run on its shards. It is not called at a replicated tier."""
         return Applied()
 
     def apply_replicated(self, context: BlockContext) -> Applied:
-        return replicate(context.tp, by_document=self.runs_by_document and not context.is_generating)
+        by_document = self.runs_by_document and not context.is_generating
+        return Applied(replicating_wrappers(context.tp, by_document=by_document))
 
     def install(self, context: BlockContext) -> Applied:
         """Shard the block at its tier: place its parameters, change its parts, and wrap its `forward`."""
         for name, placement in () if self.is_replicated else self.placements(context).items():
-            place(self.module.get_parameter(name), placement)
+            _place(self.module.get_parameter(name), placement)
         applied = self.apply_replicated(context) if self.is_replicated else self.apply(context)
         for wrapper in applied.wrappers:
             wrap_forward(self.module, wrapper)
@@ -119,8 +140,17 @@ class Block(ABC):
         return False
 
     def local_heads(self, heads: int, kv_heads: int) -> tuple[int, int] | None:
-        """Of a model's query and kv heads, how many this rank gives to our attention. None if it does not call that."""
+        """How many of these query and kv heads this rank gives to our attention, or None if it does not call it."""
         return None
+
+
+def _place(parameter: nn.Parameter, placement: Placement) -> None:
+    """Cut a parameter down to this rank's shard. It stays the same object, so tied weights stay tied."""
+    if placement_of(parameter) is None:
+        parameter.data, parameter.grad = placement.take(parameter.data), None
+        placement.tag(parameter)
+    elif placement_of(parameter) != placement:
+        raise ValueError("a weight is shared by two layers that split it in different ways")
 
 
 def is_single_layer(module: nn.Module) -> bool:

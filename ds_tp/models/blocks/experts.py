@@ -1,12 +1,11 @@
-"""Mixtures of experts. ep splits the experts, and each rank of tp and of cp routes its own tokens.
+"""Mixtures of experts. ep splits the experts, and each tp and cp rank routes its local tokens.
 
-So the router and a shared expert stay whole, and their gradients are summed over tp.
+So the router and a shared expert are replicated, and their gradients are summed over tp.
 """
 
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
@@ -14,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.utils.checkpoint import checkpoint
 
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.expert_parallel.dispatch import run_experts
@@ -22,13 +20,13 @@ from ds_tp.expert_parallel.experts import ExpertMLPs, GroupedLinear
 from ds_tp.hf.moe import find_experts, shared_expert_name
 from ds_tp.kernels.gate import Gate
 from ds_tp.kernels.router import Routed, top_k_weights
-from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT, Block, Tier, is_single_layer
-from ds_tp.models.blocks.context import Applied, BlockContext, summed
+from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT, Applied, Block, BlockContext, Tier, is_single_layer
 from ds_tp.models.blocks.mlp import fuse_mlp, is_known_mlp, split_mlp
 from ds_tp.models.blocks.recurrent import MIXES_TOKENS
 from ds_tp.models.lora.adapter import enabled_adapter
+from ds_tp.models.partial_grads import partial_grads_of
 from ds_tp.models.patching import Wrapper, has_code_of, hidden_of, mapped, override_attrs, replace_forward, with_hidden
-from ds_tp.models.state import current_state, reseed, running
+from ds_tp.models.state import reseed
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import even_split
 from ds_tp.tensor_parallel.group import TensorParallel
@@ -83,11 +81,10 @@ class Experts(Block):
                 fuse_mlp(shared, split, _ALONE)
             if ep_pg.size() > 1 or isinstance(ep_pg, SimulatedGroup):
                 wrappers.append(partial(_with_late_shared_expert, module, name))
-        if context.recomputes_experts:
-            wrappers.append(_recomputed)
+        wrappers += context.activations.experts_wrappers()
         if tp.pg.size() > 1 and not tp.sequence_parallel:
-            wrappers.append(partial(_on_own_tokens, tp.pg))
-        return Applied(wrappers, summed(tp, module, set(experts.parameters())))
+            wrappers.append(partial(_on_local_tokens, tp.pg))
+        return Applied(wrappers, partial_grads_of(module, tp.pg, but=set(experts.parameters())))
 
 
 def fuse_router(router: Any) -> None:
@@ -130,7 +127,7 @@ def _constant(experts: nn.Module, name: str) -> float | None:
 def _dispatched(
     module: Any, gate: Gate, pg: ProcessGroup, observe: Callable[..., None], *args: Any, **kwargs: Any
 ) -> Tensor:
-    """The call of transformers' experts interface."""
+    """The experts' `forward`, with the arguments of transformers' experts interface."""
     hidden_states, choices, weights = *args, *kwargs.values()
     up, down = (_linear(module, name) for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"))
     observe(module, choices)
@@ -183,29 +180,18 @@ def _with_late_shared_expert(
         _shared_expert.reset(token)
 
 
-def _recomputed(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    state = current_state()
+def _on_local_tokens(pg: ProcessGroup, forward: Callable[..., Any], full: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """In all_reduce mode all tp ranks hold all tokens. Each routes one shard of them, so that none is sent twice."""
+    rows = full.shape[:-1]
 
-    def compute(hidden_states: Tensor) -> Any:
-        with running(replace(state, seed=None), sequence_parallel=True):  # The generator goes on as it stands.
-            return forward(hidden_states.clone(), *args, **kwargs)  # a router's jitter changes it in place
-
-    is_random = state.seed is not None
-    return checkpoint(compute, hidden_states, use_reentrant=False, preserve_rng_state=is_random, early_stop=False)
-
-
-def _on_own_tokens(pg: ProcessGroup, forward: Callable[..., Any], whole: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Where all tp ranks hold all tokens, each takes a run of them, so that no token is sent twice."""
-    rows = whole.shape[:-1]
-
-    def own(tensor: Tensor) -> Tensor:
+    def local(tensor: Tensor) -> Tensor:
         if tensor.shape[: len(rows)] != rows:
             return tensor
         tokens = tensor.flatten(0, len(rows) - 1).movedim(0, -1)
         shard = split_sequence(F.pad(tokens, (0, -rows.numel() % pg.size())).movedim(-1, 0), pg)
         return shard.view(*[1] * (len(rows) - 1), *shard.shape).clone()
 
-    args, kwargs = mapped(((whole, *args), kwargs), Tensor, own)
+    args, kwargs = mapped(((full, *args), kwargs), Tensor, local)
     reseed(per_tp_rank=True)
     output = forward(*args, **kwargs)
     reseed(per_tp_rank=False)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_tp.models.blocks.base import Block, Tier
-from ds_tp.models.blocks.context import Applied, BlockContext, PartialGrad, sequence_dim, summed
+from ds_tp.models.blocks.base import Applied, Block, BlockContext, Tier
+from ds_tp.models.blocks.split import Split, is_transposed
 from ds_tp.models.lora import parallel as lora
 from ds_tp.models.lora.adapter import enabled_adapter
-from ds_tp.models.patching import override_attrs, placeholder, replace_forward
-from ds_tp.models.split import Split, is_transposed
+from ds_tp.models.partial_grads import PartialGrad, partial_grads_of
+from ds_tp.models.patching import override_attrs, placeholder, replace_forward, sequence_dim
 from ds_tp.models.state import reseed
 from ds_tp.sharding.placement import Placement
 from ds_tp.tensor_parallel.functional import column_linear, row_linear
@@ -25,7 +25,7 @@ from ds_tp.tensor_parallel.recomputed import Recomputed, recipe_of
 
 
 class SplitBlock(Block):
-    """At the split tier the block's own code runs. At the fused one, it finds its column layers computed already.
+    """At the split tier the block's original code runs. At the fused one, it finds its column layers computed already.
 
     Attributes:
         split: None if it can only be replicated.
@@ -44,10 +44,10 @@ class SplitBlock(Block):
         fused = columns if self.is_fused else []
         lora.share_dropout(module, row, fused)
         replace_forward(row, partial(row_forward, row, tp))
-        # The row layer takes its bias's gradient from the whole sequence.
+        # The row layer takes its bias's gradient from the full sequence.
         complete = {row.bias, *map(module.get_parameter, split.placements)}
         complete |= set(() if tp.sequence_parallel else lora.whole_factors(row, fused))
-        partial_grads = summed(tp, module, complete)
+        partial_grads = partial_grads_of(module, tp.pg, but=complete)
         for name, ranks in split.copies.items():
             path, _, attribute = name.rpartition(".")
             partial_grads.append(PartialGrad(module.get_submodule(path), attribute, ranks))
@@ -55,7 +55,7 @@ class SplitBlock(Block):
         return Applied([entry], partial_grads, self.delayed(tp, [row]))  # The row's wgrad hides the block's reduction.
 
     def resized_layers(self) -> tuple[Any, list[Any]]:
-        """The row layer and the column layers, told the sizes of their placed weights."""
+        """Set the linear layers' sizes to those of their shards, and return the row layer and the column layers."""
         row, *columns = (getattr(self.module, name) for name in (self.split.row, *self.split.columns))
         for layer in (row, *columns):
             if is_transposed(layer):
@@ -75,9 +75,9 @@ class SplitBlock(Block):
 
 
 def _entered(tp: TensorParallel, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    whole = enter_parallel(hidden_states, tp.pg, tp.mode, sequence_dim(hidden_states))
+    full = enter_parallel(hidden_states, tp.pg, tp.mode, sequence_dim(hidden_states))
     reseed(per_tp_rank=True)
-    return forward(whole, *args, **kwargs)
+    return forward(full, *args, **kwargs)
 
 
 def row_forward(layer: Any, tp: TensorParallel, features: Tensor | Recomputed) -> Tensor:
@@ -98,7 +98,10 @@ def _matrix(layer: Any) -> Tensor:
 
 
 def fused_columns(columns: list[Any], tp: TensorParallel, hidden_states: Tensor) -> Tensor:
-    """One gather, hidden behind one matmul. In reduce_scatter mode only this rank's shard is kept for backward."""
+    """All column layers in one matmul, which hides their one gather.
+
+    In reduce_scatter mode only this rank's shard is kept for backward.
+    """
     biases = [layer.bias for layer in columns if layer.bias is not None]
     weights, bias, dim = list(map(_matrix, columns)), torch.cat(biases) if biases else None, sequence_dim(hidden_states)
     source: Tensor | Recomputed
@@ -118,12 +121,12 @@ def _with_fused_columns(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """The block's own code runs with q, k and v already computed, and with an input that has only its shape."""
+    """The block's original code runs with q, k and v already computed, and with an input that has only its shape."""
     joined = fused_columns(columns, tp, hidden_states)
     outputs = joined.split([len(_matrix(layer)) for layer in columns], -1)
     shape_only = placeholder(joined, *joined.shape[:-1], hidden_states.shape[-1])
     reseed(per_tp_rank=True)
     with override_attrs(
-        {(layer, "forward"): lambda _, own=own: own for layer, own in zip(columns, outputs, strict=True)}
+        {(layer, "forward"): lambda _, output=output: output for layer, output in zip(columns, outputs, strict=True)}
     ):
         return forward(shape_only, *args, **kwargs)

@@ -6,13 +6,13 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from ds_tp.kernels.gate import Gate
-from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT
-from ds_tp.models.blocks.context import Applied, BlockContext, summed
+from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT, Applied, BlockContext
 from ds_tp.models.blocks.linear import SplitBlock, fused_columns, row_forward
+from ds_tp.models.blocks.split import Split, features_of, shifted
 from ds_tp.models.lora import parallel as lora
 from ds_tp.models.lora.adapter import enabled_adapter
+from ds_tp.models.partial_grads import partial_grads_of
 from ds_tp.models.patching import has_code_of, replace_forward
-from ds_tp.models.split import Split, features_of, shifted
 from ds_tp.sharding.splits import aligned_split
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mlp import gated_form
@@ -46,7 +46,9 @@ class MLP(SplitBlock):
         fuse_mlp(module, self.split, tp)
         if not tp.sequence_parallel:
             return Applied(delayed_wgrads=self.delayed(tp, [row]))
-        partial_grads = summed(tp, module, set(module.parameters()) - set(lora.whole_factors(row, columns)))
+        partial_grads = partial_grads_of(
+            module, tp.pg, but=set(module.parameters()) - set(lora.whole_factors(row, columns))
+        )
         # Gradients are gathered here too, which frees the columns' wgrads to hide attention's gather.
         return Applied([], partial_grads, self.delayed(tp, [row, *columns]))
 

@@ -1,4 +1,4 @@
-"""RMS norms. They work token by token, so every rank holds their weight and norms its own tokens."""
+"""RMS norms. They work token by token, so every rank holds their weight and norms its local tokens."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ds_tp.kernels.norm import head_rms_norm, rms_norm
-from ds_tp.models.blocks.base import FUSED, REPLICATED, Block
-from ds_tp.models.blocks.context import Applied, BlockContext, summed
+from ds_tp.models.blocks.base import FUSED, REPLICATED, Applied, Block, BlockContext
+from ds_tp.models.partial_grads import partial_grads_of
 from ds_tp.models.patching import has_code_of, replace_forward
 from ds_tp.sharding.placement import placement_of
 from ds_tp.tensor_parallel.mappings import enter_parallel, leave_parallel
@@ -28,7 +28,9 @@ class Norm(Block):
         return self.apply_replicated(context)
 
     def apply_replicated(self, context: BlockContext) -> Applied:
-        return Applied(partial_grads=summed(context.tp, self.module, set()) if context.tp.sequence_parallel else [])
+        return Applied(
+            partial_grads=partial_grads_of(self.module, context.tp.pg) if context.tp.sequence_parallel else []
+        )
 
 
 def norm_offset(module: nn.Module) -> float | None:
@@ -47,7 +49,7 @@ def _norm_classes() -> dict[float, list[type]]:
 
 
 def fuse_norm(norm: Any) -> None:
-    """Only the norm's input is kept for backward, also by a fused block that takes its output."""
+    """Use our kernel. Backward keeps only the norm's input, and so does a fused block that takes its output."""
     normalize = _for_norm(rms_norm, norm)
 
     def fused_norm(hidden_states: Tensor) -> Tensor:
@@ -57,7 +59,7 @@ def fuse_norm(norm: Any) -> None:
 
 
 def fuse_head_norm(norm: Any) -> None:
-    """It keeps a copy of its heads: their view would keep q, k and v all alive."""
+    """Use our kernel for a norm of each head. It saves a copy of its input: a view would keep q, k and v all alive."""
     normalize = _for_norm(head_rms_norm, norm)
 
     def fused_head_norm(heads: Tensor) -> Tensor:
@@ -69,15 +71,15 @@ def fuse_head_norm(norm: Any) -> None:
 
 
 def split_norm(norm: Any, copies: int, pg: ProcessGroup) -> None:
-    """For a norm of all heads together, of which this rank has some. `copies` ranks hold each head."""
+    """Shard a norm that spans all heads. Each head is held by `copies` ranks."""
     replace_forward(norm, partial(_norm_over_heads, norm, copies, pg))
 
 
 def _norm_over_heads(norm: Any, copies: int, pg: ProcessGroup, features: Tensor) -> Tensor:
     wide, placement = features.float(), placement_of(norm._parameters["weight"])
     assert placement is not None
-    own = wide.square().sum(-1, keepdim=True) / (copies * placement.shape[0])
-    mean_square = enter_parallel(leave_parallel(own, pg, "all_reduce"), pg, "all_reduce")
+    term = wide.square().sum(-1, keepdim=True) / (copies * placement.shape[0])
+    mean_square = enter_parallel(leave_parallel(term, pg, "all_reduce"), pg, "all_reduce")
     gain = norm.weight.float() + (norm_offset(norm) or 0.0)
     return (wide * (mean_square + _eps_of(norm)).rsqrt() * gain).to(features.dtype)
 

@@ -11,24 +11,23 @@ from torch.distributed import ProcessGroup
 
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.context_parallel.split import SequenceSplit
-from ds_tp.models.blocks.context import Applied, sequence_dim
-from ds_tp.models.patching import Wrapper, hidden_of, mapped, with_hidden
+from ds_tp.models.patching import Wrapper, hidden_of, mapped, sequence_dim, with_hidden
 from ds_tp.models.state import current_state, reseed, running
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mappings import gather_sequence, split_sequence
 
 
-def replicate(tp: TensorParallel, *, by_document: bool) -> Applied:
+def replicating_wrappers(tp: TensorParallel, *, by_document: bool) -> list[Wrapper]:
     wrappers: list[Wrapper] = [_by_document] if by_document else []
-    return Applied([*wrappers, partial(_on_whole_sequence, tp.pg)] if tp.sequence_parallel else wrappers)
+    return [*wrappers, partial(_on_full_sequence, tp.pg)] if tp.sequence_parallel else wrappers
 
 
-def _on_whole_sequence(
+def _on_full_sequence(
     pg: ProcessGroup, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    whole = gather_sequence(hidden_states, pg, sequence_dim(hidden_states))
+    full = gather_sequence(hidden_states, pg, sequence_dim(hidden_states))
     reseed(per_tp_rank=False)
-    output = forward(whole, *args, **kwargs)
+    output = forward(full, *args, **kwargs)
     reseed(per_tp_rank=True)
     return with_hidden(output, split_sequence(hidden_of(output), pg, sequence_dim(hidden_of(output))))
 
@@ -38,20 +37,22 @@ def _by_document(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     state = current_state()
     split, rows = state.split, state.split.local_shape
 
-    def whole(tensor: Tensor) -> Any:
+    def gather(tensor: Tensor) -> Any:
         is_by_token = tensor.shape[:2] == (1, rows[0] * rows[1])
-        return _Whole(split.gather(tensor[0].unflatten(0, rows), partial_gradient=True)) if is_by_token else tensor
+        return _Gathered(split.gather(tensor[0].unflatten(0, rows), partial_gradient=True)) if is_by_token else tensor
 
-    gathered, outputs = mapped((args, kwargs), Tensor, whole), []
+    gathered, outputs = mapped((args, kwargs), Tensor, gather), []
     for number, document in enumerate(split.documents()):
-        own_args, own_kwargs = mapped(gathered, _Whole, lambda each, at=document: each.tensor[at])
-        alone = SequenceSplit(torch.ones(own_args[0].shape[:2]), SimulatedGroup())  # type: ignore[arg-type]
+        document_args, document_kwargs = mapped(gathered, _Gathered, lambda each, at=document: each.tensor[at])
+        alone = SequenceSplit(torch.ones(document_args[0].shape[:2]), SimulatedGroup())  # type: ignore[arg-type]
         with running(state.part((next(state.draws), number), split=alone), sequence_parallel=False):
-            outputs.append(forward(*own_args, **own_kwargs))
+            outputs.append(forward(*document_args, **document_kwargs))
     joined = torch.cat(list(map(hidden_of, outputs)), 1)[0].unflatten(0, (rows[0], -1))
     return with_hidden(outputs[0], split.take(joined).flatten(0, 1).unsqueeze(0))
 
 
 @dataclass(frozen=True)
-class _Whole:
+class _Gathered:
+    """Marks an argument that has a value for each token of the full rows."""
+
     tensor: Tensor

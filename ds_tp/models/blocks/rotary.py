@@ -24,11 +24,11 @@ def with_fused_rotary(attention: nn.Module) -> Callable[..., Any]:
     """The block's `forward`, calling our rotary kernel where it would call the usual function of its file."""
     if "forward" in vars(attention) or not (functions := list(functions_in(type(attention).forward))):
         return attention.forward
-    *decorators, own = functions
+    *decorators, original = functions
     # The decorators are left out. transformers' own only rename deprecated arguments, or choose a hub kernel.
-    if not (all(map(is_written_upstream, decorators)) and _has_usual_rotary(own.__globals__)):
+    if not (all(map(is_written_upstream, decorators)) and _has_usual_rotary(original.__globals__)):
         return attention.forward
-    return with_globals(own, attention, apply_rotary_pos_emb=apply_rotary)
+    return with_globals(original, attention, apply_rotary_pos_emb=apply_rotary)
 
 
 def _has_usual_rotary(names: dict[str, Any]) -> bool:
@@ -38,9 +38,9 @@ def _has_usual_rotary(names: dict[str, Any]) -> bool:
 
 
 def rotate_by_document(model: nn.Module) -> None:
-    """These rotary types choose their frequencies by the highest position that they are given.
+    """Make longrope and dynamic rope choose their frequencies for each document separately.
 
-    That must be each document's own, or the result would depend on the layout and on what else is in the micro-batch.
+    They go by the highest position that they are given, which would depend on the layout and on the other documents.
     """
     for module in (module for module in model.modules() if "Rotary" in type(module).__name__):
         config: Any = getattr(module, "config", None)
@@ -56,10 +56,10 @@ def _long_rope(limit: int, forward: Any, like: Tensor, position_ids: Tensor, *ar
     is_long = torch.zeros_like(batch.whole_position_ids, dtype=torch.bool)
     for document in batch.split.documents():
         is_long[document] = batch.whole_position_ids[document].max() >= limit
-    own = to_device(batch.split.take(is_long).view(1, -1, 1), position_ids.device)
+    is_long = to_device(batch.split.take(is_long).view(1, -1, 1), position_ids.device)
     short = forward(like, position_ids.clamp(max=limit - 1), *args, **kwargs)
     long = forward(like, nn.functional.pad(position_ids, (0, 1), value=limit), *args, **kwargs)
-    return tuple(torch.where(own, a[:, :-1], b) for a, b in zip(long, short, strict=True))
+    return tuple(torch.where(is_long, a[:, :-1], b) for a, b in zip(long, short, strict=True))
 
 
 def _dynamic_rope(limit: int, forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,72 +1,116 @@
-"""A model's own embeddings and head, split by vocabulary."""
+"""The embeddings and the head. tp splits them by vocabulary. They work token by token, so cp asks nothing of them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ds_tp.comm import collectives
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.errors import UserError
 from ds_tp.kernels.cross_entropy import local_moments, soft_cap
-from ds_tp.models.blocks.context import place, sequence_dim
+from ds_tp.models.blocks.base import REPLICATED, SPLIT, Applied, Block, BlockContext
 from ds_tp.models.lora.token_rows import split_rows, weight_with_rows
-from ds_tp.models.patching import replace_forward, wrap_forward
+from ds_tp.models.patching import replace_forward
 from ds_tp.models.state import is_running
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import aligned_split
-from ds_tp.tensor_parallel.chunked_loss import ChunkedLoss
-from ds_tp.tensor_parallel.embedding import locate, look_up
-from ds_tp.tensor_parallel.functional import autocast_dtype
+from ds_tp.tensor_parallel.embedding import vocab_parallel_embed
 from ds_tp.tensor_parallel.group import TensorParallel
+from ds_tp.tensor_parallel.head import Reduction, vocab_parallel_head
 from ds_tp.tensor_parallel.loss import TokenStatistics, Vocabulary
-from ds_tp.tensor_parallel.mappings import enter_parallel, leave_parallel
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
 _BIAS_COLUMNS = 8  # one would leave the matmul an odd width
 
-
-def split_embedding(embedding: Any, tp: TensorParallel) -> None:
-    """Its own `forward` still runs, so a scale that it applies stays."""
-    size = embedding.num_embeddings
-    span = aligned_split(size, tp.pg.size())[tp.pg.rank()]
-    place(embedding.weight, Placement((size, embedding.embedding_dim), 0, (span,)))
-    split_rows(embedding, span, tp.pg)
-    embedding.padding_idx = span.index(embedding.padding_idx) if embedding.padding_idx in span else None
-
-    def embed_full(forward: Callable[..., Tensor], ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return forward(ids, *args, **kwargs) if args or kwargs else look_up(forward, ids, embedding.weight)
-
-    def embed_shard(forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-        rows, elsewhere = locate(ids, span, size)
-        terms = look_up(forward, rows, embedding.weight).masked_fill(elsewhere.unsqueeze(-1), 0)
-        return leave_parallel(terms, tp.pg, tp.mode, sequence_dim(terms))
-
-    wrap_forward(embedding, embed_shard if tp.pg.size() > 1 else embed_full)
+Report = Callable[[TokenStatistics], None]
 
 
-class SplitHead:
-    """The model's output layer, with the interface of `TensorParallelHead`: it never holds all the logits.
+def _local_vocabulary(size: int, tp: TensorParallel) -> Vocabulary:
+    return Vocabulary(size, aligned_split(size, tp.pg.size())[tp.pg.rank()], tp.pg)
 
-    The model's `forward` hands its last hidden states to the layer, and gets test logits back. What it makes of those
-    shows the scale and the soft cap that it applies. Called by itself, the layer is this head.
+
+class Embedding(Block):
+    """The module's original `forward` still looks the rows up, so any scale that it applies is kept."""
+
+    def placements(self, context: BlockContext) -> dict[str, Placement]:
+        shape = self.module.num_embeddings, self.module.embedding_dim
+        return {"weight": Placement(shape, 0, (_local_vocabulary(shape[0], context.tp).span,))}
+
+    def apply(self, context: BlockContext) -> Applied:
+        table, tp = self.module, context.tp
+        vocabulary = _local_vocabulary(table.num_embeddings, tp)
+        split_rows(table, vocabulary.span, tp.pg)
+        table.padding_idx = vocabulary.span.index(table.padding_idx) if table.padding_idx in vocabulary.span else None
+
+        def embed_shard(forward: Callable[..., Tensor], ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if not (args or kwargs):
+                return vocab_parallel_embed(forward, ids, table.weight, vocabulary, tp.mode, int(ids.ndim > 1))
+            if tp.pg.size() > 1:
+                raise UserError(f"{self.class_name} takes more than token ids, so it cannot be split.")
+            return forward(ids, *args, **kwargs)
+
+        return Applied([embed_shard])
+
+
+class Head(Block):
+    """Turns the end of a model's `forward` into the loss.
+
+    Attributes:
+        vocabulary: the part of it whose logits this rank computes.
     """
 
-    def __init__(self, layer: Any, tp: TensorParallel, softcap: float | None) -> None:
-        self._layer, self._tp, self.pg, self.vocab_size = layer, tp, tp.pg, layer.out_features
-        layer.spans = aligned_split(self.vocab_size, tp.pg.size())
-        self.span = layer.span = layer.spans[tp.pg.rank()]
-        split_rows(layer, self.span, tp.pg)
-        for parameter in (each for each in (layer.weight, layer.bias) if each is not None):
-            whole = (self.vocab_size, *parameter.shape[1:])
-            place(parameter, Placement(whole, 0, (self.span,)))
-        self._scale, self._softcap, self._is_fitted = 1.0, softcap, False
-        self._received: list[Tensor] = []
-        replace_forward(layer, self._receive, "split_head")
+    vocabulary = Vocabulary(0, range(0), SimulatedGroup())  # type: ignore[arg-type]
 
     def input_from(self, logits: Tensor) -> Tensor:
-        """After the model's `forward` has returned `logits`: what to call this head with, `[tokens, hidden]`."""
+        """Given the `logits` that the model's `forward` returned, the tensor to call this head with, token by token."""
+        raise NotImplementedError
+
+    def __call__(
+        self,
+        inputs: Tensor,
+        labels: Tensor | None = None,
+        reduction: Reduction = "sum",
+        *,
+        scale: Tensor | float = 1.0,
+        report: Report | None = None,
+    ) -> Tensor:
+        """The loss of the labels times `scale`, or without labels this rank's logits."""
+        raise NotImplementedError
+
+
+class SplitHead(Head):
+    """In training it never holds all the logits.
+
+    The model's `forward` hands its last hidden states to the output layer, and gets test logits back. What it makes of
+    those shows the scale and the soft cap that it applies. A script that calls the layer directly calls this head.
+    """
+
+    def __init__(self, layer: Any, softcap: float | None) -> None:
+        super().__init__(layer, [SPLIT])
+        self._scale, self._softcap, self._is_fitted = 1.0, softcap, False
+        self._received: list[Tensor] = []
+
+    def placements(self, context: BlockContext) -> dict[str, Placement]:
+        layer = self.module
+        size, span, _ = _local_vocabulary(layer.out_features, context.tp)
+        weights = {"weight": layer.weight} | ({} if layer.bias is None else {"bias": layer.bias})
+        return {name: Placement((size, *weight.shape[1:]), 0, (span,)) for name, weight in weights.items()}
+
+    def apply(self, context: BlockContext) -> Applied:
+        layer, tp = self.module, context.tp
+        self._tp, self.vocabulary = tp, _local_vocabulary(layer.out_features, tp)
+        layer.spans, layer.span = aligned_split(layer.out_features, tp.pg.size()), self.vocabulary.span
+        if context.is_generating:
+            return Applied([partial(_gathered_logits, list(map(len, layer.spans)), tp)])
+        split_rows(layer, layer.span, tp.pg)
+        replace_forward(layer, self._receive, "split_head")
+        return Applied()
+
+    def input_from(self, logits: Tensor) -> Tensor:
         (hidden_states,), self._received = self._received, []
         if not self._is_fitted:
             self._scale, self._softcap = _fit(self._test_logits(logits.device), logits.detach())
@@ -75,30 +119,22 @@ class SplitHead:
 
     def __call__(
         self,
-        hidden_states: Tensor,
+        inputs: Tensor,
         labels: Tensor | None = None,
-        reduction: str = "sum",
+        reduction: Reduction = "sum",
         *,
         scale: Tensor | float = 1.0,
-        report: Callable[[TokenStatistics], None] | None = None,
+        report: Report | None = None,
     ) -> Tensor:
-        tp, weight, softcap = self._tp, weight_with_rows(self._layer), self._softcap
-        if self._layer.bias is not None:
-            hidden_states = F.pad(hidden_states, (0, _BIAS_COLUMNS), value=1)
-            weight = torch.cat([weight, F.pad(self._layer.bias.unsqueeze(1), (0, _BIAS_COLUMNS - 1))], 1)
+        weight, bias = weight_with_rows(self.module), self.module.bias
+        if bias is not None:
+            inputs = F.pad(inputs, (0, _BIAS_COLUMNS), value=1)
+            weight = torch.cat([weight, F.pad(bias.unsqueeze(1), (0, _BIAS_COLUMNS - 1))], 1)
         if self._scale != 1:
-            hidden_states = hidden_states * self._scale
-        dtype = autocast_dtype(hidden_states) or weight.dtype
-        hidden_states, weight = hidden_states.to(dtype), weight.to(dtype)
-        if labels is None:
-            return soft_cap(enter_parallel(hidden_states, tp.pg, tp.mode) @ weight.T, softcap)
-        axis, vocabulary = (
-            tp,
-            Vocabulary(self.vocab_size, self.span, tp.pg),
+            inputs = inputs * self._scale
+        return vocab_parallel_head(
+            inputs, weight, labels, self.vocabulary, self._tp, reduction, scale, softcap=self._softcap, report=report
         )
-        loss = ChunkedLoss(axis, labels.flatten(), vocabulary, softcap, report)
-        tensors = hidden_states.flatten(0, -2), weight
-        return loss.summed(*tensors, scale) if reduction == "sum" else scale * loss.by_token(*tensors).view_as(labels)
 
     def _receive(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not is_running():
@@ -107,7 +143,7 @@ class SplitHead:
         return self._test_logits(hidden_states.device)
 
     def _test_logits(self, device: torch.device) -> Tensor:
-        logits = torch.linspace(-30, 30, self.vocab_size, device=device)
+        logits = torch.linspace(-30, 30, self.vocabulary.size, device=device)
         logits[:1].fill_(_TINY), logits[1:2].fill_(_HUGE)
         return logits.view(1, 1, -1)
 
@@ -123,26 +159,34 @@ def _fit(given: Tensor, returned: Tensor) -> tuple[float, float | None]:
     return scale, softcap
 
 
-class WholeHead:
-    """For a model whose own `forward` makes all the logits, on every tp rank."""
+def _gathered_logits(
+    widths: list[int], tp: TensorParallel, forward: Callable[..., Tensor], hidden_states: Tensor
+) -> Tensor:
+    """Generation samples from all the logits, on every rank."""
+    local = F.pad(forward(hidden_states), (0, max(widths) - widths[tp.pg.rank()]))
+    parts = collectives.all_gather(local.unsqueeze(0), tp.pg)()
+    return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
+
+
+class ReplicatedHead(Head):
+    """For a model whose original `forward` computes all the logits, on every tp rank."""
 
     def __init__(self) -> None:
-        self.pg: Any = SimulatedGroup()
-        self.vocab_size, self.span = 0, range(0)
+        super().__init__(None, [REPLICATED])
 
     def input_from(self, logits: Tensor) -> Tensor:
-        self.vocab_size, self.span = logits.shape[-1], range(logits.shape[-1])
+        self.vocabulary = self.vocabulary._replace(size=logits.shape[-1], span=range(logits.shape[-1]))
         return logits.flatten(0, -2)
 
     def __call__(
         self,
-        logits: Tensor,
+        inputs: Tensor,
         labels: Tensor | None = None,
-        reduction: str = "sum",
+        reduction: Reduction = "sum",
         *,
         scale: Tensor | float = 1.0,
-        report: Callable[[TokenStatistics], None] | None = None,
+        report: Report | None = None,
     ) -> Tensor:
         if report:
-            report(Vocabulary(self.vocab_size, self.span, self.pg).statistics(local_moments(logits.detach(), None)))
-        return logits if labels is None else scale * F.cross_entropy(logits.float(), labels, reduction=reduction)
+            report(self.vocabulary.statistics(local_moments(inputs.detach(), None)))
+        return inputs if labels is None else scale * F.cross_entropy(inputs.float(), labels, reduction=reduction)

@@ -8,9 +8,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ds_tp.models.blocks.split import is_transposed
 from ds_tp.models.lora.record import ROWS, SUFFIX, Target
 from ds_tp.models.patching import override_attrs, wrap_forward
-from ds_tp.models.split import is_transposed
 
 
 class Adapter(nn.Module):

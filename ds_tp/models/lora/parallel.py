@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from ds_tp.comm.collectives import AsyncTensor
 from ds_tp.kernels.low_rank import add_up_projection, project_down
+from ds_tp.models.blocks.split import Split
 from ds_tp.models.lora.adapter import Adapter, adapter_of, enabled_adapter
 from ds_tp.models.lora.record import factor_name
 from ds_tp.models.patching import wrap_forward
-from ds_tp.models.split import Split
 from ds_tp.models.state import reseed
 from ds_tp.tensor_parallel.functional import autocast_dtype
 from ds_tp.tensor_parallel.group import TensorParallel

@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ds_tp.errors import UserError
+from ds_tp.models.blocks.split import is_transposed
 from ds_tp.models.lora.adapter import Adapter
 from ds_tp.models.lora.record import ROWS, Lora, Target, factor_name, from_peft
-from ds_tp.models.split import is_transposed
 
 CONFIG_FILE = "adapter_config.json"
 # Their whole effect shows in the layers that peft builds.

@@ -64,12 +64,12 @@ def count_ours(job, layers):
             torch.utils.swap_tensors(parameter, _on_meta(parameter))
         allocate(parameter_dtypes(stage.model, torch.bfloat16), GPU)
         stage.model.to(GPU).train()
-        stage.head._is_fitted = stage._seed_checked = True  # the first micro-batch's checks read values
+        stage.head._is_fitted = True  # the first micro-batch's check reads values
         samples = _samples(job)
 
         def micro_batch():
             logits = stage.run(stage.collate(samples), None, stage.chunks[0])
-            (logits.own_loss_sum() + logits.weighted_balancing()).backward()
+            (logits.local_loss_sum() + logits.weighted_balancing()).backward()
 
         return _count(micro_batch)
 

@@ -11,7 +11,7 @@ from ds_tp.sharding.placement import Placement
 
 @dataclass
 class Split:
-    """Parameters are named within the block. Those without a placement are applied to each rank's own features."""
+    """A block's shards, by their names within it. A parameter with no placement is applied to the local features."""
 
     columns: list[str]
     row: str
