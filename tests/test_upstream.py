@@ -19,7 +19,7 @@ import ds_tp
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.traffic import METERED
 from ds_tp.engine.workarounds import without_shared_memory_op
-from ds_tp.verification.reference import WholeTensors
+from ds_tp.verification.reference import InMemorySource
 from tests.support.parity import _verdict, verdict_of
 from tests.support.ranks import SHARED
 from tests.support.tiny import deepspeed_config, random_samples, shared_context, tiny_model
@@ -98,7 +98,7 @@ def test_the_backend_s_methods_take_the_parameters_that_the_meter_reads(method, 
 
 def _loaded_through_fragments(zero, settings):
     engine, other = engine_for({"dp": 2}, zero, **settings), tiny_model(seed=1)
-    Backend(engine).load_weights(WholeTensors(other.state_dict()))
+    Backend(engine).load_weights(InMemorySource(other.state_dict()))
     for name, parameter in Backend(engine).model.named_parameters():
         with deepspeed.zero.GatheredParameters(parameter):
             assert_close(parameter.data, other.get_parameter(name).data.to(parameter.dtype), rtol=0, atol=0)

@@ -1,6 +1,6 @@
 """Metered collectives. They split and join along dimension 0, and name ranks within their group.
 
-Each is one call of the backend's own collective, except on gloo. With `call`, it is metered as a piece of that.
+Except on gloo, each is one call of the backend's collective. Given a `call`, it is metered as a piece of that call.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,8 +36,8 @@ def is_gloo(pg: ProcessGroup) -> bool:
     return not isinstance(pg, SimulatedGroup) and dist.get_backend(pg) == "gloo"
 
 
-def ring_call(operation: str, whole_bytes: int, pg: ProcessGroup) -> Call:
-    return Call(axis_of(pg), operation, ring_bytes(operation, whole_bytes, pg.size()))
+def ring_call(operation: str, full_bytes: int, pg: ProcessGroup) -> Call:
+    return Call(axis_of(pg), operation, ring_bytes(operation, full_bytes, pg.size()))
 
 
 def send_recv(
@@ -74,29 +74,29 @@ def all_gather(shard: Tensor, pg: ProcessGroup, *, overlap: bool = False, call: 
     if isinstance(pg, SimulatedGroup):
         return pg.all_gather(shard)
     shard = shard.contiguous()
-    whole = shard.new_empty(pg.size() * len(shard), *shard.shape[1:])
-    call = call or ring_call("all_gather", whole.nbytes, pg)
+    full = shard.new_empty(pg.size() * len(shard), *shard.shape[1:])
+    call = call or ring_call("all_gather", full.nbytes, pg)
     if is_gloo(pg):
-        return async_result(gloo.all_gather(call, whole, shard, pg, overlap), whole)
+        return async_result(gloo.all_gather(call, full, shard, pg, overlap), full)
     return async_result(
-        call.transfer(lambda: [all_gather_single(whole, shard, pg, async_op=True)], overlap=overlap), whole
+        call.transfer(lambda: [all_gather_single(full, shard, pg, async_op=True)], overlap=overlap), full
     )
 
 
 def reduce_scatter(
-    whole: Tensor, pg: ProcessGroup, *, overlap: bool = False, call: Call | None = None, out: Tensor | None = None
+    full: Tensor, pg: ProcessGroup, *, overlap: bool = False, call: Call | None = None, out: Tensor | None = None
 ) -> AsyncTensor:
     if pg.size() == 1:
-        return lambda: whole if out is None else out.copy_(whole)
-    whole = whole.contiguous()
-    shard = whole.new_empty(shard_length(len(whole), pg), *whole.shape[1:]) if out is None else out
+        return lambda: full if out is None else out.copy_(full)
+    full = full.contiguous()
+    shard = full.new_empty(shard_length(len(full), pg), *full.shape[1:]) if out is None else out
     if isinstance(pg, SimulatedGroup):
-        return pg.reduce_scatter(shard, whole)
-    call = call or ring_call("reduce_scatter", whole.nbytes, pg)
+        return pg.reduce_scatter(shard, full)
+    call = call or ring_call("reduce_scatter", full.nbytes, pg)
     if is_gloo(pg):
-        return async_result(gloo.reduce_scatter(call, shard, whole, pg, overlap), shard)
+        return async_result(gloo.reduce_scatter(call, shard, full, pg, overlap), shard)
     return async_result(
-        call.transfer(lambda: [_reduce_scatter(shard, whole, group=pg, async_op=True)], overlap=overlap), shard
+        call.transfer(lambda: [_reduce_scatter(shard, full, group=pg, async_op=True)], overlap=overlap), shard
     )
 
 
@@ -150,7 +150,7 @@ def async_result(wait: Wait, result: Tensor) -> AsyncTensor:
 
 
 def after(pieces: Sequence[AsyncTensor], result: Tensor) -> AsyncTensor:
-    """For a result whose pieces arrive one by one."""
+    """Return a function that waits for all the `pieces` and then gives `result`, which they fill."""
 
     def finish() -> Tensor:
         for pending in pieces:

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 def on_every_rank(task: str, action: Callable[[], Result]) -> list[Result]:
-    """Run `action` and share the results. If it fails on any rank for a known reason, it fails on all alike."""
+    """Run `action` on every rank and gather the results. If it raises a known error on one rank, all raise it."""
     outcome: tuple[Any, Exception | None]
     try:
         outcome = action(), None
@@ -34,11 +34,12 @@ def on_every_rank(task: str, action: Callable[[], Result]) -> list[Result]:
 
 
 def on_first_rank(task: str, action: Callable[[], Result]) -> Result:
+    """Run `action` on rank 0, and give all ranks its result or its error."""
     return on_every_rank(task, action if dist.get_rank() == 0 else lambda: None)[0]  # type: ignore[return-value]
 
 
 def all_equal(value: Any, ranks: Sequence[int], timeout: timedelta) -> bool:
-    """Whether these ranks, which must all call it, hold the same value. They meet in the job's store, on the host."""
+    """Whether these ranks, which must all call it, hold the same value. It uses the job's store, not a device."""
     if len(ranks) == 1:
         return True
     assert dist.group.WORLD is not None
@@ -47,7 +48,7 @@ def all_equal(value: Any, ranks: Sequence[int], timeout: timedelta) -> bool:
         turn, place = divmod(store.add("arrivals", 1) - 1, len(ranks))
         keys, verdict = [f"{turn}/{each}" for each in range(len(ranks))], f"{turn}/verdict"
         store.set(keys[place], str(_checksum(value)))
-        if place == len(ranks) - 1:  # the last to arrive judges, and tidies up
+        if place == len(ranks) - 1:  # the last rank to arrive compares the values, and deletes old keys
             store.set(verdict, str(len(set(store.multi_get(keys)))))
             for key in (*keys, f"{turn - 1}/verdict"):
                 store.delete_key(key)
@@ -56,7 +57,7 @@ def all_equal(value: Any, ranks: Sequence[int], timeout: timedelta) -> bool:
 
 
 def _checksum(value: Any) -> int:
-    """Of tensors, and of mappings and lists of them. Any other value goes by its `repr`."""
+    """A checksum of a tensor, or of a mapping or list of them. Any other value is hashed by its `repr`."""
     if isinstance(value, Tensor):
         value = value.shape, zlib.crc32(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     elif isinstance(value, Mapping | list | tuple):

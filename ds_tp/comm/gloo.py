@@ -39,21 +39,21 @@ def all_to_all(call: Call, results: Sequence[Tensor], parts: Sequence[Tensor], p
     return P2PBatch(call, pg, [_of_others(results, pg)]).step(_of_others(parts, pg), overlap=overlap)
 
 
-def all_gather(call: Call, whole: Tensor, shard: Tensor, pg: ProcessGroup, overlap: bool) -> Wait:
-    """gloo's own goes through a staging copy."""
-    return all_to_all(call, whole.chunk(pg.size()), [shard] * pg.size(), pg, overlap)
+def all_gather(call: Call, full: Tensor, shard: Tensor, pg: ProcessGroup, overlap: bool) -> Wait:
+    """An all-gather without the staging copy that gloo's makes."""
+    return all_to_all(call, full.chunk(pg.size()), [shard] * pg.size(), pg, overlap)
 
 
-def reduce_scatter(call: Call, shard: Tensor, whole: Tensor, pg: ProcessGroup, overlap: bool) -> Wait:
-    """gloo's own is an all-reduce, which sends twice the bytes."""
-    outgoing, own = _of_others(whole.chunk(pg.size()), pg), whole.chunk(pg.size())[pg.rank()]
-    received = whole.new_empty(pg.size() - 1, *shard.shape)
+def reduce_scatter(call: Call, shard: Tensor, full: Tensor, pg: ProcessGroup, overlap: bool) -> Wait:
+    """A true reduce-scatter. gloo's is an all-reduce, which sends twice the bytes."""
+    outgoing, local = _of_others(full.chunk(pg.size()), pg), full.chunk(pg.size())[pg.rank()]
+    received = full.new_empty(pg.size() - 1, *shard.shape)
     incoming = [(term, peer) for term, (_, peer) in zip(received, outgoing, strict=False)]
     wait = P2PBatch(call, pg, [incoming]).step(outgoing, overlap=overlap)
 
     def finish() -> None:
         wait()
-        torch.add(own, total(received), out=shard)
+        torch.add(local, total(received), out=shard)
 
     return finish
 

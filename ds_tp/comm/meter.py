@@ -95,9 +95,9 @@ class Meter:
         return self._timeline
 
     def _read_times(self) -> None:
-        """Not when the block ends, so that the host can go on feeding the device."""
+        """Read the recorded times. This waits for the device, so it is put off until they are needed."""
         while self._unread:
-            self._book_times(*self._unread.pop(0))
+            self._add_times(*self._unread.pop(0))
 
     def _change_phase(self, name: str) -> None:
         if name != self._phase:
@@ -121,7 +121,7 @@ class Meter:
         self._timed.append(_Timed(key, sample, span))
         return wait
 
-    def _book_times(self, clock: Clock, transfers: list[_Timed], phase_starts: list[tuple[str, Any]]) -> None:
+    def _add_times(self, clock: Clock, transfers: list[_Timed], phase_starts: list[tuple[str, Any]]) -> None:
         for (name, began), (_, ended) in pairwise(phase_starts):
             self._timeline.compute_seconds[name] += clock.seconds(ended) - clock.seconds(began)
         busy_until: dict[str, float] = {}
@@ -146,7 +146,7 @@ def _named_in_trace(name: str, launcher: Callable[[Launch, bool], Wait], launch:
 
 
 def count_work(kind: str, forward_flops: Callable[[], float]) -> None:
-    """Note work that depends on the data, by which a busy rank is told from a slow one. Recomputation is left out."""
+    """Record work that depends on the data, which tells a busy rank from a slow one. Recomputation is left out."""
     if Meter.active and not in_autograd():
         Meter.active._timeline.forward_flops[kind] += forward_flops()
 
@@ -208,6 +208,6 @@ def naming_failures(what: str) -> Iterator[None]:
         raise CollectiveError(f"{what} {outcome}.") from error
 
 
-def ring_bytes(operation: str, whole: int, ranks: int) -> float:
-    """What one rank sends, by the ring formulas, when the whole tensor has `whole` bytes."""
-    return (2 if operation == "all_reduce" else 1) * whole * (ranks - 1) / ranks
+def ring_bytes(operation: str, full_bytes: int, ranks: int) -> float:
+    """The bytes that one rank sends, by the ring formulas, when the full tensor has `full_bytes`."""
+    return (2 if operation == "all_reduce" else 1) * full_bytes * (ranks - 1) / ranks

@@ -19,39 +19,39 @@ class PeerGone(RuntimeError):
 
 
 class SimulatedGroup:
-    """Stands in for a process group in `collectives`. It overlaps nothing. By default, of this rank alone."""
+    """Stands in for a process group in `collectives`, without overlap. By default it has only this rank."""
 
     group_desc = "tp"
 
-    def __init__(self, members: Sequence[int] = (0,), own: int = 0, mailboxes: Mailboxes | None = None) -> None:
-        self._members, self._own, self._mailboxes = list(members), own, mailboxes or {}
+    def __init__(self, members: Sequence[int] = (0,), rank: int = 0, mailboxes: Mailboxes | None = None) -> None:
+        self._members, self._rank, self._mailboxes = list(members), rank, mailboxes or {}
 
     def size(self) -> int:
         return len(self._members)
 
     def rank(self) -> int:
-        return self._members.index(self._own)
+        return self._members.index(self._rank)
 
     def all_reduce(self, tensor: Tensor) -> Callable[[], Tensor]:
         tensor.copy_(torch.stack(self._exchange(tensor)).sum(0))
         return lambda: tensor
 
     def all_gather(self, shard: Tensor) -> Callable[[], Tensor]:
-        whole = torch.cat(self._exchange(shard))
-        return lambda: whole
+        full = torch.cat(self._exchange(shard))
+        return lambda: full
 
-    def reduce_scatter(self, shard: Tensor, whole: Tensor) -> Callable[[], Tensor]:
-        shard.copy_(torch.stack(self._exchange(whole)).sum(0).chunk(self.size())[self.rank()])
+    def reduce_scatter(self, shard: Tensor, full: Tensor) -> Callable[[], Tensor]:
+        shard.copy_(torch.stack(self._exchange(full)).sum(0).chunk(self.size())[self.rank()])
         return lambda: shard
 
     def send_recv(self, outgoing: Sequence[Any], incoming: Sequence[Any]) -> Callable[[], None]:
         for tensor, peer in outgoing:
-            self._mailboxes[self._own, self._members[peer]].put(tensor.detach().clone())
+            self._mailboxes[self._rank, self._members[peer]].put(tensor.detach().clone())
         for tensor, peer in incoming:
             try:
-                received = self._mailboxes[self._members[peer], self._own].get(timeout=_PATIENCE_SECONDS)
+                received = self._mailboxes[self._members[peer], self._rank].get(timeout=_PATIENCE_SECONDS)
             except Empty:
-                raise TimeoutError("a simulated rank waited in vain") from None
+                raise TimeoutError("a simulated rank timed out waiting for its peer") from None
             if received is None:
                 raise PeerGone("the ranks did not make the same collectives")
             if received.shape != tensor.shape:
@@ -67,7 +67,7 @@ class SimulatedGroup:
 
 
 class SimulatedTopology(NamedTuple):
-    """As much of a `Topology` as sharding a model needs."""
+    """The parts of a `Topology` that sharding a model needs."""
 
     tp_pg: Any = SimulatedGroup()
     cp_pg: Any = SimulatedGroup()
@@ -87,7 +87,7 @@ class SimulatedTopology(NamedTuple):
 
 
 def simulate(tp: int, cp: int, function: Callable[[Any], Result]) -> list[Result]:
-    """`function(topology)` on each rank of a grid. If any fail, the first cause is raised."""
+    """Run `function(topology)` on a thread for each rank of a grid. If any fail, raise the root cause."""
     ranks = range(tp * cp)
     mailboxes: Mailboxes = {(a, b): SimpleQueue() for a in ranks for b in ranks}
 

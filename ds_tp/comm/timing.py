@@ -30,7 +30,7 @@ _Outcome = queue.SimpleQueue[float | Exception]  # far cheaper to hand over than
 
 @dataclass
 class Span:
-    """The timestamps of one transfer: from launch to arrival, and the stretch for which compute waited."""
+    """The timestamps of one transfer: its launch, its arrival, and the interval for which compute waited."""
 
     launched: Any
     arrived: Any = None
@@ -41,14 +41,14 @@ class Span:
 
 @dataclass
 class Sample:
-    """A call that is timed. It stands for this many calls, itself included."""
+    """A timed call. It represents `weight` calls, itself included."""
 
     weight: int = 1
 
 
 class Clock(Protocol):
     def sample(self, axis: str, kind: Hashable) -> Sample | None:
-        """Whether to time the next call of this kind."""
+        """Return a sample if the next call of this kind is to be timed, and None otherwise."""
 
     def time(self, axis: str, launch: Launch, overlap: bool) -> tuple[Span, Wait]:
         """Launch a transfer. Its span is complete once the returned function has been called."""
@@ -57,7 +57,7 @@ class Clock(Protocol):
         """Launch a transfer that is not timed."""
 
     def mark(self) -> Any:
-        """The moment at which compute gets here."""
+        """Mark the moment at which compute reaches this point."""
 
     def seconds(self, mark: Any) -> float:
         """A mark's time, from any fixed origin."""
@@ -71,7 +71,7 @@ def wait_for(works: Sequence[Work]) -> None:
 
 
 class HostClock:
-    """For gloo, whose sends cannot be polled: a thread waits on them, so that an overlapped one's end is seen."""
+    """The clock for gloo. Its sends cannot be polled, so a thread waits on them to see when they end."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[tuple[Sequence[Work], _Outcome] | None] = queue.SimpleQueue()
@@ -144,9 +144,9 @@ class CudaClock:
         self._untimed: dict[str, Sequence[Work]] = {}  # each axis's latest transfer, while it is under way
 
     def sample(self, axis: str, kind: Hashable) -> Sample | None:
-        """A timed call stands for the untimed ones that follow it, and the gaps grow.
+        """Time calls at growing random gaps. Each timed call also represents the untimed ones after it.
 
-        The first of a kind stands for itself alone: it also waits for the ranks that started the step late.
+        The first call of a kind represents only itself, since it also waits for the ranks that started the step late.
         """
         if axis == "pp":  # its few waits are the bubble, and no two are alike
             return Sample()
@@ -205,7 +205,7 @@ class CudaClock:
 
 @cache
 def _observer_stream(device: torch.device) -> torch.cuda.Stream:
-    """Made once: torch hands streams out of a small pool in turn, so a later one could be NCCL's or ZeRO's."""
+    """One stream per device. torch reuses streams from a small pool, so a later one could be NCCL's or ZeRO's."""
     return torch.cuda.Stream(device)
 
 

@@ -20,7 +20,7 @@ _OVERLAPPED_AXES = ("tp", "cp", "ep")
 
 
 class ExpertGroups(NamedTuple):
-    ep_pg: ProcessGroup  # a run of a stage's ranks, which together hold every expert
+    ep_pg: ProcessGroup  # consecutive ranks of a stage, which together hold every expert
     data_pg: ProcessGroup  # the stage's ranks that hold the same experts
 
 
@@ -57,7 +57,7 @@ class Topology:
         return dict(zip(_GRID_ORDER, self._sizes, strict=True))
 
     def expert_groups(self, ep: int) -> ExpertGroups:
-        """They are made when first asked for, so all ranks must ask alike."""
+        """The groups for experts. They are created on first use, so all ranks must call this in the same order."""
         if ("ep", ep) not in self._groups:
             grid = np.arange(self.world_size).reshape(self.pipeline_parallel_size, -1, ep)
             for kind, axis, members in (("ep", "ep", grid), ("edp", "dp", grid.swapaxes(1, 2))):
@@ -79,7 +79,7 @@ class Topology:
         return axis_of(group) if is_of_experts else self.axis_between(dist.get_process_group_ranks(group))
 
     def axis_between(self, ranks: Sequence[int]) -> str:
-        """The axis that traffic among these ranks is metered under, if it is DeepSpeed's: cp counts as dp."""
+        """The axis under which DeepSpeed's traffic among these ranks is metered. cp counts as dp."""
         pp, dp, cp, _ = (len(set(coordinate)) > 1 for coordinate in np.unravel_index(ranks, self._sizes))
         return "dp" if dp or cp else "pp" if pp else "tp"
 
@@ -114,7 +114,7 @@ class Topology:
 
 
 def _split_world(members: list[list[int]], timeout: timedelta, description: str) -> Any:
-    """With a bound device, each `new_group` is a communicator split of the whole job. `split_group` is one in all."""
+    """Create these groups. With a bound device, `split_group` takes one communicator split, not one per group."""
     is_bound = dist.group.WORLD is not None and dist.group.WORLD.bound_device_id is not None
     options: dict[str, Any] = {"timeout": timeout, "group_desc": description}
     if description in _OVERLAPPED_AXES and dist.get_backend() == "nccl":

@@ -8,7 +8,7 @@ from torch import Tensor
 from ds_tp.comm.meter import count_work
 from ds_tp.context_parallel.ring import Ring
 from ds_tp.context_parallel.split import SequenceSplit
-from ds_tp.context_parallel.ulysses import own_heads, ulysses_attention
+from ds_tp.context_parallel.ulysses import ulysses_attention, ulysses_local_heads
 from ds_tp.kernels.choice import attention_kernel, cap_or_dropout_kernel
 from ds_tp.sharding.random import draw_seed
 from ds_tp.tensor_parallel.functional import autocast_dtype
@@ -32,13 +32,13 @@ def context_parallel_attention(
     `k` and `v` may have fewer heads than `q`, and `v` may have another head size.
 
     Args:
-        window: a token sees this many, itself included.
+        window: the number of tokens that each token sees, itself included.
         softcap: scores become `softcap * tanh(scores / softcap)`.
         dropout: the probability of dropping an attention weight.
         dropout_seed: decides the masks, together with the cp rank. By default it is drawn from torch's CPU generator.
             Give each call a new one, and a different one to each tp or dp rank whose mask should differ.
         sinks: `[heads]`, one more logit in each head's softmax, which has no value. As with any weight, the cp ranks'
-            gradients add up to the whole one.
+            gradients add up to the full gradient.
     """
     _check_shapes(q, k, v, split, sinks)
     if window is not None and window < 1:
@@ -62,7 +62,7 @@ def context_parallel_attention(
         dropout_seed = draw_seed()
     ring = Ring(split, kernel, window, scale, dropout_seed if dropout else None)
     if sinks is not None and split.ulysses_size > 1:
-        heads = own_heads(q.shape[2], k.shape[2], split).query
+        heads = ulysses_local_heads(q.shape[2], k.shape[2], split).query
         sinks = sinks[heads.start : heads.stop]
 
     def attend(*qkv: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""From whole samples to this rank's part of them."""
+"""Turning full samples into this cp rank's shard of them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from ds_tp.sharding.splits import padded_length
 from ds_tp.tensor_parallel.mappings import splits_sequence
 
 Samples = Mapping[str, Any]
-"""`input_ids`, and optionally `labels` and `position_ids`, each `[batch, length]`: whole, and not shifted."""
+"""`input_ids`, and optionally `labels` and `position_ids`, each `[batch, length]`: full, and not shifted."""
 
 _NOT_GIVEN = torch.empty(0, 0)
 
@@ -29,11 +29,11 @@ class Batch:
     """This cp rank's tokens of a micro-batch, on its device. The tensors are `[batch, tokens]`."""
 
     input_ids: Tensor
-    labels: Tensor  # shifted: each position's own target
-    position_ids: Tensor  # as in the whole sequence
+    labels: Tensor  # shifted: what each position must predict
+    position_ids: Tensor  # as in the full sequence
     split: SequenceSplit
-    counted: int  # targets in the whole sequences, all cp ranks together
-    length: int  # of the whole sequences, before padding
+    counted: int  # targets in the full sequences, all cp ranks together
+    length: int  # of the full sequences, before padding
     whole_input_ids: Tensor = _NOT_GIVEN  # of all cp ranks, padded, on the host
     whole_position_ids: Tensor = _NOT_GIVEN
     real_lengths: Tensor = _NOT_GIVEN  # of each sequence without its padding, on the host
@@ -72,7 +72,7 @@ class ContextParallelCollator:
         return self.shard(input_ids, targets, position_ids, is_real.sum(1))
 
     def shard(self, input_ids: Tensor, targets: Tensor, position_ids: Tensor, real_lengths: Tensor) -> Batch:
-        """From rows on the host, with what each position is to predict."""
+        """Pad and shard rows that are on the host. `targets` are the labels, already shifted."""
         length, cp = input_ids.shape[1], self._pg.size()
         ring = cp // self._ulysses_size
         padding = padded_length(length, cp=cp, ring=ring, sequence_shards=self._sequence_shards) - length
@@ -80,13 +80,13 @@ class ContextParallelCollator:
         targets = F.pad(targets, (0, padding), value=IGNORE_INDEX)
         input_ids, position_ids = F.pad(input_ids, (0, padding)), F.pad(position_ids, (0, padding), value=1)
         split = SequenceSplit(position_ids, self._pg, self._ulysses_size)
-        own = to_device(torch.stack([split.take(whole) for whole in (input_ids, targets, position_ids)]), self._device)
+        local = to_device(torch.stack([split.take(full) for full in (input_ids, targets, position_ids)]), self._device)
         counted = int((targets != IGNORE_INDEX).sum())
-        return Batch(own[0], own[1], own[2], split, counted, length, input_ids, position_ids, real_lengths)
+        return Batch(local[0], local[1], local[2], split, counted, length, input_ids, position_ids, real_lengths)
 
 
 def real_tokens(input_ids: Tensor, labels: Tensor) -> Tensor:
-    """False for padding: the run of token 0 that ends a row, as far as it has no label."""
+    """A mask that is False for padding, which is the unlabelled run of token 0 at the end of a row."""
     return ((input_ids != 0) | (labels != IGNORE_INDEX)).flip(1).cumsum(1).flip(1) > 0
 
 

@@ -40,19 +40,19 @@ class Ring:
         return {hops: self.tiles(hops, device) for hops in self.split.hops(self.window)}
 
     def only_tile(self, device: torch.device) -> AttentionTile | None:
-        """The tile, if one kernel call does it all."""
+        """The single tile, if one kernel call covers all of this rank's attention."""
         tiles = self.tiles(0, device)
         return tiles[0] if self.split.hops(self.window) == [0] and len(tiles) == 1 else None
 
     def shift(self, k: Tensor, v: Tensor, hops: int) -> AsyncTensor:
-        """Start sending both to the rank `hops` ahead on the ring. Those of the one as far behind arrive stacked."""
+        """Start sending k and v to the rank `hops` ahead. Those of the rank equally far behind arrive stacked."""
         split, received = self.split, k.new_empty(2, *k.shape)
         outgoing = [P2PBuffer(tensor.contiguous(), split.ring_peer(hops)) for tensor in (k, v)]
         incoming = [P2PBuffer(tensor, split.ring_peer(-hops)) for tensor in received]
         return collectives.async_result(collectives.send_recv(outgoing, incoming, split.pg, overlap=True), received)
 
     def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """The keys and values of each hop that is not empty, ours first. The next are in flight meanwhile."""
+        """Yield the keys and values of each non-empty hop, the local ones first, while the next are in flight."""
         live = self.split.hops(self.window)
         for hops, next_hops in pairwise(live):
             arriving = self.shift(k, v, next_hops - hops)
@@ -87,11 +87,11 @@ class _RingAttention(torch.autograd.Function):
         return None, *grads, -((sinks - lse).exp() * (grad.to(lse.dtype) * out).sum(3)).sum((0, 1))
 
 
-def _merged_forward(ring: Ring, q: Tensor, own_k: Tensor, own_v: Tensor, has_sinks: bool) -> tuple[Tensor, Tensor]:
+def _merged_forward(ring: Ring, q: Tensor, local_k: Tensor, local_v: Tensor, has_sinks: bool) -> tuple[Tensor, Tensor]:
     tiles, precise = ring.tiles_by_hop(q.device), torch.promote_types(q.dtype, torch.float32)
     least_dtype = _least_dtype(q, terms=sum(map(len, tiles.values())) + has_sinks)
     out, lse = q.new_empty(q.shape, dtype=precise), q.new_empty(q.shape[:3], dtype=precise)
-    for hops, k, v in ring.circulate(own_k, own_v):
+    for hops, k, v in ring.circulate(local_k, local_v):
         for tile in tiles[hops]:
             queries, keys = (tile.rows, tile.queries), (tile.rows, tile.keys)
             tile_out, tile_lse = ring.kernel.forward(q[queries], k[keys], v[keys], tile, ring.scale)
@@ -106,12 +106,12 @@ def _merged_forward(ring: Ring, q: Tensor, own_k: Tensor, own_v: Tensor, has_sin
 
 
 def _least_dtype(like: Tensor, terms: int) -> torch.dtype:
-    """In which a sum is rounded to 16 bits only once. An operator works in fp32, so two terms need no wider total."""
+    """The narrowest dtype in which a sum is rounded to 16 bits only once. One addition is done in fp32 anyway."""
     return torch.promote_types(like.dtype, torch.float32) if terms > 2 else like.dtype
 
 
 def _merge(out: Tensor, lse: Tensor, tile_out: Tensor, tile_lse: Tensor) -> None:
-    """Into `out` and `lse`."""
+    """Merge a tile's result into `out` and `lse`, in place."""
     if out.dtype == lse.dtype:
         out.lerp_(tile_out.to(out.dtype), torch.sigmoid(tile_lse - lse).unsqueeze(-1))
     else:  # lerp would want its weight in 16 bits too
@@ -121,21 +121,21 @@ def _merge(out: Tensor, lse: Tensor, tile_out: Tensor, tile_lse: Tensor) -> None
 
 
 def _summed_backward(
-    ring: Ring, grad: Tensor, q: Tensor, own_k: Tensor, own_v: Tensor, out: Tensor, lse: Tensor
+    ring: Ring, grad: Tensor, q: Tensor, local_k: Tensor, local_v: Tensor, out: Tensor, lse: Tensor
 ) -> Grads:
     """Each hop's kv gradient goes straight to its owner, which sums in fp32, so rounding errors do not accumulate."""
     tiles = ring.tiles_by_hop(q.device)
     dq = _Sum(q, terms=sum(map(len, tiles.values())))
-    own_dkv = [_Sum(each, terms=len(tiles[0]) + len(tiles) - 1) for each in (own_k, own_v)]
+    local_dkv = [_Sum(each, terms=len(tiles[0]) + len(tiles) - 1) for each in (local_k, local_v)]
     returning: AsyncTensor | None = None
 
     def add_returned() -> None:
         if returning:
-            for total, term in zip(own_dkv, returning(), strict=True):
+            for total, term in zip(local_dkv, returning(), strict=True):
                 total.add(term)
 
-    for hops, k, v in ring.circulate(own_k, own_v):
-        dk, dv = (_Sum(each, terms=len(tiles[hops])) for each in (k, v)) if hops else own_dkv
+    for hops, k, v in ring.circulate(local_k, local_v):
+        dk, dv = (_Sum(each, terms=len(tiles[hops])) for each in (k, v)) if hops else local_dkv
         for tile in tiles[hops]:
             queries, keys = (tile.rows, tile.queries), (tile.rows, tile.keys)
             tensors = grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]
@@ -145,11 +145,11 @@ def _summed_backward(
         add_returned()
         returning = ring.shift(dk.result(), dv.result(), -hops) if hops else None
     add_returned()
-    return dq.result(), own_dkv[0].result(), own_dkv[1].result()
+    return dq.result(), local_dkv[0].result(), local_dkv[1].result()
 
 
 class _Sum:
-    """The gradient of `like`, from so many `terms` that each cover a part of it. It may overwrite its first term."""
+    """Accumulates the gradient of `like` from `terms` that each cover a part of it. It may overwrite the first."""
 
     def __init__(self, like: Tensor, terms: int) -> None:
         self._shape, self._dtype, self._device = like.shape, like.dtype, like.device

@@ -15,10 +15,10 @@ from ds_tp.tensor_parallel.mappings import enter_parallel, gather_sequence
 
 
 class SequenceSplit:
-    """Groups of `ulysses_size` neighbouring cp ranks form a ring.
+    """How sequences are sharded over cp. Groups of `ulysses_size` neighbouring ranks form the places of a ring.
 
     Each group splits its ring rank's two zigzag chunks among its members. The attention tiles are planned on the host,
-    from the whole sequences' `position_ids`, so no rank ever waits for its device to learn where documents start.
+    from the full sequences' `position_ids`, so no rank ever waits for its device to learn where documents start.
     """
 
     def __init__(self, position_ids: Tensor, pg: ProcessGroup, ulysses_size: int = 1) -> None:
@@ -43,30 +43,30 @@ class SequenceSplit:
         return (self.pg.rank() + hops * self.ulysses_size) % self.pg.size()
 
     def documents(self) -> list[tuple[slice, slice]]:
-        """Each document's index into a whole `[batch, length, ...]` tensor. Padding belongs to a row's last."""
+        """Each document's index into a full `[batch, length, ...]` tensor. Padding belongs to a row's last one."""
         spans = ((row, span) for row, edges in enumerate(self._edges) for span in pairwise(edges))
         return [(slice(row, row + 1), slice(*span)) for row, span in spans]
 
-    def take(self, whole: Tensor) -> Tensor:
+    def take(self, full: Tensor) -> Tensor:
         """This rank's tokens of a `[batch, length, ...]` tensor."""
-        held = torch.cat([whole[:, chunk.start : chunk.stop] for chunk in self._chunks(self.ring_rank)], 1)
+        held = torch.cat([full[:, chunk.start : chunk.stop] for chunk in self._chunks(self.ring_rank)], 1)
         return held.chunk(self.ulysses_size, 1)[self.pg.rank() % self.ulysses_size].contiguous()
 
     def gather(self, shard: Tensor, *, partial_gradient: bool = False) -> Tensor:
-        """The reverse of `take`. All ranks compute the same from it, or with `partial_gradient` each its own part."""
+        """The inverse of `take`. Set `partial_gradient` if each rank goes on to compute a different part from it."""
         if partial_gradient:
-            whole = enter_parallel(shard, self.pg, "reduce_scatter", sequence_dim=1)
+            full = enter_parallel(shard, self.pg, "reduce_scatter", sequence_dim=1)
         else:
-            whole = gather_sequence(shard, self.pg, sequence_dim=1)
+            full = gather_sequence(shard, self.pg, sequence_dim=1)
         if self.ring_size == 1:
-            return whole
-        chunks = whole.chunk(2 * self.ring_size, 1)
+            return full
+        chunks = full.chunk(2 * self.ring_size, 1)
         return torch.cat(chunks[0::2] + chunks[1::2][::-1], 1)
 
     def tiles(self, hops: int, window: int | None, pack_on: torch.device | None = None) -> list[AttentionTile]:
-        """The tiles between our queries and the keys of the rank `hops` behind on the ring.
+        """The tiles between the local queries and the keys of the rank `hops` behind on the ring.
 
-        With `pack_on`, for a kernel on that device that takes many documents at once, causal tiles become one.
+        `pack_on` is the device of a kernel that takes packed documents. The causal tiles are then merged into one.
         """
         key = (hops, window, pack_on)
         if key not in self._plans:
@@ -76,7 +76,7 @@ class SequenceSplit:
         return self._plans[key]
 
     def masked_tiles(self, hops: int, window: int | None, device: torch.device) -> list[AttentionTile]:
-        """The same pairs as one tile of all the tokens, with a block mask on `device`. No pairs give no tile."""
+        """The same pairs as `tiles`, as one tile with a block mask on `device`, or none if there are no pairs."""
         key = (hops, window, device)
         if key not in self._masked:
             source = (self.ring_rank - hops) % self.ring_size
@@ -94,7 +94,7 @@ class SequenceSplit:
         return self._hops[window]
 
     def pairs(self, window: int | None) -> float:
-        """The pairs of a query and a key that this ring rank scores for each head."""
+        """The number of query-key pairs that this ring rank scores for each head."""
         if window not in self._pairs:
             self._pairs[window] = attended_pairs(self._edges, self._chunks(self.ring_rank), window)
         return self._pairs[window]

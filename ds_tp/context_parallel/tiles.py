@@ -12,7 +12,7 @@ from ds_tp.sharding.splits import overlap
 
 
 class _Segment(NamedTuple):
-    """Tokens of one document that lie side by side in both the whole sequence and a shard."""
+    """Tokens of one document that lie side by side in both the full sequence and a shard."""
 
     tokens: range
     shift: int
@@ -24,7 +24,7 @@ class _Segment(NamedTuple):
 def plan_tiles(
     edges: Sequence[Sequence[int]], query_chunks: Sequence[range], key_chunks: Sequence[range], window: int | None
 ) -> list[AttentionTile]:
-    """The tiles between two shards, causal ones first. Wholly masked ones are left out.
+    """The tiles between two shards, causal ones first. Fully masked ones are left out.
 
     `edges` holds each row's document starts and then its length. A shard is its chunks, in rising order.
     """
@@ -45,7 +45,7 @@ def plan_tiles(
 def visible_keys(
     edges: Sequence[Sequence[int]], query_chunks: Sequence[range], key_chunks: Sequence[range], window: int | None
 ) -> tuple[Tensor, Tensor]:
-    """The same pairs as the start and the stop of the keys that each query sees, with each shard's rows end to end."""
+    """The same mask as the start and stop of the keys that each query sees, with each shard's rows end to end."""
     offsets = torch.arange(len(edges)).unsqueeze(1) * edges[0][-1]
     queries, keys = (
         (offsets + torch.cat([torch.arange(chunk.start, chunk.stop) for chunk in chunks])).flatten()

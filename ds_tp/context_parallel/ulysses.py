@@ -1,4 +1,4 @@
-"""Ulysses: a group of cp ranks trades its shards of the sequence for shards of the heads, and back."""
+"""Ulysses: a group of cp ranks exchanges its shards of the sequence for shards of the heads, and back."""
 
 from collections.abc import Callable
 from functools import cache
@@ -17,42 +17,44 @@ from ds_tp.sharding.splits import HeadSlice, split_heads
 def ulysses_attention(
     q: Tensor, k: Tensor, v: Tensor, split: SequenceSplit, attend: Callable[[Tensor, Tensor, Tensor], Tensor]
 ) -> Tensor:
-    """Run `attend` on the group's tokens for some of the heads, and return all heads for our own tokens."""
+    """Run `attend` on all the group's tokens for the local heads, and return all heads for the local tokens."""
     size, heads, kv_heads = split.ulysses_size, q.shape[2], k.shape[2]
-    shares = split_heads(heads, kv_heads, size)
-    own = own_heads(heads, kv_heads, split)
-    own_sizes = [len(own.query), len(own.kv), len(own.kv)]
+    slices = split_heads(heads, kv_heads, size)
+    local = ulysses_local_heads(heads, kv_heads, split)
+    local_sizes = [len(local.query), len(local.kv), len(local.kv)]
 
     kv_copies, order = _sending_order(heads, kv_heads, size, q.device)
     if size > kv_heads:  # in fp32, since backward adds up the copies' gradients in the tensor's own type
         k, v = (precise(tensor).index_select(2, kv_copies).to(tensor.dtype) for tensor in (k, v))
     by_head = torch.cat([q, k, v], 2).movedim(2, 0).index_select(0, order)
-    sent = [len(share.query) + 2 * len(share.kv) for share in shares]
-    received = _AllToAll.apply(by_head, split, sent, [sum(own_sizes)] * size)
+    sent = [len(head_slice.query) + 2 * len(head_slice.kv) for head_slice in slices]
+    received = _AllToAll.apply(by_head, split, sent, [sum(local_sizes)] * size)
     # [rank, head, batch, token, dim] to [batch, rank x token, head, dim]
-    out = attend(*received.unflatten(0, (size, -1)).permute(2, 0, 3, 1, 4).flatten(1, 2).split(own_sizes, 2))
+    out = attend(*received.unflatten(0, (size, -1)).permute(2, 0, 3, 1, 4).flatten(1, 2).split(local_sizes, 2))
 
     by_rank = out.unflatten(1, (size, -1)).permute(1, 3, 0, 2, 4).flatten(0, 1)
-    returned = _AllToAll.apply(by_rank, split, [len(own.query)] * size, [len(share.query) for share in shares])
+    returned = _AllToAll.apply(
+        by_rank, split, [len(local.query)] * size, [len(head_slice.query) for head_slice in slices]
+    )
     return returned.movedim(0, 2)
 
 
-def own_heads(heads: int, kv_heads: int, split: SequenceSplit) -> HeadSlice:
+def ulysses_local_heads(heads: int, kv_heads: int, split: SequenceSplit) -> HeadSlice:
     return split_heads(heads, kv_heads, split.ulysses_size)[split.pg.rank() % split.ulysses_size]
 
 
 @cache
 def _sending_order(heads: int, kv_heads: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Two indices. The first repeats each kv head for each rank that needs it.
+    """Two indices that prepare the heads for sending. The first repeats each kv head for each rank that needs it.
 
     The second sorts the heads of q and of the repeated k and v, laid side by side, by the rank that gets them.
     """
-    shares = split_heads(heads, kv_heads, size)
-    kv_copies = [kv for share in shares for kv in share.kv]
+    slices = split_heads(heads, kv_heads, size)
+    kv_copies = [kv for head_slice in slices for kv in head_slice.kv]
     keys, values = count(heads), count(heads + len(kv_copies))
     order: list[int] = []
-    for share in shares:
-        order += [*share.query, *islice(keys, len(share.kv)), *islice(values, len(share.kv))]
+    for head_slice in slices:
+        order += [*head_slice.query, *islice(keys, len(head_slice.kv)), *islice(values, len(head_slice.kv))]
     with torch.inference_mode(False):  # autograd saves them later
         return torch.tensor(kv_copies, device=device), torch.tensor(order, device=device)
 

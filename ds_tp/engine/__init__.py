@@ -1,1 +1,1 @@
-"""DeepSpeed's real engines, set up for our groups. All knowledge of DeepSpeed's insides lives here."""
+"""DeepSpeed's engines, set up for our groups. All knowledge of DeepSpeed's internals lives here."""

@@ -17,7 +17,10 @@ Dtypes = Mapping[nn.Parameter, torch.dtype]
 
 
 def fusable_order(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
-    """In this order q, k and v lie side by side in a flat buffer, as do gate and up, and multiply as one."""
+    """Order the parameters so that q, k and v are adjacent in a flat buffer, as are gate and up.
+
+    Each such set can then be multiplied as one matrix.
+    """
     return sorted(parameters, key=lambda parameter: len(getattr(parameter, "ds_shape", parameter.shape)) < 2)
 
 
@@ -28,13 +31,16 @@ def allocate(dtypes: Dtypes, device: torch.device) -> None:
 
 
 def pack(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Move the weights that a model has already into the same layout."""
+    """Move the weights of a model that already has values into the same flat buffers that `allocate` makes."""
     for parameter, memory in _flat_memory(parameter_dtypes(model, dtype), device):
         parameter.data = memory.copy_(parameter.data)
 
 
 def _flat_memory(dtypes: Dtypes, device: torch.device) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    """The trained weights get a buffer of their own: ZeRO frees it, and no adapter comes between q, k and v."""
+    """Yield each parameter with its place in a flat buffer.
+
+    The trained weights get a separate buffer: ZeRO then frees it, and no adapter lies between q, k and v.
+    """
     for is_trained, dtype in product((False, True), dict.fromkeys(dtypes.values())):
         parameters = fusable_order(each for each in dtypes if (each.requires_grad, dtypes[each]) == (is_trained, dtype))
         sizes = [parameter.numel() for parameter in parameters]
@@ -46,7 +52,7 @@ def _flat_memory(dtypes: Dtypes, device: torch.device) -> Iterator[tuple[nn.Para
 def allocate_partitioned(
     model: nn.Module, topology: Topology, dtypes: Dtypes, offload: Mapping[str, Any] | None = None
 ) -> None:
-    """For ZeRO-3: one module at a time, children first, so that no rank ever holds more.
+    """Give parameters on the meta device ZeRO-3's partitions, one module at a time, so no rank holds more.
 
     `offload` is the `offload_param` block. The engine would not move the partitions of frozen weights itself.
     """
@@ -63,7 +69,7 @@ def allocate_partitioned(
 
 
 def _adopt(parameter: nn.Parameter, memory: Tensor) -> None:
-    """In place, so that ties and placements survive."""
+    """Make `memory` the parameter's data, in place, so that ties and placements survive."""
     replacement = nn.Parameter(memory.data, parameter.requires_grad)
     replacement.__dict__.update(parameter.__dict__)
     torch.utils.swap_tensors(parameter, replacement)
@@ -74,12 +80,16 @@ def is_partitioned(model: nn.Module) -> bool:
 
 
 def unpartition(model: nn.Module) -> None:
-    """Give the model new, whole parameters on the host. Ties hold. All ranks must call it."""
-    whole: dict[nn.Parameter, nn.Parameter] = {}
+    """Undo `deepspeed.zero.Init`, and give the model full parameters on the host. All ranks must call it.
+
+    transformers loads a model under it once it has seen a ZeRO-3 config. That partitions the full weights over all
+    ranks, but ZeRO must partition each rank's tp shard over dp x cp. Tied weights stay tied.
+    """
+    full: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if hasattr(parameter, "ds_id") and parameter not in whole:
+            if hasattr(parameter, "ds_id") and parameter not in full:
                 with GatheredParameters(parameter):
-                    whole[parameter] = nn.Parameter(parameter.data.to("cpu", copy=True), parameter.requires_grad)
-            setattr(module, name, whole.get(parameter, parameter))
-    F.linear = getattr(InsertPostInitMethodToModuleSubClasses, "linear_bk", F.linear)  # it leaves its own in place
+                    full[parameter] = nn.Parameter(parameter.data.to("cpu", copy=True), parameter.requires_grad)
+            setattr(module, name, full.get(parameter, parameter))
+    F.linear = getattr(InsertPostInitMethodToModuleSubClasses, "linear_bk", F.linear)  # zero.Init never restores it

@@ -1,6 +1,6 @@
 """DeepSpeed's engine behind one typed interface, and the training step, which is the same in every layout.
 
-The steps take this dp rank's samples, whole. Ranks that differ only in tp, cp or pp pass the same ones.
+The steps take this dp rank's samples, as full sequences. Ranks that differ only in tp, cp or pp pass the same ones.
 """
 
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -31,14 +31,14 @@ Engine: TypeAlias = DeepSpeedEngine
 
 
 class StepResult(NamedTuple):
-    """The whole step's values, on every rank. They stay on the device until they are read."""
+    """The values of the entire step, the same on every rank. They stay on the device until they are read."""
 
     loss: Tensor
     grad_norm: Tensor  # before clipping; not finite if the loss or a gradient was not, and then the model is unchanged
 
 
 class Progress(NamedTuple):
-    """What a step moves besides the weights and the optimizer's state. In fp16, a skipped step leaves the schedule."""
+    """What a step advances besides the weights and the optimizer's state. A skipped fp16 step holds the schedule."""
 
     step: int
     scheduler: dict[str, Any] | None
@@ -52,18 +52,18 @@ class StateBytes(NamedTuple):
 
 
 def train_step(engine: Engine, samples: Samples, loss_fn: LossFunction | None = None) -> StepResult:
-    """One optimizer step on micro x accumulation samples.
+    """Take one optimizer step on micro x accumulation samples.
 
-    The loss is the sum of token losses over the counted tokens of the whole step. With `loss_fn` it is the mean
-    of that function over all the step's micro-batches.
+    The loss is the mean over all the target tokens of the step. With `loss_fn`, it is the mean of that function over
+    all the step's micro-batches.
     """
     return _checked(engine, samples).train_step(samples, loss_fn)
 
 
 def token_logprobs(engine: Engine, samples: Samples) -> Tensor:
-    """`[samples, length]`, on every rank: each label's log-probability, and 0 where a token is no target.
+    """Each label's log-probability as `[samples, length]`, on every rank, with 0 where a token is not a target.
 
-    All dp ranks must call it, with as many samples each.
+    All dp ranks must call it, with the same number of samples.
     """
     return _checked(engine, samples).token_logprobs(samples)
 
@@ -75,7 +75,7 @@ def _checked(engine: Engine, samples: Samples) -> "Backend":
 
 
 class Backend:
-    """A view of an engine from `initialize`. All state stays in the engine, which the user may drive too."""
+    """A typed view of an engine from `initialize`. All state stays in the engine, which the user may also drive."""
 
     def __init__(self, engine: Engine) -> None:
         if not hasattr(engine, "parallel_context"):
@@ -173,7 +173,7 @@ class Backend:
         return self.stage().routing.metrics()
 
     def _feed(self, micro_batches: Sequence[MicroBatch]) -> Iterator[tuple[Tensor, Tensor]]:
-        """The placeholders that DeepSpeed reads in place of data."""
+        """Queue the micro-batches for the stages, and return the placeholders that DeepSpeed reads as its data."""
         for runner in self._runners:
             runner.queue(self.engine, micro_batches)
         placeholder = torch.empty(0, device=self.context.device)
@@ -192,7 +192,7 @@ class Backend:
 
     @property
     def grad_norm(self) -> Tensor:
-        """The last step's, before clipping."""
+        """The gradient norm of the last step, before clipping."""
         return torch.as_tensor(self.engine.get_global_grad_norm()).reshape(())
 
     @property
@@ -210,7 +210,7 @@ class Backend:
 
     @property
     def progress(self) -> Progress:
-        """Setting it also sets the learning rate that follows from it."""
+        """The step count, schedule and loss scale. Setting it also sets the learning rate that follows from it."""
         scheduler = self.engine.lr_scheduler
         return Progress(self.step, scheduler and scheduler.state_dict(), self.scaler.state() if self.scaler else None)
 
@@ -242,13 +242,16 @@ class Backend:
 
 
 def state_bytes(engine: DeepSpeedEngine, optimizer: Optimizer, topology: Topology) -> StateBytes:
-    """Gradients come and go, so they are counted and not measured. So is a state that no step has made yet."""
+    """The bytes that an engine keeps on its device from step to step.
+
+    Gradients are temporary, so they are calculated and not measured. So is optimizer state that no step has made yet.
+    """
     parameters, device = list(engine.module.parameters()), topology.device
     weights = _storages((getattr(parameter, "ds_tensor", parameter) for parameter in parameters), device)
     masters = [master for group in optimizer.param_groups for master in group["params"]]
     if engine.zero_optimization_stage() == 3:  # it hands them to the optimizer only during a step
         masters = engine.optimizer.fp32_partitioned_groups_flat
-    state = (value for own in optimizer.state.values() for value in own.values() if isinstance(value, Tensor))
+    state = (value for states in optimizer.state.values() for value in states.values() if isinstance(value, Tensor))
     kept = _storages([*masters, *state], device)
     optimizer_bytes = sum(size for address, size in kept.items() if address not in weights)
     if not optimizer.state:
@@ -271,6 +274,6 @@ def state_bytes(engine: DeepSpeedEngine, optimizer: Optimizer, topology: Topolog
 
 
 def _storages(tensors: Iterable[Tensor], device: torch.device) -> dict[int, int]:
-    """Sizes by address, so that views of one buffer count once."""
+    """The size of each storage by its address, so that views of one buffer count once."""
     storages = (tensor.untyped_storage() for tensor in tensors if tensor.device.type == device.type)
     return {storage.data_ptr(): storage.nbytes() for storage in storages}

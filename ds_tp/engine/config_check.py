@@ -24,7 +24,7 @@ _ANY_BATCH = {"train_micro_batch_size_per_gpu": 1}  # ours are checked already, 
 
 
 class _Watched(dict[str, Any]):
-    """Notes the keys that it is asked for."""
+    """A dict that records the keys that are looked up in it."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
@@ -59,7 +59,7 @@ def names_in(kind: type[BaseModel]) -> list[str]:
 
 
 def top_level_names() -> list[str]:
-    """They have no class, so DeepSpeed's parser is watched as it reads."""
+    """DeepSpeed's top-level keys. No class lists them, so its parser is watched as it reads a config."""
     DeepSpeedConfig(watched := _Watched(_ANY_BATCH))
     return _names(watched.asked)
 

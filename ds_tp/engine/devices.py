@@ -1,4 +1,4 @@
-"""Whether a job runs on GPUs, and on which one each rank does. Importing it loads neither torch nor DeepSpeed."""
+"""Whether a job runs on GPUs, and which GPU each rank uses. Importing this loads neither torch nor DeepSpeed."""
 
 import os
 import socket
@@ -50,7 +50,7 @@ def check_ranks_fit(ranks: int) -> None:
 
 
 def claim_gpu(launch: Launch, gpus: int, chosen: int | None = None) -> int:
-    """The index of this rank's GPU among the `gpus` that it sees. It tells DeepSpeed and NCCL, so call it first."""
+    """Choose this rank's GPU among the `gpus` that it sees. Call it before DeepSpeed and NCCL read the choice."""
     if gpus and launch.local_size > gpus and _may_share():
         _pose_as_a_host(launch)
     elif chosen is None and launch.local_rank >= gpus and not (gpus == 1 and "CUDA_VISIBLE_DEVICES" in os.environ):
@@ -63,7 +63,7 @@ def claim_gpu(launch: Launch, gpus: int, chosen: int | None = None) -> int:
 
 
 def _pose_as_a_host(launch: Launch) -> None:
-    """NCCL refuses two ranks on one GPU of one host. Ranks with host IDs of their own talk through sockets."""
+    """Give this rank its own host ID. NCCL refuses two ranks on one GPU of a host, but links hosts by sockets."""
     os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-rank{launch.rank}"
     if launch.local_size == launch.world_size:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -1,7 +1,7 @@
 """Telling DeepSpeed which weights are experts.
 
-It then reduces and partitions them over their own data group. It divides by the size of the dense one, as the loss's
-scale expects.
+DeepSpeed then reduces and partitions them over the ranks that hold the same experts. It still divides their gradients
+by the size of dp x cp, as the scale of the loss expects.
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ from ds_tp.sharding.placement import placement_of
 
 
 def ep_of(parameter: Tensor) -> int:
-    """The number of ranks that share out this expert weight, and 0 for any other weight."""
+    """The number of ranks over which this expert weight is sharded, or 0 for any other weight."""
     return placement.ep if (placement := placement_of(parameter)) else 0
 
 
@@ -27,7 +27,7 @@ def data_group_of(parameter: Tensor, topology: Topology) -> ProcessGroup:
 
 
 def mark_experts(parameters: Iterable[Tensor], topology: Topology, ep: int) -> None:
-    """Unmarked, they would be overwritten by the first dp rank's."""
+    """Mark experts as DeepSpeed marks its own. Otherwise the first dp rank's would overwrite the others."""
     name, (ep_pg, data_pg) = expert_group_name(ep), topology.expert_groups(ep)
     groups._EXPERT_PARALLEL_GROUP[name], groups._EXPERT_DATA_PARALLEL_GROUP[name] = ep_pg, data_pg
     for parameter in filter(ep_of, parameters):
@@ -47,7 +47,7 @@ def is_marked(parameter: Tensor) -> bool:
 
 @contextmanager
 def announcing_experts(model: nn.Module) -> Iterator[None]:
-    """Below ZeRO-3, the engine looks for experts only in a model that holds an instance of its own layer."""
+    """Add a dummy MoE layer while the engine is built. Below ZeRO-3, it looks for experts only if it finds one."""
     model.add_module("ds_tp_marker", _Marker())
     try:
         yield

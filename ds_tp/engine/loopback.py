@@ -1,4 +1,4 @@
-"""Keeping a job on one machine off the network. Its sockets take any caller, with no password."""
+"""Keeping a single-machine job off the network. Its sockets accept any caller, with no password."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ _stores: list[dist.TCPStore] = []  # each keeps its server alive until torch's o
 
 @contextmanager
 def listening_on_loopback(launch: Launch) -> Iterator[None]:
-    """For the block in which this process joins its job, or finds it joined. One that spans nodes is left as it is."""
+    """Join the job inside this block to keep its sockets on loopback. A job that spans nodes is not changed."""
     _prepare(launch)
     try:
         yield
@@ -24,7 +24,7 @@ def listening_on_loopback(launch: Launch) -> Iterator[None]:
 
 
 def prepare_for_others_to_join() -> None:
-    """The same, ahead of code that joins the job before ds_tp does, as transformers' `TrainingArguments` do."""
+    """Do the same for code that joins the job before ds_tp does, such as transformers' `TrainingArguments`."""
     if launch := read_launch():
         _prepare(launch)
 
@@ -44,7 +44,7 @@ def _prepare(launch: Launch) -> None:
 
 
 def _start_store(port: int) -> None:
-    """torch's store would listen on every interface, whatever MASTER_ADDR says. But it shares a server on its port."""
+    """Start the store's server on loopback, for torch to share. torch would listen on every interface."""
     with suppress(OSError):  # The port is ours already, or another's, which the rendezvous will report.
         listener = socket.create_server((LOOPBACK, port)).detach()
         store = dist.TCPStore(

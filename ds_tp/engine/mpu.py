@@ -23,7 +23,7 @@ from ds_tp.errors import UserError
 
 
 class ParallelContext(Topology):
-    """Joins the job, if this process has not yet, and makes every group. All ranks must build it alike."""
+    """Joins the job, if this process has not yet, and creates every group. All ranks must pass the same sizes."""
 
     def __init__(
         self,
@@ -56,14 +56,14 @@ class ParallelContext(Topology):
 
 
 def context_of(config: Config) -> ParallelContext:
-    """For a resolved config."""
+    """Build the context for a resolved config."""
     layout, timeout = config.parallelism, config.train.timeout_seconds
     sizes = layout.tp, layout.pp, layout.dp or 1, layout.cp
     return ParallelContext(*sizes, expert_parallel_size=layout.ep, timeout_seconds=timeout)
 
 
 def join_job(config: Config) -> None:
-    """Connect the ranks but make no group yet: ranks that differ on the layout would wait for each other there."""
+    """Connect the ranks without creating groups. Ranks that disagree on the layout would hang in creating them."""
     with naming_failures("Connecting the ranks"):
         _join_job(timedelta(seconds=config.train.timeout_seconds))
 
@@ -98,7 +98,7 @@ def _join_job(timeout: timedelta) -> torch.device:
 
 
 def _users_gpu() -> int | None:
-    """The GPU that the user chose for a job that they have joined. GPU 0 is current by default, so it is no choice."""
+    """The GPU that the user chose before joining the job. GPU 0 is current by default, so it does not count."""
     if not dist.is_initialized():
         return None
     if dist.group.WORLD and (bound := dist.group.WORLD.bound_device_id):

@@ -29,19 +29,19 @@ from ds_tp.sharding.splits import even_split, overlap
 
 @dataclass(frozen=True)
 class Fragment:
-    """A run of the elements of one parameter's tp slice, at `offset` in the `master_buffer` that is optimized."""
+    """A range of the elements of one parameter's tp shard, at `offset` in the fp32 `master_buffer`."""
 
     name: str
-    shape: tuple[int, ...]  # of the whole parameter
-    sections: list[Section]  # of the tp slice
+    shape: tuple[int, ...]  # of the full parameter
+    sections: list[Section]  # of the tp shard
     elements: range
-    owned: range  # the elements that no other rank answers for
+    owned: range  # the elements that this rank, and no other, saves
     master_buffer: Tensor
     offset: int
     trained: bool
 
     def pieces(self, like_master: Tensor, elements: range) -> Iterator[tuple[Box, Tensor]]:
-        """Views of the master buffer, or of optimizer state like it, with their places in the whole parameter."""
+        """Yield views of the master buffer, or of state with its layout, each with its box in the full parameter."""
         flat, start = like_master.detach().view(-1), self.offset + elements.start - self.elements.start
         for box in local_box(self.sections).cut(elements):
             values = flat[start : start + box.size].view(box.shape)
@@ -73,13 +73,13 @@ class OptimizerAdapter:
         """Correct the wrapper's faults, once."""
 
     def release_weights(self) -> None:
-        """Before the fp32 weights are overwritten."""
+        """Drop any gathered weights, before the fp32 weights are overwritten."""
 
     def update_weights(self) -> None:
         """Copy the fp32 weights to those that the model computes with."""
 
     def fragment(self, name: str, parameter: Tensor) -> Fragment:
-        """It has no elements if the parameter lies in other ranks' partitions."""
+        """This rank's fragment of a parameter. It is empty if the parameter lies in other ranks' partitions."""
         shape, sections = sections_of(parameter, getattr(parameter, "ds_shape", None))  # ZeRO-3 takes the data away
         master, data_pg = self._master(parameter), data_group_of(parameter, self._topology)
         elements = range(local_box(sections).size)
@@ -95,28 +95,28 @@ class OptimizerAdapter:
 
 
 class _Fp32(OptimizerAdapter):
-    """Without ZeRO, there is no wrapper."""
+    """fp32 without ZeRO, where DeepSpeed uses no wrapper."""
 
     @property
     def optimizer(self) -> Optimizer:
         return self._wrapper
 
     def patch(self) -> None:
-        """DeepSpeed's fp32 clip counts tied weights twice, drops later stages' norm weights, and applies NaN."""
+        """Replace DeepSpeed's clip, which counts tied weights twice, omits later stages' norms, and applies NaN."""
         self._engine.clip_fp32_gradients = lambda: None
         parameters, limit = list(self._engine.module.parameters()), self._engine.gradient_clipping()
         self.optimizer.register_step_pre_hook(partial(clip_gradients, parameters, self._topology, limit))
 
 
 class _Bf16(OptimizerAdapter):
-    """Without ZeRO, each trained parameter has a whole fp32 copy."""
+    """bf16 without ZeRO, where each trained parameter has a full fp32 copy."""
 
     @cached_property
     def _masters(self) -> dict[Any, Tensor]:
         return dict(zip(chain(*self._wrapper.fp16_groups), chain(*self._wrapper.fp32_groups), strict=True))
 
     def patch(self) -> None:
-        """The wrapper takes a step while it is built."""
+        """Undo the step that the wrapper takes while it is built, and accumulate gradients in fp32."""
         self.optimizer.state.clear()
         for parameter, master in self._masters.items():
             master.detach().copy_(parameter.detach())
@@ -125,7 +125,7 @@ class _Bf16(OptimizerAdapter):
             self._count_experts(experts)
 
     def _count_experts(self, experts: list[Any]) -> None:
-        """The wrapper leaves them out of the norm."""
+        """Add the experts to the gradient norm, from which the wrapper leaves them out."""
         wrapper, step, clip = self._wrapper, self._wrapper.step, self._wrapper.unscale_and_clip_grads
         wrapper.overflow_checker.has_moe_params = False  # it would take the groups of the largest ep ever used
 
@@ -151,10 +151,10 @@ class _Bf16(OptimizerAdapter):
 
 
 class _Fp32Accumulation(OptimizerAdapter):
-    """`BF16_Optimizer`. As in ZeRO-1, each group's parameters lie in one flat buffer, which the data ranks cut."""
+    """`BF16_Optimizer`. As in ZeRO-1, each group lies in one flat buffer, partitioned over the data ranks."""
 
     def patch(self) -> None:
-        """It neither counts nor clips the gradient of a weight that only other data ranks have used."""
+        """Make it count and clip the gradient of a weight that only other data ranks have used."""
         wrapper, step = self._wrapper, self._wrapper.step
 
         def step_with_every_gradient(closure: None = None) -> Any:
@@ -191,7 +191,7 @@ class _Zero1And2(OptimizerAdapter):
         }
 
     def patch(self) -> None:
-        """Its buckets take gradients of one dtype, also from the weights that stay in fp32."""
+        """Give the fp32 weights 16-bit gradients too, since a bucket holds only one dtype."""
         for parameter in self._offsets:
             if parameter.dtype != self._wrapper.dtype:
                 parameter.grad_dtype = self._wrapper.dtype
@@ -209,7 +209,7 @@ class _Zero1And2(OptimizerAdapter):
 
 
 class _Zero3(OptimizerAdapter):
-    """It gathers on a stream that never waits for the one that writes the weights, so each write is synchronised."""
+    """ZeRO-3. It gathers on a stream that never waits for writes to the weights, so each write is synchronised."""
 
     def patch(self) -> None:
         get_accelerator().synchronize()  # the first partitioning
@@ -253,7 +253,7 @@ def adapter_of(engine: DeepSpeedEngine, topology: Topology) -> OptimizerAdapter:
 
 
 def is_counted_here(parameter: Tensor, topology: Topology) -> bool:
-    """Of the ranks that hold copies of a slice in one model, exactly one counts it in the norm, and saves it."""
+    """Whether this rank is the one, among a shard's replicas over tp and pp, that counts and saves it."""
     shard = placement_of(parameter)
     is_owner = topology.tp_rank == 0 if shard is None else shard.owner
     return is_owner and not getattr(parameter, "ds_pipe_replicated", False)
@@ -262,7 +262,7 @@ def is_counted_here(parameter: Tensor, topology: Topology) -> bool:
 def clip_gradients(
     parameters: Sequence[nn.Parameter], topology: Topology, limit: float, optimizer: Any, *_: object
 ) -> None:
-    """A hook for before the optimizer's step, which it also skips if the norm is not finite."""
+    """Clip the gradients before an fp32 step without ZeRO, and skip the step if their norm is not finite."""
     grads = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
     counted = [grad for each, grad in grads.items() if is_counted_here(each, topology) and not ep_of(each)]
     square = _sum_of_squares(counted, topology.device)

@@ -18,6 +18,7 @@ _NORM_NAME = re.compile(r"layernorm|rmsnorm|(^|[._])norm($|\.)")  # those that t
 
 
 def spared_parameters(model: nn.Module, kinds: Collection[str]) -> set[nn.Parameter]:
+    """The parameters of these `kinds`, which get no weight decay."""
     if unknown := set(kinds).difference(_KINDS):
         raise UserError(f"no_decay takes a list of {', '.join(_KINDS)}, not {min(unknown)!r}.")
     spared = set()

@@ -60,7 +60,7 @@ class StageRunner(nn.Module):
 
 
 class _Tie(nn.Identity):
-    """Shows DeepSpeed the tied weight alone: it would take every other weight of a tied layer for a copy."""
+    """Shows DeepSpeed only the tied weight. It would treat every other weight of a tied layer as tied too."""
 
     def __init__(self, weight: nn.Parameter | None) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ def staged_module(stage: Stage) -> PipelineModule:
 
 
 def add_placeholder(module: PipelineModule, topology: Topology, dtype: torch.dtype, ep: int) -> nn.Parameter:
-    """A weight that nothing uses; with `ep`, an expert's.
+    """Add a weight that nothing uses; with `ep`, an expert weight.
 
     All stages need the same optimizer groups, since the gradient norm takes a collective for each.
     """
@@ -96,7 +96,7 @@ def add_placeholder(module: PipelineModule, topology: Topology, dtype: torch.dty
 
 
 def keep_backward_going(module: PipelineModule) -> None:
-    """DeepSpeed runs backward from the first chunk's outputs, even if nothing before them is trained."""
+    """Make the first chunk's outputs require a gradient: DeepSpeed runs backward even if none of it trains."""
 
     def as_leaf(output: Tensor) -> Tensor:
         is_cut_off = torch.is_grad_enabled() and output.is_floating_point() and not output.requires_grad

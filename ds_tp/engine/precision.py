@@ -31,8 +31,8 @@ _STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 def engine_dtypes(model: nn.Module, dtype: torch.dtype, zero: Mapping[str, Any], pp: int) -> Dtypes:
     """Each parameter's dtype in the engine. All ranks must call it.
 
-    In two cases every trained weight has 16 bits, and fp32 only in the optimizer. `offload_param` keeps them all in one
-    buffer. And ZeRO takes the run's dtype from a trained weight, so there must be one that has it.
+    In two cases even the weights that should stay in fp32 get 16 bits. `offload_param` keeps all weights in one buffer.
+    And ZeRO takes the run's dtype from a trained weight, so at least one must have it.
     """
     dtypes = parameter_dtypes(model, dtype)
     trained = [parameter for parameter in dtypes if parameter.requires_grad]
@@ -45,7 +45,7 @@ def engine_dtypes(model: nn.Module, dtype: torch.dtype, zero: Mapping[str, Any],
 
 
 def without_casting() -> AbstractContextManager[object]:
-    """The engine would give every parameter the 16-bit dtype, frozen ones too."""
+    """Stop the engine from casting every parameter, frozen ones too, to the 16-bit dtype."""
     return patch.object(DeepSpeedEngine, "_cast_module_mixed_precision", lambda *_, **__: None)
 
 
@@ -64,7 +64,7 @@ def allowing_fp32_accumulation(zero: Mapping[str, Any]) -> AbstractContextManage
 
 
 def accumulate_in_grad(engine: DeepSpeedEngine, parameters: Sequence[nn.Parameter]) -> None:
-    """For stage 0 without pp, where autograd does the summing."""
+    """Let autograd sum the gradients in the accumulation dtype. This is for stage 0 without pp."""
     _, dtype = engine.get_data_types()
     for parameter in parameters:
         parameter.grad_dtype = torch.promote_types(parameter.dtype, dtype)
@@ -95,7 +95,7 @@ class LossScaler:
         return self._scaler.dynamic and self.scale > self._scaler.min_scale
 
     def state(self) -> dict[str, float] | None:
-        """None for a fixed scale, which is the config's."""
+        """The state to save, or None for a fixed scale, which comes from the config."""
         return {name: getattr(self._scaler, name) for name in _STATE} if self._scaler.dynamic else None
 
     def load_state(self, state: Mapping[str, float] | None) -> None:
@@ -103,7 +103,7 @@ class LossScaler:
             vars(self._scaler).update({name: state[name] for name in _STATE})
 
     def patch(self) -> None:
-        """ZeRO doubles the scale before it divides the gradients by it, so each such step would get half of them."""
+        """Update the scale after the step. ZeRO doubles it before it unscales the gradients, which halves them."""
         wrapper, step = self._wrapper, self._wrapper.step
 
         def step_then_rescale(closure: None = None) -> Any:
@@ -117,7 +117,7 @@ class LossScaler:
 
 @contextmanager
 def allowing_fp16() -> Iterator[None]:
-    """DeepSpeed refuses fp16 on a CPU that has no instructions for it. torch computes it on any."""
+    """Allow fp16 on any CPU. DeepSpeed refuses one without fp16 instructions, but torch does not need them."""
     accelerator = get_accelerator()
     if accelerator.device_name() == "cpu":
         accelerator.is_fp16_supported = lambda: True

@@ -10,7 +10,7 @@ Schedule = Callable[[int], float]
 
 
 class FactorLR:
-    """Unlike torch's schedulers, DeepSpeed's can be put at any step, which is how a checkpoint restores them."""
+    """A `Schedule` with the interface of DeepSpeed's schedulers, which a checkpoint can set to any step."""
 
     def __init__(self, schedule: Schedule, optimizer: Optimizer) -> None:
         self.optimizer, self._schedule = optimizer, schedule

@@ -18,7 +18,7 @@ from ds_tp.comm.meter import Call, phase, ring_bytes
 from ds_tp.comm.timing import Work
 from ds_tp.comm.topology import Topology
 
-# A method of DeepSpeed's backend: its operation, the parameter that holds the whole tensor, and all its parameters.
+# A method of DeepSpeed's backend: its operation, the parameter that holds the full tensor, and all its parameters.
 METERED = {
     "all_reduce": ("all_reduce", "tensor", "tensor op group async_op"),
     "all_reduce_coalesced": ("all_reduce", "tensors", "tensors op group async_op"),
@@ -39,7 +39,7 @@ _BACKWARD_INSTRUCTIONS = (
 
 
 def meter_deepspeed(topology: Topology) -> None:
-    """Shadow the methods of DeepSpeed's one backend object. A later topology replaces an earlier one."""
+    """Wrap the methods of DeepSpeed's one backend object in the meter. A later topology replaces an earlier one."""
     backend = deepspeed_comm.cdb
     axis_of = cache(topology.axis_of_group)
     for name in METERED:
@@ -60,13 +60,13 @@ def _collective(
     assert group is not None
     if group.size() == 1:
         return method(*args, **kwargs)
-    whole = given[holder]
+    full = given[holder]
     sums = given.get("op", deepspeed_comm.ReduceOp.SUM) == deepspeed_comm.ReduceOp.SUM
     if name == "reduce_scatter_tensor" and collectives.is_gloo(group) and sums and not overlap:
-        collectives.reduce_scatter(whole, group, out=given["output_tensor"])()  # ours sends half the bytes
+        collectives.reduce_scatter(full, group, out=given["output_tensor"])()  # ours sends half the bytes
         return None
-    whole_bytes = whole.nbytes if isinstance(whole, Tensor) else sum(part.nbytes for part in whole)
-    call = Call(axis_of(group), operation, ring_bytes(operation, whole_bytes, group.size()))
+    full_bytes = full.nbytes if isinstance(full, Tensor) else sum(part.nbytes for part in full)
+    call = Call(axis_of(group), operation, ring_bytes(operation, full_bytes, group.size()))
     wait = call.transfer(lambda: _as_works(method(*args, **kwargs), overlap), overlap=overlap)
     return SimpleNamespace(wait=wait) if overlap else None
 
@@ -77,7 +77,7 @@ def _point_to_point(sends: bool, method: Callable[..., Any], tensor: Tensor, *ar
 
 
 def _batch(method: Callable[..., Any], operations: list[Any]) -> list[Work]:
-    """DualPipeV's one kind of transfer, which it waits for at once. Activations and gradients share it."""
+    """Meter a batch of DualPipeV's sends and receives, which it waits for at once."""
     sent = [operation.tensor.nbytes for operation in operations if operation.op == "isend"]
     Call("pp", "send_recv", sum(sent), calls=len(sent)).transfer(lambda: method(operations), overlap=False)
     return []

@@ -43,9 +43,10 @@ def apply_workarounds(engine: DeepSpeedEngine, topology: Topology, ep: int) -> N
 
 @cache
 def count_every_shard_in_norms() -> None:
-    """In bf16 without ZeRO, DeepSpeed 0.20.3 seeks the shard flag on gradients, and so counts only tp rank 0's.
+    """Make the gradient norm count every tp rank's shards, in bf16 without ZeRO.
 
-    The class is mended, so that an engine from plain `deepspeed.initialize` clips by the right norm too.
+    DeepSpeed 0.20.3 looks for the shard flag on the gradients, and so counts only tp rank 0's. The class is patched, so
+    that an engine from plain `deepspeed.initialize` also clips by the right norm.
     """
     step = FP16_UnfusedOptimizer.step
 
@@ -60,7 +61,7 @@ def count_every_shard_in_norms() -> None:
 
 
 def checking_duplicates_quickly() -> AbstractContextManager[object]:
-    """DeepSpeed lists all of the optimizer's parameters again for each one, which takes seconds for a deep model."""
+    """Replace DeepSpeed's quadratic check for duplicate parameters, which takes seconds for a deep model."""
     original = DeepSpeedEngine._check_for_duplicates
 
     def check(engine: DeepSpeedEngine, optimizer: Any) -> None:
@@ -72,12 +73,12 @@ def checking_duplicates_quickly() -> AbstractContextManager[object]:
 
 
 def without_memory_reports() -> AbstractContextManager[object]:
-    """`BF16_Optimizer` would print the memory in use, and collect garbage, twice for each of its groups."""
+    """Stop `BF16_Optimizer` from printing the memory in use, and collecting garbage, twice for each group."""
     return patch.object(bf16_optimizer, "see_memory_usage", lambda *_, **__: None)
 
 
 def _keep_own_groups(engine: DeepSpeedEngine) -> None:
-    """Without ZeRO, it looks its data group up in a global, which a later engine of another layout overwrites."""
+    """Restore this engine's groups before each reduction. Without ZeRO, it reads a global that others overwrite."""
     reduce = engine.buffered_allreduce_fallback
 
     def reduce_on_own_groups(*args: Any, **kwargs: Any) -> None:
@@ -88,7 +89,7 @@ def _keep_own_groups(engine: DeepSpeedEngine) -> None:
 
 
 def _sum_tied_accumulators(engine: PipelineEngine) -> None:
-    """The pipeline sums the `grad` of tied weights over stages, but ZeRO-1 has moved it into an fp32 accumulator."""
+    """Make the pipeline sum the fp32 accumulators of tied weights, into which ZeRO-1 has moved their `grad`."""
     tied = engine.module.get_tied_weights_and_groups()
     engine.module.get_tied_weights_and_groups = lambda: [
         (SimpleNamespace(grad=getattr(weight, "grad_accum", None)), group) for weight, group in tied
@@ -101,7 +102,7 @@ def _divide(ranks: int, grads_by_group: dict[str, list[Tensor]], _bucket_size: i
 
 
 def _keep_schedule_in_step(engine: DeepSpeedEngine) -> None:
-    """Some wrappers hold the schedule back at a non-finite step, so the rate would depend on the layout."""
+    """Advance the schedule at a non-finite step too. Only some wrappers do, so the rate would vary by layout."""
     take_model_step = engine._take_model_step
 
     def scheduled_step(lr_kwargs: dict[str, Any] | None) -> None:
@@ -113,6 +114,6 @@ def _keep_schedule_in_step(engine: DeepSpeedEngine) -> None:
 
 
 def without_shared_memory_op() -> AbstractContextManager[object]:
-    """On connecting, DeepSpeed would probe every op and compile an all-reduce that only inference uses."""
+    """Stop DeepSpeed from probing every op and compiling an inference-only all-reduce when it connects."""
     torch_backend = import_module("deepspeed.comm.torch")  # as an attribute, that name is torch itself
     return patch.object(torch_backend, "build_shm_op", lambda: None)

@@ -22,7 +22,7 @@ from ds_tp.tensor_parallel.linear import TensorParallelLayer
 
 @cache
 def guard_wrappers() -> None:
-    """From now on, both are checked before they broadcast. A model without our layers passes untouched."""
+    """From now on, check DDP and DeepSpeed's engine before they broadcast. Models without our layers pass."""
     register_module_module_registration_hook(_check_ddp)
     configure = DeepSpeedEngine._configure_distributed_model
 
@@ -37,12 +37,12 @@ def guard_wrappers() -> None:
 
 def _check_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
-        cure = "pass it process_group=context.dp_cp_pg"
-        _check("DistributedDataParallel", child, parent.process_group, cure, parent.parameters_to_ignore)
+        fix = "pass it process_group=context.dp_cp_pg"
+        _check("DistributedDataParallel", child, parent.process_group, fix, parent.parameters_to_ignore)
 
 
-def _check(wrapper: str, model: nn.Module, group: ProcessGroup | None, cure: str, ignored: Container[str] = ()) -> None:
-    """`group` is the wrapper's; None stands for all ranks."""
+def _check(wrapper: str, model: nn.Module, group: ProcessGroup | None, fix: str, ignored: Container[str] = ()) -> None:
+    """Refuse if the wrapper's `group`, which is all ranks if None, spans different shards of the model."""
     splits: set[ProcessGroup] = set()
     for path, module in model.named_modules():
         if isinstance(module, TensorParallelLayer) and f"{path}.weight".lstrip(".") not in ignored:
@@ -61,5 +61,5 @@ def _check(wrapper: str, model: nn.Module, group: ProcessGroup | None, cure: str
                 f"{wrapper} would treat ranks {shared} as copies, but each holds another part of this model, and "
                 f"rank {shared[0]}'s would overwrite the others. Train with ds_tp.Trainer or ds_tp.initialize; "
                 f"for transformers.Trainer, add ds_tp.ParallelTrainerMixin and pass an ordinary model. "
-                f"To use {wrapper} yourself, without pp, {cure}."
+                f"To use {wrapper} yourself, without pp, {fix}."
             )

@@ -1,8 +1,8 @@
 """The balancing loss of each sequence, and the experts' loads.
 
 A sequence's loss needs two sums for each expert, over all its tokens and layers: how often the expert was chosen, and
-its router probability. A rank adds up those of its own tokens, as `[2, sequences, experts]`, and hands them from stage
-to stage. The ranks' sums meet only at the end.
+its router probability. A rank adds up those of its local tokens, as `[2, sequences, experts]`, and passes them from
+stage to stage. The ranks' sums meet only at the end.
 """
 
 import math
@@ -21,7 +21,7 @@ from ds_tp.tensor_parallel.mappings import leave_parallel
 
 
 def router_sums(logits: Tensor, choices: Tensor, membership: Tensor) -> Tensor:
-    """Of one layer. `membership` is `[sequences, tokens]`: 1 where a token is a real one of that sequence."""
+    """The two sums of one layer. `membership` is `[sequences, tokens]`: 1 for each real token of a sequence."""
     with torch.autocast(logits.device.type, enabled=False) if autocast_dtype(logits) else nullcontext():
         return choice_and_probability_sums(logits, choices, membership)
 
@@ -35,17 +35,17 @@ def balancing_terms(sums: Tensor, top_k: int, tp_pg: ProcessGroup, sequence_pg: 
 
 
 def attach(hidden_states: Tensor, sums: Tensor) -> Tensor:
-    """One tensor for the next stage: DeepSpeed would run backward once for each of two."""
+    """Join both into one tensor for the next stage. With two, DeepSpeed would run backward twice."""
     return _Attach.apply(hidden_states, sums)
 
 
 def detach(attached: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """The hidden states, and the sums of this shape."""
+    """Split what `attach` joined into the hidden states and the sums, which have this shape."""
     return _Detach.apply(attached, shape)
 
 
 def _joined(hidden_states: Tensor, sums: Tensor) -> Tensor:
-    """The sums' fp32 bits follow as further tokens, whatever the hidden states' dtype."""
+    """Append the sums' fp32 bits as extra tokens, whatever the dtype of the hidden states is."""
     bits, token = sums.contiguous().flatten().view(hidden_states.dtype), hidden_states[0, 0]
     tokens = F.pad(bits, (0, -len(bits) % token.numel())).view(1, -1, *token.shape)
     return torch.cat([hidden_states, tokens], 1)

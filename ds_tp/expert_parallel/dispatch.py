@@ -23,7 +23,7 @@ from ds_tp.comm import collectives
 from ds_tp.comm.collectives import AsyncTensor
 from ds_tp.comm.meter import Call
 from ds_tp.comm.topology import axis_of
-from ds_tp.expert_parallel.experts import ExpertMLPs, Factors
+from ds_tp.expert_parallel.experts import ExpertMLPs, WgradOperands
 from ds_tp.expert_parallel.route import PIECES, Piece, Route, plan_route, sending_keys, slots_per_rank, unpack_indices
 from ds_tp.kernels.grouped import add_biases
 from ds_tp.kernels.permute import gather_rows, sort_copies
@@ -40,7 +40,7 @@ def run_experts(
 ) -> Tensor:
     """For each token, the weighted sum of its chosen experts' outputs. `choices` and `weights` are `[tokens, top k]`.
 
-    Rank i of `pg` holds the i-th run of the experts. `meanwhile` runs while the tokens travel, as does its backward.
+    Rank i of `pg` holds the i-th range of the experts. `meanwhile` runs while the tokens travel, as does its backward.
     """
     meanwhile = meanwhile or (lambda: None)
     dtype, ranks = autocast_dtype(hidden_states) or experts.up.matrix.dtype, pg.size()
@@ -67,7 +67,7 @@ def read_counts(table: Tensor) -> list:
 
 
 class _LocalExperts(torch.autograd.Function):
-    """From sorted rows to their results, on a rank that holds all the experts."""
+    """Runs the experts on sorted rows, on a rank that holds all of them."""
 
     @staticmethod
     def forward(ctx: Any, experts: ExpertMLPs, ends: Tensor, rows: Tensor, *weights: Tensor | None) -> Tensor:
@@ -81,10 +81,10 @@ class _LocalExperts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ends, rows, inner, *weights = ctx.saved_tensors
         experts = ctx.experts.with_weights(weights)
-        factors = Factors.around(rows, inner, grad, experts)
-        inner_grad = experts.backward_to_inner(factors, slice(None), inner, ends)
+        operands = WgradOperands.allocate(rows, inner, grad, experts)
+        inner_grad = experts.backward_to_inner(operands, slice(None), inner, ends)
         rows_grad = experts.up.dgrad(inner_grad, ends) if ctx.needs_input_grad[2] else None
-        return None, None, rows_grad, *experts.wgrads(factors, ends, None, ctx.needs_input_grad[3:])
+        return None, None, rows_grad, *experts.wgrads(operands, ends, None, ctx.needs_input_grad[3:])
 
 
 class _Exchange:
@@ -150,7 +150,7 @@ class _Send(torch.autograd.Function):
 
 
 class _RemoteExperts(torch.autograd.Function):
-    """From rows that are under way to their results, back on the ranks that sent them."""
+    """Runs the local experts on the rows that arrive, and returns the results to the ranks that sent them."""
 
     @staticmethod
     def forward(
@@ -178,11 +178,11 @@ class _RemoteExperts(torch.autograd.Function):
         Variable._execution_engine.queue_callback(exchange.finish)  # in case backward stops before `_Send`
         route, returns_gradients = exchange.route, ctx.needs_input_grad[3]
         all_ends, indices = unpack_indices(packed, route, experts.local_count)
-        factors = Factors.around(rows, inners[0], torch.empty_like(rows), experts)
+        operands = WgradOperands.allocate(rows, inners[0], torch.empty_like(rows), experts)
         for piece, (by_expert, by_sender, ends), inner in zip(route.pieces, indices, inners, strict=True):
-            gather_rows(exchange.receive(), by_expert, factors.result_grad[piece.received_span])
-            inner_grad = experts.backward_to_inner(factors, piece.received_span, inner, ends)
+            gather_rows(exchange.receive(), by_expert, operands.result_grad[piece.received_span])
+            inner_grad = experts.backward_to_inner(operands, piece.received_span, inner, ends)
             if returns_gradients:
                 exchange.send_back(piece, gather_rows(experts.up.dgrad(inner_grad, ends), by_sender))
-        wgrads = experts.wgrads(factors, all_ends, route.idle, ctx.needs_input_grad[4:])
+        wgrads = experts.wgrads(operands, all_ends, route.idle, ctx.needs_input_grad[4:])
         return None, None, None, rows[:0].clone() if returns_gradients else None, *wgrads

@@ -28,7 +28,7 @@ class GroupedLinear(NamedTuple):
     is_transposed: bool = False
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        """The rows' products without the bias, which the next kernel adds."""
+        """Multiply each row by its expert's matrix. The next kernel adds the bias."""
         result = grouped_matmul(rows, self.matrix if self.is_transposed else self.matrix.mT, ends)
         if self.A is not None and self.B is not None:
             result += grouped_matmul(self._reduce(rows, self.A.mT, ends), self.B.mT, ends)
@@ -56,7 +56,7 @@ class GroupedLinear(NamedTuple):
         return grouped_matmul(rows, factor, ends).mul_(self.scale)
 
 
-class Factors(NamedTuple):
+class WgradOperands(NamedTuple):
     """The operands of the wgrads, for each of the rank's rows: the up layer's input and gradient, then down's."""
 
     rows: Tensor
@@ -65,7 +65,7 @@ class Factors(NamedTuple):
     result_grad: Tensor
 
     @classmethod
-    def around(cls, rows: Tensor, inner: Tensor, result_grad: Tensor, experts: "ExpertMLPs") -> "Factors":
+    def allocate(cls, rows: Tensor, inner: Tensor, result_grad: Tensor, experts: "ExpertMLPs") -> "WgradOperands":
         """Allocates `inner_grad` and `gated`, which `ExpertMLPs.backward_to_inner` fills in."""
         width = experts.down.matrix.shape[1 if experts.down.is_transposed else 2]
         return cls(rows, inner.new_empty(len(rows), inner.shape[1]), inner.new_empty(len(rows), width), result_grad)
@@ -100,20 +100,22 @@ class ExpertMLPs(NamedTuple):
             return inner, torch.empty_like(rows)
         return inner, self.down.forward(self.gate.forward(inner, self.up.bias, ends), ends)
 
-    def backward_to_inner(self, factors: Factors, span: slice, inner: Tensor, ends: Tensor) -> Tensor:
+    def backward_to_inner(self, operands: WgradOperands, span: slice, inner: Tensor, ends: Tensor) -> Tensor:
         """Backward through the down layer and the gate, for the rows in `span`. It returns the gradient of `inner`.
 
-        `inner` and `ends` are for those rows alone. The gradient and the gate's result are written into `factors`.
+        `inner` and `ends` are for those rows alone. The gradient and the gate's result are written into `operands`.
         """
-        _, inner_grad, gated, result_grad = (factor[span] for factor in factors)
+        _, inner_grad, gated, result_grad = (operand[span] for operand in operands)
         if len(inner):
             gated_grad = self.down.dgrad(result_grad, ends)
             self.gate.backward(gated_grad, inner, self.up.bias, ends, features_grad=inner_grad, result=gated)
         return inner_grad
 
-    def wgrads(self, factors: Factors, ends: Tensor, idle: Sequence[int] | None, is_trained: Sequence[bool]) -> Weights:
-        """One matmul for each weight, over all rows. `idle` lists the experts with none, where the host knows them."""
+    def wgrads(
+        self, operands: WgradOperands, ends: Tensor, idle: Sequence[int] | None, is_trained: Sequence[bool]
+    ) -> Weights:
+        """All weight gradients, in one matmul each. `idle` lists the experts with no rows, if the host knows them."""
         return (
-            *self.up.wgrads(factors.inner_grad, factors.rows, ends, idle, is_trained[:4]),
-            *self.down.wgrads(factors.result_grad, factors.gated, ends, idle, is_trained[4:]),
+            *self.up.wgrads(operands.inner_grad, operands.rows, ends, idle, is_trained[:4]),
+            *self.down.wgrads(operands.result_grad, operands.gated, ends, idle, is_trained[4:]),
         )

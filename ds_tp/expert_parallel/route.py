@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ds_tp.comm.host import to_device
-from ds_tp.kernels.forms import either
+from ds_tp.kernels.forms import maybe_compiled
 from ds_tp.kernels.permute import key_dtype
 
 PIECES = 2
@@ -31,7 +31,7 @@ def _keys_formula(choices: Tensor, local_experts: int, ranks: int) -> Tensor:
     return ((slot // per_piece * ranks + receiver) * per_piece + slot % per_piece).to(key_dtype(ranks * slots))
 
 
-sending_keys = either(_keys_formula, _keys_formula)
+sending_keys = maybe_compiled(_keys_formula)
 """From the chosen experts, the number of local experts and that of ranks, to the keys by which a sender sorts."""
 
 
@@ -53,7 +53,7 @@ class Indices(NamedTuple):
 
 
 class Route(NamedTuple):
-    """What the host knows of a layer's rows. `idle` lists the local experts that get none."""
+    """What the host knows about where a layer's rows go. `idle` lists the local experts that get no rows."""
 
     pieces: list[Piece]
     idle: list[int]

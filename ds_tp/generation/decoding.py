@@ -21,7 +21,7 @@ Finish = Literal["eos", "length"]
 class Token(NamedTuple):
     prompt: int  # the index of the prompt that it continues
     id: int
-    finish: Finish | None  # why it is that prompt's last
+    finish: Finish | None  # why generation stops here, if it does
 
 
 @torch.inference_mode()
@@ -35,7 +35,7 @@ def generate(
     sampling: Sampling,
     eos_ids: Collection[int],
 ) -> None:
-    """`emit` gets each new token as soon as it is chosen."""
+    """Continue the prompts, and pass each new token to `emit` as soon as it is chosen."""
     batch_size = batch_size if model.form.takes_padding else 1
     for start in range(0, len(prompts), batch_size):
         indices = range(len(prompts))[start : start + batch_size]
@@ -51,7 +51,7 @@ def generate(
 
 
 class Sampler:
-    """transformers' filters, but not its draw: that has one generator, so a sample would depend on its batch."""
+    """Samples with transformers' filters, but with a generator for each prompt, so batching changes no sample."""
 
     def __init__(self, sampling: Sampling, prompts: range, device: torch.device) -> None:
         self._is_greedy = sampling.temperature == 0
@@ -68,11 +68,13 @@ class Sampler:
             return logits.argmax(1)
         shifted = logits - logits.amax(1, keepdim=True)  # so that a low temperature cannot overflow the best
         rows = zip(self._filters(None, shifted).softmax(1), self._generators, strict=True)
-        return torch.cat([torch.multinomial(probabilities, 1, generator=own) for probabilities, own in rows])
+        return torch.cat(
+            [torch.multinomial(probabilities, 1, generator=generator) for probabilities, generator in rows]
+        )
 
 
 class _SharedChoice(LogitsProcessor):
-    """Leaves greedy decoding one token to take: rank 0's choice. Ranks that chose apart would hang."""
+    """Masks every token but rank 0's choice, which greedy decoding then takes. Ranks that differed would hang."""
 
     def __init__(self, model: InferenceModel, sampling: Sampling, prompts: range) -> None:
         self._pg, self._dtype = model.pg, model.model.dtype
@@ -86,7 +88,7 @@ class _SharedChoice(LogitsProcessor):
 
 
 class _Streamer(BaseStreamer):
-    """It is given the prompts, and then a token for each row at each step, also for rows that have ended."""
+    """Emits new tokens. transformers first passes the prompts, then a token for every row, even for ended ones."""
 
     def __init__(self, emit: Callable[[Token], object], prompts: range, most: int, eos_ids: Collection[int]) -> None:
         self._emit, self._prompts, self._most, self._eos_ids = emit, prompts, most, eos_ids
@@ -101,7 +103,7 @@ class _Streamer(BaseStreamer):
         self._step += 1
 
     def end(self) -> None:
-        """Each row's last token has said so."""
+        """Nothing to do: each row's last token was marked as such."""
 
     def _finish(self, token: int) -> Finish | None:
         return "eos" if token in self._eos_ids else "length" if self._step == self._most else None

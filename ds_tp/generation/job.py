@@ -1,4 +1,4 @@
-"""What to generate: the record that the command checks, and hands to its ranks in a file."""
+"""The request to generate, which the command checks and passes to its ranks in a file."""
 
 import math
 from dataclasses import dataclass

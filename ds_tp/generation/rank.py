@@ -23,7 +23,7 @@ _HEADING_WIDTH = 70
 
 
 class Printer:
-    """The first unfinished answer flows; later ones wait for their turn."""
+    """Prints answers in the order of their prompts. The first unfinished one streams, and later ones wait."""
 
     def __init__(self, prompts: Sequence[Prompt], codec: Codec, write: Callable[[str], object], *, as_json: bool):
         self._prompts, self._write, self._as_json = prompts, write, as_json
@@ -63,7 +63,7 @@ def main() -> None:
         with redirect_output(rank_log(file.parent)) as terminal:
             run_job(GenerationJob.load(file), terminal)
     except BrokenPipeError as error:
-        raise RunError("standard output was closed before the text was whole.") from error
+        raise RunError("standard output was closed before all the text was written.") from error
 
 
 def run_job(job: GenerationJob, terminal: TextIO) -> None:

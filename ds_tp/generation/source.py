@@ -35,7 +35,7 @@ class Source(NamedTuple):
     origin: Origin | None = None
 
     def load(self, topology: Topology, dtype: torch.dtype) -> InferenceModel:
-        """This rank's slices of the model; it reads no others."""
+        """Build the model and read this rank's shards of it."""
         from ds_tp.engine.allocate import allocate  # imports DeepSpeed, which only the ranks need
 
         model, pg = empty_model(self.hf_config), topology.tp_pg
@@ -53,7 +53,7 @@ class Source(NamedTuple):
 
 
 def locate(name: str, say: Callable[[str], None]) -> str:
-    """For a run, its newest whole checkpoint: checked once, and the same for all ranks while the run goes on saving."""
+    """Resolve a run to its newest complete checkpoint, so that all ranks read the same one while the run saves on."""
     if (Path(name).expanduser() / CONFIG_FILE).is_file():
         raise UserError(f"{name} is a peft adapter. Name the run that trained it, or an export made with --merge.")
     if not _is_trained(path := Path(name).expanduser()):
@@ -67,9 +67,9 @@ def locate(name: str, say: Callable[[str], None]) -> str:
 def open_source(
     location: str, plugins: list[str], base: str | None = None, tokenizer: str | None = None, *, check: bool = True
 ) -> Source:
-    """The model at what `locate` returned. `base` and `tokenizer` stand in for those that a checkpoint names.
+    """Open the model at a location from `locate`. `base` and `tokenizer` replace those that a checkpoint names.
 
-    A LoRA adapter is merged. `check` compares its base with the one that it was trained on.
+    A LoRA adapter is merged. `check` compares its base model with the one that it was trained on.
     """
     import_plugins(plugins)  # the caller's, never those that a checkpoint names: reading one runs no code
     if _is_trained(path := Path(location)):
@@ -79,7 +79,7 @@ def open_source(
         if manifest.lora:
             origin, weights = merged_model(path, manifest, manifest.lora, origin, check=check)
             return Source(origin.hf_config, weights, [], origin)
-        if origin.overrides is None:  # an own loop's model may have been anything
+        if origin.overrides is None:  # a custom loop's model may have been anything
             fitting_model(origin, path, manifest)
         return Source(origin.hf_config, stored_tensors(path, manifest), [], origin)
     if base is not None:
@@ -107,7 +107,7 @@ def check_text_length(hf_config: HfConfig, shape: ModelShape, longest: int, say:
 
 
 def check_model(hf_config: HfConfig, tp: int, batch_size: int, say: Callable[[str], None]) -> None:
-    """Runs the probe, whose result the ranks then find in the cache."""
+    """Run the probe and report the model's limits. The ranks then find the probe's result in the cache."""
     form = inference_form(meta_model(hf_config), tp)
     if tp > 1 and not form.findings.tiers:
         say("No block of this model can be split for generation, so every rank holds all of its layers.")

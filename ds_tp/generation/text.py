@@ -26,7 +26,7 @@ class Codec:
         self.eos_ids: list[int] = [] if eos is None else [eos]
 
     def encode(self, text: str, *, chat: bool) -> list[int]:
-        """As training opens a document, but left open. With `chat`, as a user's turn that awaits its answer."""
+        """Encode a text as training starts a document, with no end token. With `chat`, as a user's turn."""
         if not chat:
             return [int(token) for token in (*self._encoder.opening, *self._encoder.encode([text])[0])]
         if self.tokenizer is None or not self.tokenizer.chat_template:
@@ -45,14 +45,14 @@ class Codec:
 
 
 class TextStream:
-    """Decodes each token behind the ones before it, since alone it might lose its leading space."""
+    """Decodes each token after the ones before it, since alone it might lose its leading space."""
 
     def __init__(self, codec: Codec, prompt: Sequence[int]) -> None:
         self._codec, self._context = codec, list(prompt)
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
-        """The text that this token completes: none while a character lacks some of its bytes."""
+        """Return the text that this token completes. It is empty while a character still lacks some of its bytes."""
         self._held.append(token)
         text = self.held_text()
         if not text or text.endswith(_REPLACEMENT):
@@ -65,7 +65,7 @@ class TextStream:
 
 
 def read_prompts(path: Path) -> Iterator[str]:
-    """One for each line that is not blank: the line itself, or in a `.jsonl` file its `prompt`."""
+    """Yield a prompt for each line that is not blank: the line itself, or its `prompt` in a `.jsonl` file."""
     for number, line in read_lines(path, lambda _: None):
         try:
             prompt = json.loads(line)["prompt"] if ".jsonl" in path.name.lower() else line

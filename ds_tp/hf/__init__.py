@@ -1,1 +1,1 @@
-"""A transformers model as it is given: its config, its names on disk and its initialisation."""
+"""An unmodified transformers model: its config, its names on disk and its initialisation."""

@@ -91,7 +91,7 @@ def is_tested(hf_config: HfConfig) -> bool:
 
 
 def model_class_of(hf_config: HfConfig) -> Any:
-    """For a multimodal config this is the whole model, towers included, so that an export can give them back."""
+    """The model's class. For a multimodal config it includes the towers, so that an export can include them."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     kind = type(hf_config)
@@ -104,7 +104,7 @@ def model_class_of(hf_config: HfConfig) -> Any:
 
 
 def build_model(hf_config: HfConfig, **options: Any) -> Any:
-    """As transformers' `from_config`, in fp32 and on the current device. The model gets its own copy of the config."""
+    """Build the model as `from_config` does, in fp32 and on the current device, with a copy of the config."""
     with without_hub_kernels():
         return model_class_of(hf_config)._from_config(deepcopy(hf_config), **{"dtype": "float32", **options})
 
@@ -118,7 +118,7 @@ def meta_model(hf_config: HfConfig, **options: Any) -> Any:
 
 
 def computed_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a config's fields, those that decide what the model computes."""
+    """The fields of a config that decide what the model computes."""
     if (coverage := TESTED_TYPES.get(fields["model_type"])) is None:
         return _declared_values(_config_class(fields), fields)
     names = {"model_type", *coverage.fields, *coverage.exceeded_by(fields)}
@@ -166,8 +166,8 @@ def _problems(hf_config: HfConfig) -> Iterator[str]:
     text = hf_config.get_text_config(decoder=True)
     parts = {"": hf_config} | {prefix: block for prefix, block in blocks.items() if block is text}
     for prefix, part in parts.items():
-        for name, why, cure in unsupported_settings(part):
-            yield f"{prefix}{name}: {why}. Set model.overrides.{prefix}{name}={cure}."
+        for name, why, value in unsupported_settings(part):
+            yield f"{prefix}{name}: {why}. Set model.overrides.{prefix}{name}={value}."
     prefix = list(parts)[-1]
     yield from (prefix + problem for problem in absurd_values(text))
     if hf_config.model_type in TESTED_TYPES:

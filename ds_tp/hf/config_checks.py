@@ -22,7 +22,7 @@ _SEES_AHEAD = "so a token would see those after it"
 
 
 def size_problems(fields: Mapping[str, Any], aliases: Mapping[str, str] | None = None) -> Iterator[str]:
-    """`aliases` gives the config's own names for the usual ones."""
+    """Yield the sizes that are out of range. `aliases` maps the usual field names to this config's."""
     for usual, most in _SIZES.items():
         least = int(usual not in _MAY_BE_ZERO)
         for name in dict.fromkeys((usual, (aliases or {}).get(usual, usual))):
@@ -42,7 +42,7 @@ def ropes_of(hf_config: HfConfig) -> list[dict[str, Any]]:
 
 
 def unsupported_settings(hf_config: HfConfig) -> Iterator[tuple[str, str, str]]:
-    """The key, why its value cannot be trained, and the override that can."""
+    """Yield each key whose value cannot be trained, with the reason and a value that can be."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
     fields = vars(hf_config)
@@ -50,7 +50,7 @@ def unsupported_settings(hf_config: HfConfig) -> Iterator[tuple[str, str, str]]:
         why = (
             "the checkpoint is quantised. For a bf16 one, load it with from_pretrained and its kind of "
             "quantization_config with dequantize=True, such as Mxfp4Config or FineGrainedFP8Config, and call "
-            "save_pretrained. Clearing this field is enough only with model.init=random"
+            "save_pretrained. To train from random weights instead, set model.init=random and clear this field"
         )
         yield "quantization_config", why, "null"
     for name in ("layerdrop", "decoder_layerdrop"):
@@ -69,7 +69,7 @@ def unsupported_settings(hf_config: HfConfig) -> Iterator[tuple[str, str, str]]:
 
 
 def absurd_values(text_config: HfConfig) -> Iterator[str]:
-    """Values with which transformers would build a model, and then fail or compute nonsense."""
+    """Yield the values with which transformers would build a model, and then fail or compute nonsense."""
     fields = vars(text_config)
     for rope in ropes_of(text_config):
         yield from _not_positive(rope, _POSITIVE_IN_ROPE)
@@ -85,11 +85,11 @@ def absurd_values(text_config: HfConfig) -> Iterator[str]:
         yield f"sliding_window is {window}; it should be at least 1."
     heads, kv_heads = fields.get("num_attention_heads"), fields.get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
-        yield f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})."
+        yield f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})."
 
 
 def build_problems(text_config: HfConfig) -> Iterator[str]:
-    """Values that most models cannot be built with, though some never read them."""
+    """Yield the values with which most models cannot be built, though some models never read them."""
     from transformers.activations import ACT2FN
 
     fields = vars(text_config)
@@ -102,7 +102,7 @@ def build_problems(text_config: HfConfig) -> Iterator[str]:
 
 
 def check_length(seq_len: int, hf_config: HfConfig, shape: ModelShape) -> list[str]:
-    """Refuse a length that the model cannot take, and give notice of one that it was not made for."""
+    """Refuse a length that the model cannot take, and return a warning for one beyond what it was made for."""
     text = hf_config.get_text_config(decoder=True)
     if shape.positions and seq_len > shape.positions:
         key = text.attribute_map.get("max_position_embeddings", "max_position_embeddings")

@@ -31,7 +31,7 @@ from ds_tp.sharding.source import FileSource, check_stored
 Shapes = Mapping[str, tuple[int, ...]]
 Keys = tuple[tuple[str, str], ...]
 """Stored tensors, each as the converter's pattern that it matches, and its key."""
-_ROWS = 4096  # at a time
+_ROWS = 4096  # read at a time, for their mean
 
 
 @dataclass(eq=False)
@@ -83,7 +83,7 @@ class _Conversion:
         return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
 
     def row_blocks(self, name: str) -> Iterable[tuple[range, Keys]]:
-        """Runs of a converted tensor's rows, each with the stored tensors that alone make it up."""
+        """Ranges of a converted tensor's rows, each with the stored tensors that are enough to compute it."""
         group = self.converted[name]
         steps = [(type(step), getattr(step, "dim", None)) for step in group.converter.operations]
         if steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):  # a row per expert
@@ -99,7 +99,7 @@ class _Conversion:
 
 
 class ConvertedSource:
-    """A model's files under the model's own names. A box is read from only those stored tensors that it needs."""
+    """A model's files, read by the model's parameter names. A box reads only the stored tensors that it needs."""
 
     def __init__(self, files: FileSource, model: Any) -> None:
         self.files, self._conversion = files, _Conversion(model, files.shapes, files.origin)
@@ -110,17 +110,17 @@ class ConvertedSource:
 
     @property
     def transforms(self) -> list[Any]:
-        """Those of transformers' conversions that these files need."""
+        """The conversions of transformers that these files need."""
         return self._conversion.used
 
     @property
     def keys(self) -> Mapping[str, str]:
-        """By the model's name, the key of each tensor that is stored as it is."""
+        """The stored key of each tensor that needs no conversion, by its name in the model."""
         return self._conversion.renamed
 
     @property
     def unused_keys(self) -> list[str]:
-        """Those of the stored tensors that are no part of the model."""
+        """The keys of the stored tensors that are not part of the model."""
         return self._conversion.unused_keys
 
     def alias(self, name: str, stored_name: str) -> None:
@@ -159,14 +159,14 @@ class StoredForm:
         model._weight_conversions = transforms
         # Of a tied weight's names, transformers writes the one to which the others are tied.
         given = {model.all_tied_weights_keys.get(name, name): name for name in tensors}
-        added = sorted(given.keys() - model.state_dict().keys())  # buffers of an own loop keep their names
-        own = {name: tensors[given[name]] for name in given if name not in added}
-        stored = revert_weight_conversion(model, own)
+        added = sorted(given.keys() - model.state_dict().keys())  # buffers that a custom loop added keep their names
+        named = {name: tensors[given[name]] for name in given if name not in added}
+        stored = revert_weight_conversion(model, named)
         self._model, self._read = model, lambda name: read(given[name])
         self._revert = lru_cache(maxsize=1)(self._read_reverted)
         shapes = {key: tuple(tensor.shape) for key, tensor in stored.items()}
         loading = _Conversion(model, shapes, "The export")
-        if lost := own.keys() - {*loading.renamed, *loading.converted}:
+        if lost := named.keys() - {*loading.renamed, *loading.converted}:
             raise UserError(f"transformers would not find {min(lost)} again in the form in which it saves this model.")
         # By key, the name of each tensor that is stored as it is.
         self.names = {key: name for name, key in loading.renamed.items()} | {name: name for name in added}
@@ -194,7 +194,10 @@ def grown_tensors(model: Any, stored: dict[str, tuple[int, ...]]) -> dict[str, t
 
 
 class GrownWeights:
-    """A new row is the mean of the old ones, so the model starts out predicting the old tokens as it did."""
+    """Adds rows for new tokens to an embedding and a head.
+
+    A new row is the mean of the old ones, so the model starts out predicting the old tokens as before.
+    """
 
     def __init__(self, source: ConvertedSource, grown: dict[str, tuple[int, ...]]) -> None:
         self._source, self.grown = source, grown

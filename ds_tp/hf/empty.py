@@ -17,7 +17,7 @@ _ROUTING_BIASES = ("e_score_correction_bias", "expert_bias")
 
 
 def empty_model(hf_config: HfConfig) -> nn.Module:
-    """What a source of weights holds is on the meta device. What the model computes, such as rotary tables, is real."""
+    """Build a model whose stored tensors are on the meta device. Computed ones, such as rotary tables, are real."""
     model = partial_model(hf_config, seed=0, is_kept=lambda _: False)
     stored = model.state_dict().keys()
     _replace_buffers(model, lambda name, buffer: buffer.to("meta") if name in stored else buffer)
@@ -25,7 +25,7 @@ def empty_model(hf_config: HfConfig) -> nn.Module:
 
 
 def partial_model(hf_config: HfConfig, seed: int, is_kept: Callable[[nn.Parameter], bool]) -> Any:
-    """Built on the CPU. Each parameter that is not kept moves to the meta device as soon as it is made."""
+    """Build the model on the CPU, moving each parameter that is not kept to the meta device as soon as it is made."""
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         if parameter.device.type == "meta" or is_kept(parameter):
@@ -46,7 +46,7 @@ def load_buffers(model: nn.Module, weights: TensorSource) -> None:
 
 
 def cast_buffers(model: Any, dtype: torch.dtype) -> None:
-    """As `from_pretrained` does: those buffers for which the model does not ask fp32 take the weights' dtype."""
+    """Cast buffers to the weights' dtype as `from_pretrained` does, except those that the model wants in fp32."""
     if dtype == torch.float32:
         return
     twin = meta_model(model.config, dtype=dtype)
@@ -85,7 +85,7 @@ def _named_for_fp32(model: Any, dtype: torch.dtype) -> set[str]:
 
 
 def _transformers_models(module: nn.Module) -> list[Any]:
-    """The outermost ones."""
+    """The outermost transformers models in a module."""
     if hasattr(type(module), "_get_dtype_plan"):
         return [module]
     return [inner for child in module.children() for inner in _transformers_models(child)]

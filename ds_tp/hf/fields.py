@@ -10,7 +10,7 @@ HfConfig = Any
 Fields = dict[str, Any]
 """What its `to_dict` gives."""
 
-# Those of classification heads do not act in a language model.
+# The dropout of a classification head has no effect in a language model.
 _DROPOUT = re.compile(r"(?!summary_|classif)\w*(dropout|pdrop|drop_rate|drop_path|jitter)\w*")
 _BASIC_FIELDS = frozenset(
     {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "tie_word_embeddings"}
@@ -22,13 +22,13 @@ _QWEN_WINDOWS = ("use_sliding_window", "sliding_window", "max_window_layers", "l
 
 
 def ropes(fields: Mapping[str, Any]) -> list[Fields]:
-    """One block of rotary parameters, or one per layer type."""
+    """The blocks of rotary parameters: one, or one per layer type."""
     given = fields.get("rope_parameters") or {}
     return [given] if "rope_type" in given else [rope for rope in given.values() if isinstance(rope, dict)]
 
 
 def dropout_rates(fields: Fields) -> dict[str, float]:
-    """Those above 0."""
+    """The dropout rates that are above 0, by field."""
     return {name: rate for name, rate in fields.items() if _DROPOUT.fullmatch(name) and type(rate) is float and rate}
 
 

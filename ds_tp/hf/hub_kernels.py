@@ -34,7 +34,7 @@ def without_hub_kernels() -> Iterator[None]:
 
 
 def remove_hub_kernels(model: Any) -> None:
-    """Turn them off in a model that someone else has loaded, or each `train()` and `eval()` would fetch them."""
+    """Turn hub kernels off in a model that is loaded already, or each `train()` and `eval()` would fetch them."""
     from transformers import PreTrainedModel
 
     for module in model.modules():

@@ -1,7 +1,7 @@
 """A model's own random initialisation, drawn by parameter name, so that every layout gets the same model.
 
 The model is built once with its matrices on the meta device, which shows how it fills each. Most are plain normal, and
-any part of those is drawn by itself. Any other is made whole, one at a time, by the model's own `_init_weights`.
+any box of those is drawn separately. The others are made in full, one at a time, by the model's `_init_weights`.
 """
 
 import math
@@ -52,7 +52,7 @@ class _NormalFills(TorchDispatchMode):
 
 
 class _SkippedFills(TorchFunctionMode):
-    """torch's `trunc_normal_` and `orthogonal_` skip a meta tensor. Only their asking `is_meta` shows that they ran."""
+    """Detects `trunc_normal_` and `orthogonal_`, which skip a meta tensor, by the fact that they read `is_meta`."""
 
     def __init__(self, trace: _NormalFills) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class _Traced:
 class RandomWeights:
     def __init__(self, hf_config: HfConfig, seed: int) -> None:
         self._hf_config, self._seed = hf_config, seed
-        self._made: dict[str, Tensor] = {}  # the last whole one, since a rank reads it in several boxes
+        self._made: dict[str, Tensor] = {}  # the last full matrix, since a rank reads it in several boxes
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
         traced = self._traced
@@ -115,7 +115,7 @@ def _draw(normal: _Normal, seed: int, shape: tuple[int, ...], box: Box) -> Tenso
 
 @torch.no_grad()
 def _initialised(model: Any, name: str, seed: int) -> Tensor:
-    """One matrix, as its module and then each module around that initialise it. Siblings may depend on each other."""
+    """Initialise one matrix as its module and then each enclosing module would. Siblings may depend on each other."""
     path = name.split(".")[:-1]
     lineage = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1)]
     module = lineage[0]
@@ -131,5 +131,7 @@ def _initialised(model: Any, name: str, seed: int) -> Tensor:
     for key, weight in empty.items():
         setattr(module, key, weight)
     if values.isnan().any():
-        raise UserError(f"{type(model).__name__}._init_weights does not fill {name}, so model.init=random cannot.")
+        raise UserError(
+            f"{type(model).__name__}._init_weights does not fill {name}, so model.init=random cannot be used."
+        )
     return values.contiguous()

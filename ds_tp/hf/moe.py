@@ -1,4 +1,4 @@
-"""What a transformers model says of its experts and of their balancing loss."""
+"""Finding the experts of a transformers model, and the settings of their balancing loss."""
 
 import inspect
 from collections.abc import Callable
@@ -42,7 +42,7 @@ class Balancing(NamedTuple):
 
 
 def balancing_of(model: Any) -> Balancing | None:
-    """None unless the model's config has `output_router_logits`."""
+    """The settings of the model's balancing loss, or None unless its config sets `output_router_logits`."""
     text = model.config.get_text_config(decoder=True) if isinstance(model, PreTrainedModel) else None
     if not getattr(text, "output_router_logits", False):
         return None

@@ -31,8 +31,8 @@ def declared_fields(config_class: Any) -> set[str]:
     """The fields that a config class adds to those of every config."""
     from transformers import PreTrainedConfig
 
-    own, common = ({field.name for field in dataclasses.fields(kind)} for kind in (config_class, PreTrainedConfig))
-    return own - common
+    declared, common = ({field.name for field in dataclasses.fields(kind)} for kind in (config_class, PreTrainedConfig))
+    return declared - common
 
 
 def overridable_fields(config_class: Any) -> set[str]:
@@ -46,7 +46,7 @@ def overridable_fields(config_class: Any) -> set[str]:
 
 
 def derived_fields(config_class: Any) -> set[str]:
-    """Those that a config works out itself, such as qk_head_dim. It saves them, and then reads them like any other."""
+    """The fields that a config computes itself, such as qk_head_dim. It saves them, and reads them back."""
     from transformers import PreTrainedConfig
 
     try:
@@ -70,9 +70,9 @@ def block_class(config_class: Any, name: str, block: Mapping[str, Any]) -> Any:
 def with_overrides(
     config_class: Any, stored: Mapping[str, Any], overrides: Mapping[str, Any], key: str = "model.overrides"
 ) -> dict[str, Any]:
-    """Mappings are merged into the stored ones, and a null removes a value.
+    """Apply the overrides to the stored fields. Mappings are merged, and a null removes a value.
 
-    A field that may be None becomes so: left out, `sliding_window` would get its class's default, which is a window.
+    A null sets an optional field to None: if it were left out, `sliding_window` would get its class's default window.
     """
     _check_names(config_class, stored, overrides, key)
     aliases = config_class.attribute_map
@@ -105,7 +105,7 @@ def _needs_a_value(config_class: Any, name: str) -> bool:
 
 
 def _check_kept(config_class: Any, fields: dict[str, Any], names: set[str], key: str) -> None:
-    """Some classes work a field out again, whatever they are given."""
+    """Refuse an override of a derived field that the config class would compute again and so ignore."""
     try:
         read = config_class.from_dict(deepcopy(fields)).to_dict()
     except Exception:  # the check of the whole config says why
@@ -143,7 +143,7 @@ def merged(stored: Any, change: Any) -> Any:
 
 
 def with_rope(config_class: Any, fields: Fields, changes: Fields, key: str, *, is_new: bool) -> dict[str, Any]:
-    """`fields` with the rotary `changes`. `is_new`: there is no stored config, so they need no merging into one."""
+    """Apply the rotary `changes` to `fields`. `is_new` says that there is no stored config to merge them into."""
     for name in (ROPE, "rope_scaling"):
         if not isinstance(changes.get(name), Mapping | None):
             raise UserError(f"{key}.{name} is {changes[name]!r}; it should be a block, such as {{rope_type: yarn}}.")
@@ -176,14 +176,14 @@ def _named_values(changes: Fields, key: str) -> dict[str, Any]:
 
 
 def _stored_rope(config_class: Any, fields: Fields) -> Fields:
-    """As transformers reads it, from whichever spellings and defaults."""
+    """The rotary parameters as transformers reads them, from any spelling and with its defaults."""
     with suppress(Exception):  # the config may be valid only with the change; validators raise many kinds
         return config_class.from_dict(deepcopy(fields)).rope_parameters or {}
     return fields.get("rope_scaling") or fields.get(ROPE) or {}
 
 
 def _merged_by_layer_type(rope: Fields, named: Fields, key: str) -> dict[str, Any]:
-    """Where layer types have settings of their own, a value that names no type is for the full-attention layers."""
+    """Merge a change into the rotary parameters. If they differ by layer type, it defaults to full attention."""
     layer_types = [name for name, value in rope.items() if isinstance(value, Mapping)]
     blocks = {name: value for name, value in named.items() if isinstance(value, Mapping) or name in layer_types}
     if unknown := sorted(blocks.keys() - rope.keys()):
@@ -205,7 +205,7 @@ def _merged_by_layer_type(rope: Fields, named: Fields, key: str) -> dict[str, An
 
 
 def _merged_rope(rope: Fields, change: Fields) -> dict[str, Any]:
-    """`type` is the older name of `rope_type`, and readers differ on which of them they take."""
+    """Merge a change into one block, keeping `rope_type` and its older name `type` equal: readers use either."""
     if change.keys() & {"rope_type", "type"}:
         kind = change.get("rope_type", change.get("type"))
         if kind == "default" != rope.get("rope_type", rope.get("type", kind)):  # the scaling goes, with its arguments

@@ -14,7 +14,7 @@ from ds_tp.hf.moe import balancing_of
 
 
 class OwnLoss(IntEnum):
-    """The usual one first."""
+    """The kinds of loss that a model's `forward` may compute, from the most to the least usual."""
 
     NEXT_TOKEN = 0  # the mean cross-entropy of each label, given the tokens before it; or the model has no loss
     UNSHIFTED = 1  # the same, but it expects labels that the caller has shifted
@@ -23,7 +23,7 @@ class OwnLoss(IntEnum):
 
 @torch.no_grad()
 def own_loss_of(model: Any) -> OwnLoss:
-    """Runs the untouched model on a few tokens."""
+    """Find which loss the unmodified model computes, by running it on a few tokens."""
     input_ids = torch.arange(4, 12, device=model.device)[None]
     labels = input_ids.flip(1).masked_fill(input_ids == 7, IGNORE_INDEX)
     inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), "use_cache": False}

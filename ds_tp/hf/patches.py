@@ -1,4 +1,4 @@
-"""Code that a script or a library has put in the place of transformers' own, in a class or in its file."""
+"""Finding code with which a script or a library has replaced transformers' own, in a class or in its module."""
 
 import sys
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ _UPSTREAM = {"torch", "transformers", "accelerate", "kernels", "huggingface_hub"
 
 
 def patches(model: Any) -> dict[str, list[Any]]:
-    """By dotted name, the functions that stand in the model's classes and their files, but were written elsewhere."""
+    """The functions in the model's classes and their modules that were written elsewhere, by dotted name."""
     classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
     found = {}
     for kind in classes:
@@ -25,7 +25,7 @@ def patches(model: Any) -> dict[str, list[Any]]:
 
 
 def is_upstream(function: object) -> bool:
-    """Whether all of it, with its decorators, is the code of transformers or of what that builds on."""
+    """Whether the function and its decorators all come from transformers or from the libraries that it builds on."""
     return all(map(is_written_upstream, functions_in(function)))
 
 
@@ -44,7 +44,7 @@ def functions_in(value: Any) -> Iterator[FunctionType]:
 
 
 def home_of(function: FunctionType) -> str:
-    """The module in which it was written. `functools.wraps` makes `__module__` name another."""
+    """The module in which a function was written. `functools.wraps` makes `__module__` name another one."""
     return function.__globals__.get("__name__", "")
 
 
@@ -53,7 +53,7 @@ def _is_foreign(value: object, file: str) -> bool:
 
 
 def _is_borrowed(kind: type, name: str) -> bool:
-    """Whether a class of transformers has been given another class's `forward`, or one that is no function."""
+    """Whether a transformers class has been given another class's `forward`, or one that is not a function."""
     if name != "forward" or not kind.__module__.startswith("transformers."):
         return False
     names = [function.__code__.co_qualname for function in functions_in(vars(kind)[name])]

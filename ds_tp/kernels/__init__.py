@@ -1,1 +1,1 @@
-"""The arithmetic of one device. Each operation has a plain form and, where it pays, a fast one; `choice` picks."""
+"""The arithmetic on one device. Each operation has a plain form and may have a fast one; `choice` picks."""

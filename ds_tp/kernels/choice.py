@@ -47,7 +47,7 @@ def configure(*, compile: bool | None = None, deterministic: bool = False) -> No
 def describe(
     device: torch.device, dtype: torch.dtype, head_dim: int, softcap: float | None = None, dropout: float = 0.0
 ) -> str:
-    """The choice, for the banner."""
+    """Describe the chosen kernels, for the banner of a run."""
     general, fixed = (attention_kernel(device, dtype, head_dim, fixed_shapes) for fixed_shapes in (False, True))
     attention = general.name if general.name == fixed.name else f"{fixed.name} on unpacked rows, else {general.name}"
     if softcap or dropout:
@@ -63,7 +63,7 @@ def compiles(device: torch.device) -> bool:
 
 @cache
 def _compiles_on(device: torch.device) -> bool:
-    """Unless told, CUDA does, if it can."""
+    """Whether to compile on this device. By default only CUDA does, and only if the compiler works."""
     if not (device.type == "cuda" if _compile is None else _compile):
         return False
     problem = _compiler_problem(device)
@@ -75,7 +75,7 @@ def _compiles_on(device: torch.device) -> bool:
 
 
 def _compiler_problem(device: torch.device) -> str | None:
-    """Compute nodes often lack the C compiler or the Python headers that it needs."""
+    """Why `torch.compile` fails here, if it does. Compute nodes often lack a C compiler or Python's headers."""
 
     def add_if_compiled(zeros: Tensor) -> Tensor:
         return zeros + int(torch.compiler.is_compiling())
@@ -89,7 +89,7 @@ def _compiler_problem(device: torch.device) -> str | None:
 
 @cache
 def attention_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, fixed_shapes: bool) -> AttentionKernel:
-    """`fixed_shapes` promises blocks with no window and no packed documents, which are alike from step to step."""
+    """Choose the attention kernel. `fixed_shapes` promises no window and no packing, so the shapes repeat."""
     if device.type == "cpu":
         return CpuFlash()
     if not (dtype.itemsize == 2 and head_dim <= 256 and _has_flash(device)):
@@ -102,7 +102,7 @@ def attention_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, fi
 def cap_or_dropout_kernel(
     device: torch.device, dtype: torch.dtype, head_dim: int, softcap: float | None, dropout: float
 ) -> AttentionKernel:
-    """For attention with a soft cap or dropout, which the kernels above do not take."""
+    """Choose the kernel for attention with a soft cap or dropout, which the usual kernels do not support."""
     is_fit = device.type == "cuda" and dtype.itemsize == 2 and head_dim <= 256
     if softcap is None or dropout or not (is_fit and _is_ampere_or_later(device) and compiles(device)):
         return PlainAttention(softcap, dropout)
@@ -114,7 +114,7 @@ def cap_or_dropout_kernel(
 
 
 def _has_flash(device: torch.device) -> bool:
-    """Meta tensors stand for a recent GPU's."""
+    """Whether FlashAttention runs here. The meta device counts as a recent GPU."""
     return device.type == "meta" or (torch.backends.cuda.is_flash_attention_available() and _is_ampere_or_later(device))
 
 
@@ -137,7 +137,7 @@ def _activate_flash_3(device: torch.device) -> bool:
 
 
 def _torch_prefers_cudnn(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    """torch knows on which cards and versions cuDNN is the fastest and is sound, and that it is not deterministic."""
+    """Ask torch, which knows where cuDNN is fastest and correct, and that it is not deterministic."""
     if device.type != "cuda":
         return False
     q, kv = (torch.empty(1, heads, TOKEN_MULTIPLE, head_dim, device=device, dtype=dtype) for heads in (2, 1))

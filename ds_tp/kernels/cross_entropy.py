@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ds_tp.kernels.choice import compiles
-from ds_tp.kernels.forms import compiled, either, precise
+from ds_tp.kernels.forms import compiled, maybe_compiled, precise
 
 
 class LocalSoftmax(NamedTuple):
-    """All is of the logits after their soft cap, one value per token, and in fp32 at least.
+    """The softmax over this rank's soft-capped logits. Its tensors have one value per token, in fp32 at least.
 
-    `grad(share, at_label, dtype)` is the gradient of the logits: `share` x softmax, less `at_label` in the label's
-    column. It can be called once.
+    `grad(share, at_label, dtype)` is the gradient of the logits: `share` x softmax, minus `at_label` in the label's
+    column. It can be called only once.
     """
 
     log_sum: Tensor
@@ -95,8 +95,10 @@ def _slope(capped: Tensor, cap: float) -> Tensor:
 
 
 def _moments(logits: Tensor, softcap: float | None) -> Tensor:
-    """`[6, tokens]`: the top logit, its column, and the sums of x, e, e x and e e. Here x is a logit less the top one,
-    and e is its exponential."""
+    """The moments of each token's local logits, as `[6, tokens]`.
+
+    They are the top logit, its column, and the sums of x, e, e * x and e * e, where x = logit - top and e = exp(x).
+    """
     capped = soft_cap(precise(logits), softcap)
     top, column = capped.max(1)
     below = capped - top.unsqueeze(1)
@@ -105,4 +107,4 @@ def _moments(logits: Tensor, softcap: float | None) -> Tensor:
     return torch.stack([top, column.to(top.dtype), *sums])
 
 
-local_moments = either(_moments, _moments)
+local_moments = maybe_compiled(_moments)

@@ -1,7 +1,7 @@
-"""Small pure functions in their two forms.
+"""Running a small pure function either compiled or as plain torch code.
 
-Only such functions are compiled, never a layer: so the compiler meets no collective, no hook and no autograd,
-and each backward pass is a function of its own.
+Only such functions are compiled, never a layer. So the compiler meets no collective, no hook and no autograd, and each
+backward pass is a separate function.
 """
 
 from collections.abc import Callable, Hashable
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 def compiled(formula: Callable[..., Result]) -> Callable[..., Result]:
-    """`formula` as one fused kernel, compiled on first use for each set of widths, dtypes and constants.
+    """Make `formula` one fused kernel, compiled on first use for each set of widths, dtypes and constants.
 
     The first dimension of its tensors is the tokens, and may have any length.
     """
@@ -38,14 +38,14 @@ def compiled(formula: Callable[..., Result]) -> Callable[..., Result]:
     return run
 
 
-def either(plain: Callable[..., Result], formula: Callable[..., Result]) -> Callable[..., Result]:
-    """The compiled `formula` where the first argument's device compiles, and `plain` elsewhere."""
-    fast = compiled(formula)
-    return lambda first, *others: (fast if compiles(first.device) else plain)(first, *others)
+def maybe_compiled(formula: Callable[..., Result], plain: Callable[..., Result] | None = None) -> Callable[..., Result]:
+    """Run `formula` compiled where the first argument's device compiles. Elsewhere run `plain`, or else `formula`."""
+    fast, slow = compiled(formula), plain or formula
+    return lambda first, *others: (fast if compiles(first.device) else slow)(first, *others)
 
 
 def precise(tensor: Tensor) -> Tensor:
-    """In fp32 at least."""
+    """Convert to fp32, unless the tensor is wider already."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 

@@ -111,9 +111,9 @@ _SWIGLU = Formula("silu")
 def recognize(
     function: Callable[[Tensor], Tensor], *, is_gated: bool, limit: float | None = None, alpha: float | None = None
 ) -> Formula | None:
-    """The formula whose values and gradients are those of `function`, if there is one.
+    """Find the formula whose values and gradients equal those of `function`, if there is one.
 
-    Models spell the same function in many ways, so it is known by what it computes, for inputs from 0.001 to 1e5.
+    Models write the same function in many ways, so it is recognised by its results for inputs from 0.001 to 1e5.
     `limit` and `alpha` are constants that it may use.
     """
     with torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():
@@ -142,7 +142,7 @@ def _candidates(is_gated: bool, limit: float | None, alpha: float | None) -> Ite
 
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    """To the rounding of fp32, in which some models compute."""
+    """Whether the two are equal up to the rounding of fp32, in which some models compute."""
     return ours.shape == theirs.shape and torch.allclose(ours, theirs.double(), rtol=2e-6, atol=1e-7)
 
 
@@ -169,7 +169,7 @@ class Gate:
         return self.checkpointed(features)
 
     def checkpointed(self, features: Tensor) -> Tensor:
-        """The same result, but backward keeps only `features`, whatever the function."""
+        """Compute the same result, but save only `features` for backward, whatever the function is."""
         return _Gated.apply(self, features.reshape(-1, features.shape[-1])).view(*features.shape[:-1], -1)
 
     def forward(self, features: Tensor, bias: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
@@ -187,7 +187,7 @@ class Gate:
         features_grad: Tensor,
         result: Tensor | None = None,
     ) -> None:
-        """Writes the gradient into `features_grad`. If `result` is given, forward's is computed again into it."""
+        """Write the gradient into `features_grad`. If `result` is given, recompute forward's result into it."""
         if self._compiles_for(features):
             _backward(grad, features, self.formula, bias, ends, features_grad, result)
         elif self.formula == _SWIGLU:

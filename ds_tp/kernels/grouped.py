@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ds_tp.kernels.forms import either
+from ds_tp.kernels.forms import maybe_compiled
 
 _ALIGNMENT = 16  # bytes; torch asks it of each operand's address and strides
 
 
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """`[rows, in]` times `[experts, in, out]`."""
+    """Multiply `[rows, in]` by `[experts, in, out]`."""
     if not len(rows):
         return rows.new_empty(0, matrices.shape[2])
     return F.grouped_mm(_aligned(rows), _aligned(matrices), offs=ends)
@@ -46,7 +46,7 @@ def grouped_sum(rows: Tensor, ends: Tensor, idle: Sequence[int] | None = None) -
 
 
 def row_biases(bias: Tensor, ends: Tensor, positions: Tensor) -> Tensor:
-    """For the rows at these positions, their experts' rows of `bias`."""
+    """Look up the bias of the expert to which each of these row positions belongs."""
     return bias.index_select(0, torch.bucketize(positions.to(ends.dtype), ends, right=True))
 
 
@@ -57,17 +57,17 @@ def biased(rows: Tensor, bias: Tensor | None, ends: Tensor | None) -> Tensor:
     return rows + row_biases(bias, ends, torch.arange(len(rows), device=rows.device))
 
 
-add_biases = either(biased, biased)
+add_biases = maybe_compiled(biased)
 
 
 @cache
 def _writes_empty_groups(device: torch.device) -> bool:
-    """torch's loop and its kernel for Hopper write zeros there. The kernel for Blackwell has left garbage."""
+    """Whether an expert with no rows gets zeros. It does on CPUs and on Hopper; Blackwell has left garbage."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device) <= (9, 0)
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """The same values. Real models' widths need no copy."""
+    """The same values, aligned as the grouped matmul needs. The widths of real models need no copy."""
     if tensor.stride(-1) != 1 and tensor.stride(-2) == 1:
         return _aligned(tensor.mT).mT
     unit, width = _ALIGNMENT // tensor.itemsize, tensor.shape[-1]

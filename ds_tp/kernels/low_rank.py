@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ds_tp.kernels.forms import either, precise
+from ds_tp.kernels.forms import maybe_compiled, precise
 
 
 def project_down(features: Tensor, factors: Sequence[Tensor], scale: float, dropout: float) -> tuple[Tensor, Tensor]:
-    """`scale * dropout(features) @ A.T` for each factor A, side by side. They have one rank, and each has its own mask.
+    """Compute `scale * dropout(features) @ A.T` for each factor A, side by side.
 
-    The second result is `features` again. Give it to their other readers, and backward adds its term of the gradient
-    to theirs with no pass of its own.
+    The factors have one rank, and each gets its own dropout mask. The second result is `features` again: pass it to
+    their other readers, and backward adds this gradient to theirs without an extra pass.
     """
     reduced, passed_on = _Down.apply(features, scale, dropout, *factors)
     return reduced, passed_on if features.requires_grad else features
@@ -45,11 +45,11 @@ def _on_diagonal(*blocks: Tensor) -> Tensor:
     return torch.block_diag(*blocks)
 
 
-_add_kept, _block_diagonal = either(_add_kept_terms, _add_kept_terms), either(_on_diagonal, _on_diagonal)
+_add_kept, _block_diagonal = maybe_compiled(_add_kept_terms), maybe_compiled(_on_diagonal)
 
 
 class _Down(torch.autograd.Function):
-    """The matmuls are batched over the copies of the features: one for each mask, or one in all without dropout."""
+    """Its matmuls are batched over copies of the features: one copy per dropout mask, or a single one."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, scale: float, dropout: float, *factors: Tensor) -> tuple[Tensor, Tensor]:

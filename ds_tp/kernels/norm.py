@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ds_tp.kernels.choice import compiles
-from ds_tp.kernels.forms import compiled, either, precise
+from ds_tp.kernels.forms import compiled, maybe_compiled, precise
 
 _Grads = tuple[Tensor, Tensor | None]  # of the rows, and of the weight if it trains
 
 
 def rms_norm(hidden_states: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
-    """Scales by `offset + weight`, in fp32: in bf16, 1 + weight would lose the weight's bits."""
+    """Normalise, and scale by `offset + weight` in fp32: in bf16, 1 + weight would lose the weight's low bits."""
     if hidden_states.shape[-1] != len(weight):
         raise RuntimeError(f"A norm of size {len(weight)} was given a tensor of shape {tuple(hidden_states.shape)}.")
     if hidden_states.is_cuda and hidden_states.dtype == weight.dtype and not (offset or compiles(hidden_states.device)):
@@ -22,7 +22,7 @@ def rms_norm(hidden_states: Tensor, weight: Tensor, eps: float, offset: float = 
 
 
 def head_rms_norm(heads: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
-    """For a view of a wider tensor, which backward must not keep alive. It keeps a copy instead."""
+    """`rms_norm` of a view into a wider tensor. It saves a copy, so that backward does not keep that one alive."""
     is_run_of_heads = heads.shape[3:] == weight.shape and heads.stride()[2:] == (len(weight), 1)
     if is_run_of_heads and not heads.is_contiguous() and compiles(heads.device):
         return _HeadNorm.apply(heads.flatten(0, 1), weight, eps, offset).view(heads.shape)
@@ -50,7 +50,7 @@ def _backward_formula(grad: Tensor, rows: Tensor, weight: Tensor, scale: Tensor,
 
 
 def _plain_backward(grad: Tensor, rows: Tensor, weight: Tensor, scale: Tensor, offset: float, trains: bool) -> _Grads:
-    """Half the passes over the rows that the formula makes when it is not fused."""
+    """The gradients, in half as many passes over the rows as the formula takes when it is not fused."""
     unit, gain = rows * scale, offset + weight.to(scale.dtype)
     terms = grad * unit
     along_unit = (terms @ gain).unsqueeze(-1) / len(weight)
@@ -58,7 +58,7 @@ def _plain_backward(grad: Tensor, rows: Tensor, weight: Tensor, scale: Tensor, o
     return rows_grad.to(rows.dtype), terms.sum(0).to(weight.dtype) if trains else None
 
 
-_forward, _backward = either(_formula, _formula), either(_plain_backward, _backward_formula)
+_forward, _backward = maybe_compiled(_formula), maybe_compiled(_backward_formula, plain=_plain_backward)
 _copying_forward = compiled(_copying_formula)
 
 

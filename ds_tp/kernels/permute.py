@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ds_tp.kernels.forms import either
+from ds_tp.kernels.forms import maybe_compiled
 from ds_tp.kernels.grouped import row_biases
 
 
@@ -35,12 +35,12 @@ class Permutation(NamedTuple):
 
 
 def key_dtype(count: int) -> torch.dtype:
-    """The narrowest that holds `count` keys: a radix sort takes a kernel for each byte."""
+    """The narrowest dtype that holds `count` keys. A radix sort takes one kernel for each byte."""
     return torch.uint8 if count <= 2**8 else torch.int16 if count <= 2**15 else torch.int32
 
 
 def sort_copies(keys: Tensor, count: int) -> Permutation:
-    """`keys` is `[tokens, copies]`, and each is below `count`. Nothing waits for the device."""
+    """Sort the `[tokens, copies]` keys, each below `count`, without waiting for the device."""
     sorted_keys, order = keys.to(key_dtype(count)).flatten().sort(stable=True)
     places = torch.empty_like(order)
     counts, ends = _invert(sorted_keys, order, count, places)
@@ -68,7 +68,7 @@ def _gather_formula(rows: Tensor, index: Tensor, out: Tensor, bias: Tensor | Non
 def gather_rows(
     rows: Tensor, index: Tensor, out: Tensor | None = None, bias: Tensor | None = None, ends: Tensor | None = None
 ) -> Tensor:
-    """`rows[index]`. With a `bias`, `rows` are sorted by expert, and each gets its expert's."""
+    """Gather `rows[index]`. With a `bias`, the rows are sorted by expert, and each gets its expert's bias."""
     out = rows.new_empty(len(index), rows.shape[1]) if out is None else out
     if len(index):
         _gather(rows, index, out, bias, None if bias is None else ends)
@@ -92,11 +92,11 @@ def _combine_backward_formula(
     return spread.mul_(weights.flatten()[order].unsqueeze(1)).to(rows.dtype), weights_grad
 
 
-_invert = either(_invert_formula, _invert_formula)
-_gather = either(_plain_gather, _gather_formula)
-_permute = either(_permute_formula, _permute_formula)
-_combine = either(_combine_formula, _combine_formula)
-_combine_backward = either(_combine_backward_formula, _combine_backward_formula)
+_invert = maybe_compiled(_invert_formula)
+_gather = maybe_compiled(_gather_formula, plain=_plain_gather)
+_permute = maybe_compiled(_permute_formula)
+_combine = maybe_compiled(_combine_formula)
+_combine_backward = maybe_compiled(_combine_backward_formula)
 
 
 class _Permute(torch.autograd.Function):

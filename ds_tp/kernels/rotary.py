@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ds_tp.kernels.forms import either
+from ds_tp.kernels.forms import maybe_compiled
 
 
 class Rotation(NamedTuple):
@@ -16,7 +16,7 @@ class Rotation(NamedTuple):
 
     @classmethod
     def from_tables(cls, cos: Tensor, sin: Tensor) -> "Rotation":
-        """From transformers' tables, whose two halves are equal."""
+        """Build it from transformers' tables, whose two halves are equal."""
         return cls(*(table.chunk(2, -1)[0].flatten(0, 1).unsqueeze(1) for table in (cos, sin)))
 
     def apply(self, heads: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ class Rotation(NamedTuple):
 
 
 def apply_rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, ...]:
-    """As transformers' `apply_rotary_pos_emb`. Features beyond the tables' width are not rotated."""
+    """Replaces transformers' `apply_rotary_pos_emb`. Features beyond the tables' width are not rotated."""
     rotation, width = Rotation.from_tables(cos, sin), cos.shape[-1]
 
     def rotated(heads: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def _plain(heads: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     return rotated
 
 
-_rotate = either(_plain, _formula)
+_rotate = maybe_compiled(_formula, plain=_plain)
 
 
 class _Rotate(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""What follows from a router's logits: the chosen experts' weights, and the sums of the balancing loss."""
+"""What is computed from a router's logits: the chosen experts' weights, and the sums of the balancing loss."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ds_tp.kernels.forms import either
+from ds_tp.kernels.forms import maybe_compiled
 
 
 class Routed(NamedTuple):
@@ -67,10 +67,10 @@ def _terms_formula(logits: Tensor, choices: Tensor) -> Tensor:
     return torch.stack([_is_chosen(logits, choices), logits.float().softmax(1)])
 
 
-_weights = either(_weights_formula, _weights_formula)
-_weights_backward = either(_plain_weights_backward, _weights_backward_formula)
-_softmax_backward = either(_softmax_backward_formula, _softmax_backward_formula)
-_terms = either(_terms_formula, _terms_formula)
+_weights = maybe_compiled(_weights_formula)
+_weights_backward = maybe_compiled(_weights_backward_formula, plain=_plain_weights_backward)
+_softmax_backward = maybe_compiled(_softmax_backward_formula)
+_terms = maybe_compiled(_terms_formula)
 
 
 class _Weights(torch.autograd.Function):

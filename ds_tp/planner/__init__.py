@@ -1,1 +1,1 @@
-"""What a layout will cost, worked out before launch."""
+"""Estimates of a layout's memory, traffic and time, made before launch."""

@@ -31,8 +31,8 @@ _ROUNDS = 15
 _CHAIN = 100  # operations or messages in a row, where one is too short to time
 
 
-class _Probe:
-    """Times work on all ranks at once, since in training they share the memory bus and the links too."""
+class _Benchmark:
+    """Times work on all ranks at once, since in training they also share the memory bus and the links."""
 
     def __init__(self, device: torch.device, dtype: Dtype, scale: float) -> None:
         self.device, self.dtype = device, torch.bfloat16 if dtype == "bf16" else torch.float32
@@ -46,7 +46,7 @@ class _Probe:
         return self.in_turn(work)[0]
 
     def in_turn(self, *works: Callable[[], object]) -> list[float]:
-        """Each work's median round on the slowest rank. They alternate, so that drift in speed hits all alike."""
+        """Each work's median time on the slowest rank. The works alternate, so drift in speed affects all equally."""
         rounds: list[list[float]] = [[] for _ in works]
         for _ in range(1 + _ROUNDS):  # the first warms up
             for work, times in zip(works, rounds, strict=True):
@@ -88,7 +88,7 @@ class _Probe:
         return self.seconds(chain) / (2 * _CHAIN)
 
     def waiting(self, exchange: Callable[[], object], between: Callable[[], None] = lambda: None) -> float:
-        """What a small message costs. With work between them, it also waits for the rank that runs late."""
+        """The seconds that a small message takes. With work `between` them, this includes waits for late ranks."""
         with Meter(self.device) as meter:
             for _ in range(_CHAIN):
                 between()
@@ -127,7 +127,7 @@ class _Probe:
 
 
 def calibrate(dtype: Dtype | None = None, scale: float = 1) -> Cluster:
-    """All ranks must call it, and all get the same result. `scale` shrinks the tensors that are timed."""
+    """Measure the cluster. All ranks must call it, and all get the same result. `scale` shrinks the tensors."""
     from ds_tp.engine.mpu import ParallelContext, world_size
 
     if world_size() < 2:
@@ -144,16 +144,16 @@ def calibrate(dtype: Dtype | None = None, scale: float = 1) -> Cluster:
     else:
         memory = torch.cuda.get_device_properties(device).total_memory
     dtype = dtype or ("fp32" if device.type == "cpu" else "bf16")
-    probe = _Probe(device, dtype, scale)
-    links = [probe.link(pg) for pg in (grid.tp_pg, grid.dp_pg) if pg.size() > 1]
+    benchmark = _Benchmark(device, dtype, scale)
+    links = [benchmark.link(pg) for pg in (grid.tp_pg, grid.dp_pg) if pg.size() > 1]
     return Cluster(
         name="the calibrated " + ("CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)),
         device="cpu" if device.type == "cpu" else "cuda",
         gpus_per_node=node,
         memory=min(on_every_rank("Calibrating", lambda: memory)),
-        memory_bandwidth=probe.memory_bandwidth(),
-        op_seconds=probe.op_seconds(),
-        flops={dtype: Flops(matmul=probe.matmul(), attention=probe.attention(grid.cp_pg))},
+        memory_bandwidth=benchmark.memory_bandwidth(),
+        op_seconds=benchmark.op_seconds(),
+        flops={dtype: Flops(matmul=benchmark.matmul(), attention=benchmark.attention(grid.cp_pg))},
         inside=links[0],
         between=links[-1] if len(hosts) > node else None,
     )

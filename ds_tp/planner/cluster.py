@@ -26,7 +26,7 @@ class Link(_Record):
 
 
 class Flops(_Record):
-    """Achieved rates, not peaks."""
+    """The rates that are achieved in practice, which are below the peak."""
 
     matmul: Positive
     attention: Positive
@@ -56,7 +56,7 @@ def _achieved(peak: float, matmul: float = 0.7, attention: float = 0.4) -> Flops
 
 
 def _preset(name: str, bf16: Flops, fp32: Flops, hbm: float, nvlink: float, network: float) -> Cluster:
-    """The bandwidths are peaks. The fraction of them that is achieved, and the latencies, are assumptions."""
+    """Build a preset from peak bandwidths. The fraction that is achieved, and the latencies, are assumptions."""
     return Cluster(
         name=name,
         device="cuda",
@@ -81,7 +81,7 @@ PRESETS = {
 
 
 def read_cluster(name: str) -> Cluster:
-    """A preset, or the file that calibration wrote."""
+    """Return the preset of this name, or read the file that calibration wrote."""
     if name.lower() in PRESETS:
         return PRESETS[name.lower()]
     try:

@@ -1,4 +1,4 @@
-"""What is to be trained, and one way of laying it out."""
+"""The workload to be trained, and a layout in which to train it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,17 +29,19 @@ Pins = Mapping[str, Any]
 
 
 def global_batch(config: Config) -> int:
-    """The samples of a step. If the config states them, its layout need not be valid."""
+    """The number of samples in a step. If the config states it, the config's layout need not be valid."""
     return config.deepspeed.get("train_batch_size") or config.resolved().batch_size
 
 
 class Layout(NamedTuple):
+    """One value for each choice that the planner makes."""
+
     tp: int
     pp: int
     dp: int
     cp: int
     tp_mode: TensorParallelLinearMode
-    ulysses: int  # cp ranks that trade heads; the ring runs over such groups
+    ulysses: int  # cp ranks that exchange heads; the ring runs over such groups
     zero: int
     micro: int
     accumulation: int
@@ -49,10 +51,17 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, config: Config) -> Self:
         config = config.resolved()
-        own = config.parallelism
-        split = own.tp, own.pp, own.dp or 1, own.cp, own.tp_mode, own.ulysses_degree
+        parallelism = config.parallelism
+        split = (
+            parallelism.tp,
+            parallelism.pp,
+            parallelism.dp or 1,
+            parallelism.cp,
+            parallelism.tp_mode,
+            parallelism.ulysses_degree,
+        )
         batch = config.micro_batch_size, config.accumulation_steps
-        return cls(*split, config.zero_stage, *batch, own.recompute_layer, own.ep)
+        return cls(*split, config.zero_stage, *batch, parallelism.recompute_layer, parallelism.ep)
 
     @property
     def ring(self) -> int:
@@ -65,7 +74,7 @@ class Layout(NamedTuple):
 
     @property
     def expert_data_ranks(self) -> int:
-        """The ranks that hold the same experts."""
+        """The number of ranks that hold the same experts."""
         return self.tp * self.data_ranks // self.ep
 
     @property
@@ -105,7 +114,7 @@ class Gradients(NamedTuple):
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which keeps the caches cheap
 class Workload:
-    """The settings that bear on the cost and that the planner leaves alone. ZeRO's sizes are in elements."""
+    """The settings that affect the cost but that the planner does not choose. ZeRO's sizes are in elements."""
 
     model: "TracedModel"
     seq_len: int
@@ -115,7 +124,7 @@ class Workload:
     offloads: tuple[str, ...]  # those asked for, whatever the ZeRO stage
     element_bytes: int
     deepspeed: Mapping[str, Any]  # for what depends on the layout too
-    moments: int  # fp32 optimizer states a weight
+    moments: int  # fp32 optimizer states per weight
     chunks_per_rank: int  # with pp above 1
     recomputes_experts: bool
     tp_overlap: bool
@@ -157,18 +166,13 @@ class Workload:
     def shape(self) -> ModelShape:
         return self.model.shape
 
-    @property
-    def lowest_stage(self) -> int:
-        """fp16 and an offloaded optimizer need ZeRO."""
-        return int(self.precision == "fp16" or "offload_optimizer" in self.offloads)
-
     def gradients(self, layout: Layout) -> Gradients:
         accumulated, sent, default_bucket = gradient_format(self.deepspeed, layout.accumulation, layout.data_ranks)
         bucket = self.deepspeed["zero_optimization"].get("reduce_bucket_size", default_bucket)
         return Gradients(4 if accumulated == "fp32" else 2, 4 if sent == "fp32" else 2, bucket)
 
     def chunks(self, pp: int) -> int:
-        """On each pipeline rank."""
+        """The number of chunks on each pipeline rank."""
         return self.chunks_per_rank if pp > 1 else 1
 
     def trace(self, layout: Layout) -> Trace:

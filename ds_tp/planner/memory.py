@@ -1,4 +1,4 @@
-"""The bytes that the fullest rank holds."""
+"""An estimate of the memory that the most heavily loaded rank needs."""
 
 from functools import cache
 from operator import mul
@@ -24,22 +24,22 @@ class Memory(NamedTuple):
 
 
 def stage_memories(job: Workload, layout: Layout) -> list[Memory]:
-    """For each kind of stage, its earliest one's: that has the most micro-batches in flight."""
+    """The memory of each kind of stage, taken at its earliest stage, which has the most micro-batches in flight."""
     shape, trace, tokens, size = job.shape, job.trace(layout), job.tokens(layout), job.element_bytes
     hidden_states = tokens * trace.hidden_bytes
-    whole_layers = [tokens * _saved(job, layout.cp, layout.ulysses, layer) for layer in trace.layers]
-    layers = [hidden_states] * len(whole_layers) if layout.recompute else whole_layers
+    full_layers = [tokens * _saved(job, layout.cp, layout.ulysses, layer) for layer in trace.layers]
+    layers = [hidden_states] * len(full_layers) if layout.recompute else full_layers
     embedding, head = (tokens * part.saved(layout.cp) + part.fixed_saved for part in (trace.embedding, trace.head))
     # Over tp the loss runs one chunk ahead, so two chunks' fp32 softmax are alive beside one's logits.
     chunk = loss_chunk_tokens(shape.hidden, shape.vocab, layout.tp) if trace.head.fixed_saved else tokens
     softmax_rows = min(tokens, (1 + (layout.tp > 1)) * chunk)
     loss = trace.vocab * (min(tokens, chunk) * size + 4 * (softmax_rows + shape.hidden))
-    # Backward holds the gradient of the largest saved tensor, or makes a norm again, which may save an fp32 input.
+    # Backward holds the gradient of the largest saved tensor, or recomputes a norm, which may save an fp32 input.
     # With ep, the experts' wgrads run while three more copies of the dispatched rows are alive.
     in_transit = 3 * (layout.ep > 1)
     largest = max((each.largest_saved(layout.cp) + in_transit * each.dispatched for each in trace.layers), default=0)
     replay = max(tokens * largest, hidden_states + 4 * hidden_states / size)
-    backward = (1 + layout.recompute) * max(whole_layers, default=0) + replay + 2 * tokens * shape.hidden * size
+    backward = (1 + layout.recompute) * max(full_layers, default=0) + replay + 2 * tokens * shape.hidden * size
 
     # Under recomputation, what the layers share is kept for them, but not by autograd.
     shared = tokens * trace.shared_saved
@@ -63,31 +63,31 @@ def memory(job: Workload, layout: Layout) -> Memory:
 
 @cache
 def _saved(job: Workload, cp: int, ulysses: int, layer: Part) -> float:
-    """Bytes a token. With Ulysses, attention saves the q, k, v and output that it traded for, not its inputs."""
+    """The bytes that a layer saves per token. With Ulysses, attention saves the q, k, v and output it exchanged."""
     saved = layer.saved(cp)
     for call in layer.attention if ulysses > 1 else ():
-        traded = 2 * ulysses * sum(most_attended_heads(call, ulysses)) * call.head_dim * job.element_bytes
-        saved += traded - call.saved_inputs
+        exchanged = 2 * ulysses * sum(most_attended_heads(call, ulysses)) * call.head_dim * job.element_bytes
+        saved += exchanged - call.saved_inputs
     return saved
 
 
 def _states(job: Workload, layout: Layout, trace: Trace, stage: StageSlice) -> tuple[float, float, float, float]:
-    """Weights, gradients, optimizer state, and DeepSpeed's buffers."""
+    """The bytes of the weights, the gradients, the optimizer state and DeepSpeed's buffers."""
     held = holdings(layout, trace, stage)
-    elements, own = sum(each.elements for each in held), sum(each.elements / each.ranks for each in held)
+    elements, partitioned = sum(each.elements for each in held), sum(each.elements / each.ranks for each in held)
     frozen = frozen_parameters(trace, stage)
-    stepped = own if zero.partitions_optimizer(job, layout) else elements
+    stepped = partitioned if zero.partitions_optimizer(job, layout) else elements
     has_master = layout.zero > 0 or job.dtype != "fp32"
-    # With the optimizer, the host takes the masters, their gradient, and the partition of the model's gradients.
+    # An offloaded optimizer takes the masters, their gradient, and the partition of the model's gradients to the host.
     stays = not (layout.zero and "offload_optimizer" in job.offloads)
     accumulated_bytes, sent_bytes, bucket = job.gradients(layout)
     buffers = stays * has_master * 4 * (min(stepped, job.sub_group) if layout.zero == 3 else stepped)
-    gradients = (stays * own if layout.zero >= 2 else elements) * accumulated_bytes
+    gradients = (stays * partitioned if layout.zero >= 2 else elements) * accumulated_bytes
     if accumulated_bytes > job.element_bytes and layout.zero < 3:
         # The fp32 sums are the masters' gradient as they stand. ZeRO keeps its partition of them on the device.
-        buffers = 4 * own * (layout.zero == 1 and not zero.uses_bf16_optimizer(job, layout))
-        gradients = 4 * (own if layout.zero == 2 else elements)
-    partition = (own + frozen / layout.data_ranks) * ("offload_param" not in job.offloads)
+        buffers = 4 * partitioned * (layout.zero == 1 and not zero.uses_bf16_optimizer(job, layout))
+        gradients = 4 * (partitioned if layout.zero == 2 else elements)
+    partition = (partitioned + frozen / layout.data_ranks) * ("offload_param" not in job.offloads)
     if layout.zero or any(each.ranks > 1 for each in held):
         buffers += min(elements, bucket) * sent_bytes
     if layout.zero == 3:

@@ -1,4 +1,4 @@
-"""A model as the planner knows it: its tiers, its kinds of layers, and a trace for each way of splitting it over tp."""
+"""A model as the planner sees it: its tiers, its kinds of layers, and a trace for each way to split it over tp."""
 
 import copy
 from collections import Counter
@@ -32,7 +32,7 @@ _TRACED_SETTINGS = {"tp_linear_async_communication", "tp_recompute_allgather", "
 
 
 class TracedModel:
-    """Raises `UserError` for a model that no layout can train.
+    """A model on the meta device, traced on demand. Raises `UserError` for a model that no layout can train.
 
     Attributes:
         kinds: for each layer, its index in a trace's `layers`.
@@ -72,11 +72,11 @@ class TracedModel:
         self._traced, self.ranks = cache(self._trace), cache(self._ranks)
 
     def trace(self, tp: int, mode: TensorParallelLinearMode, rank: int | None = None) -> Trace:
-        """By default of the rank that has the most to do: the others wait for it at every collective."""
+        """Trace one tp rank. By default it is the busiest, since the others wait for it at every collective."""
         return self._traced(tp, mode, next(iter(self.ranks(tp))) if rank is None else rank)
 
     def notes(self, tp: int, mode: TensorParallelLinearMode) -> Iterator[str]:
-        """What a reader of the figures should know, for a layout with this tp."""
+        """Notes on how the model runs at this tp, and on what the estimates leave out."""
         model, findings = self._subject.model, self._subject.findings
         spec = ModelSpec.of(model, findings, max(tp, 2))
         tiers = dict.fromkeys(f"{block.class_name} {block.tier}" for block in spec.all_blocks if block.has_matrices)
@@ -98,24 +98,24 @@ class TracedModel:
     def _trace(self, tp: int, mode: TensorParallelLinearMode, rank: int) -> Trace:
         settings = self._parallelism.model_dump(include=_TRACED_SETTINGS)
         layout = ParallelismConfig(tp=tp, tp_mode=mode, **settings)
-        # A model's own attention may hold every score, which is not in proportion to the tokens.
+        # A model's original attention may hold every score, which is not in proportion to the tokens.
         findings = self._subject.findings
-        has_own_attention = self.runs_by_document or findings.has_blocks_by_document
-        length = self._seq_len if has_own_attention else min(self._seq_len, _SHORT_TRACE)
+        has_original_attention = self.runs_by_document or findings.has_blocks_by_document
+        length = self._seq_len if has_original_attention else min(self._seq_len, _SHORT_TRACE)
         subject = copy.deepcopy(self._subject)
         with undisturbed():
             return trace(subject, layout, rank, length + -length % tp)
 
     def _ranks(self, tp: int) -> dict[int, float]:
-        """One of each group of tp ranks that hold alike, the fullest first, with the group's share of the ranks."""
+        """One tp rank for each distinct shard size, largest first, with the fraction of ranks that have that size."""
         shape = self.shape
         columns = [list(map(len, aligned_split(size, tp))) for size in (shape.mlp, shape.vocab)]
         if tp <= shape.heads:
             heads = split_heads(shape.heads, shape.kv_heads, tp)
-            holders = Counter(own.kv for own in heads)
-            columns = [[len(own.query) for own in heads], *columns, [holders[own.kv] for own in heads]]
+            holders = Counter(local.kv for local in heads)
+            columns = [[len(local.query) for local in heads], *columns, [holders[local.kv] for local in heads]]
         sizes = list(zip(*columns, strict=True))
-        return {sizes.index(own): count / tp for own, count in sorted(Counter(sizes).items(), reverse=True)}
+        return {sizes.index(local): count / tp for local, count in sorted(Counter(sizes).items(), reverse=True)}
 
     def _kinds_of(self, model: Any, layers: nn.ModuleList) -> Iterator[Hashable]:
         types = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()

@@ -1,4 +1,4 @@
-"""What a trace of one tp rank found in each part of a model. FLOPs and bytes are for one token, unless marked fixed."""
+"""What a trace of one tp rank found in each part of a model. FLOPs and bytes are per token, unless marked fixed."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 @dataclass
 class Exchange:
-    """tp collectives that are under way together. Their bytes are those of the whole tensors."""
+    """tp collectives that are in flight together. Their bytes are those of the full tensors."""
 
     is_backward: bool
     gathers: int = 0  # all-gathers and reduce-scatters
@@ -46,18 +46,20 @@ class Fetch:
 class Part:
     """The embedding, one kind of layer, or the head. Parameters are counted in elements."""
 
-    tensors: list[int] = field(default_factory=list)  # the trained parameters, but for the experts
-    experts: list[int] = field(default_factory=list)  # all of them, before ep shares them out
+    tensors: list[int] = field(default_factory=list)  # the trained parameters, except the experts
+    experts: list[int] = field(default_factory=list)  # all of them, before they are sharded over ep
     frozen: int = 0
     fetches: list[Fetch] = field(default_factory=list)  # of a layer, in the order of forward
-    summed: Counter[int] = field(default_factory=Counter)  # by how many tp ranks add up their gradients
+    summed: Counter[int] = field(
+        default_factory=Counter
+    )  # elements, by the number of tp ranks that sum their gradients
     norms: int = 0  # of the hidden states
     own_tokens: Cost = field(default_factory=Cost)
     all_tokens: Cost = field(default_factory=Cost)  # in blocks that every cp rank runs on every document
     cp_gathered: float = 0  # the inputs of those blocks
     dispatched: float = 0  # the copies of the hidden states that this rank sends to experts
     dispatched_flops: float = 0  # of the experts on those copies, in forward
-    counted_experts: int = 0  # for each of which the ep ranks tell each other a count
+    counted_experts: int = 0  # the experts whose row counts the ep ranks exchange
     fixed_saved: int = 0
     exchanges: list[Exchange] = field(default_factory=list)
     attention: list[AttentionCall] = field(default_factory=list)
@@ -74,11 +76,11 @@ class Part:
 
 @dataclass(eq=False)  # hashed by identity, which keeps the caches cheap
 class Trace:
-    tokens: int  # that were traced
+    tokens: int  # the number that was traced
     embedding: Part  # with all else that the first stage holds
     layers: list[Part]  # one of each kind
     head: Part  # with the final norm
-    vocab: int  # this rank's share
+    vocab: int  # the size of this rank's shard
     hidden_bytes: float  # between layers
     tied: int = 0  # the elements of the embedding that the head uses too
     shared_saved: float = 0  # by several layers, as rotary tables are

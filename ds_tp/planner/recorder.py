@@ -1,4 +1,4 @@
-"""Listening to one forward and backward pass on meta tensors, and booking what it does to the parts of the model."""
+"""Recording one forward and backward pass on meta tensors, and charging its costs to the parts of the model."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -32,10 +32,10 @@ class _Matmul(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):
-    """Forward is booked to the account that is open, and backward to the one in which its autograd node was made.
+    """Charges forward to the open account, and backward to the account in which its autograd node was made.
 
     Attributes:
-        summed: for each parameter whose gradient is added up over tp, by how many ranks.
+        summed: for each parameter whose gradient is summed over tp, the number of ranks that sum it.
     """
 
     def __init__(self, tokens: int, first: Part) -> None:
@@ -60,7 +60,7 @@ class Recorder(TorchDispatchMode):
         self._first_nodes.append(torch.autograd._get_sequence_nr())
 
     def run(self, forward: Callable[[], Tensor]) -> float:
-        """From a function that gives the loss. Returns the bytes a token that several parts save."""
+        """Record `forward`, which returns the loss, and backward. Returns the saved bytes that parts share."""
         with self, self._saving():
             loss = forward()
         self._first_nodes.append(torch.autograd._get_sequence_nr())
@@ -68,24 +68,24 @@ class Recorder(TorchDispatchMode):
             self._read(node)
         with self:
             loss.backward()
-        return self._book_saved()
+        return self._charge_saved()
 
-    def launch(self, operation: str, whole: Tensor) -> Callable[[], None]:
-        """Book a collective, and give the function that waits for it."""
+    def launch(self, operation: str, full: Tensor) -> Callable[[], None]:
+        """Record a collective, and return the function that waits for it."""
         node = torch._C._current_autograd_node()
-        if not whole.is_floating_point() or hasattr(node, "ranks"):  # a check of seeds, or one of `summed`
+        if not full.is_floating_point() or hasattr(node, "ranks"):  # a check of seeds, or one of `summed`
             return lambda: None
         exchanges = self.account.part.exchanges
         if not (self._in_flight and exchanges):
             exchanges.append(Exchange(in_autograd()))
-        exchange, size, last = exchanges[-1], whole.nbytes / self._tokens, self._last_matmul
+        exchange, size, last = exchanges[-1], full.nbytes / self._tokens, self._last_matmul
         if operation == "all_reduce":
             exchange.all_reduces, exchange.all_reduced = exchange.all_reduces + 1, exchange.all_reduced + size
         else:
             exchange.gathers, exchange.gathered = exchange.gathers + 1, exchange.gathered + size
         if operation == "all_gather":
-            self._gathered[whole.untyped_storage()] = exchange, node
-        elif last and last.result is whole.untyped_storage() and last.node is node:
+            self._gathered[full.untyped_storage()] = exchange, node
+        elif last and last.result is full.untyped_storage() and last.node is node:
             exchange.own_flops += last.flops
         self._in_flight += 1
         pending = [exchange]
@@ -137,12 +137,12 @@ class Recorder(TorchDispatchMode):
             yield
 
     def _account_of(self, node: Any) -> Account | None:
-        """None for a node that backward itself made."""
+        """The account in which the node was made, or None if backward itself made it."""
         index = bisect_right(self._first_nodes, node._sequence_nr()) - 1
         return self._accounts[index] if index < len(self._accounts) else None
 
     def _read(self, node: Any) -> None:
-        """Three of our autograd functions do work that is not in proportion to the tokens."""
+        """Record the three autograd functions of ours whose work is not proportional to the tokens."""
         if (account := self._account_of(node)) is None:
             return
         if node.name() == "_SumGradientsBackward":
@@ -157,7 +157,7 @@ class Recorder(TorchDispatchMode):
             call = AttentionCall(q.shape[2], k.shape[2], q.shape[3], node.ring.window, alone / self._tokens)
             account.part.attention.append(call)
 
-    def _book_saved(self) -> float:
+    def _charge_saved(self) -> float:
         shared = 0.0
         for storage, accounts in self._savers.items():
             size, work = storage.nbytes() / self._tokens, accounts[0].work
@@ -177,17 +177,17 @@ class RecordingGroup(SimulatedGroup):
         return self._launch("all_reduce", tensor, tensor)
 
     def all_gather(self, shard: Tensor) -> Callable[[], Tensor]:
-        whole = shard.new_empty(self.size() * len(shard), *shard.shape[1:])
-        return self._launch("all_gather", whole, whole)
+        full = shard.new_empty(self.size() * len(shard), *shard.shape[1:])
+        return self._launch("all_gather", full, full)
 
-    def reduce_scatter(self, shard: Tensor, whole: Tensor) -> Callable[[], Tensor]:
-        return self._launch("reduce_scatter", whole, shard)
+    def reduce_scatter(self, shard: Tensor, full: Tensor) -> Callable[[], Tensor]:
+        return self._launch("reduce_scatter", full, shard)
 
     def send_recv(self, outgoing: Sequence[Any], incoming: Sequence[Any]) -> Callable[[], None]:
         return lambda: None  # Over tp, only the gradients of `Recorder.summed` travel this way.
 
-    def _launch(self, operation: str, whole: Tensor, result: Tensor) -> Callable[[], Tensor]:
-        return async_result(self.recorder.launch(operation, whole), result)
+    def _launch(self, operation: str, full: Tensor, result: Tensor) -> Callable[[], Tensor]:
+        return async_result(self.recorder.launch(operation, full), result)
 
 
 def _graph(root: Any) -> set[Any]:

@@ -1,4 +1,4 @@
-"""From what the user names, a model or a run's config, to a config and the choices that are pinned."""
+"""Turning the model or run config that the user names into a config, and the choices that the user has pinned."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ _RULES |= KEYS | ZERO_KEYS
 
 
 def split_pins(overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The overrides that make one of the planner's choices, by its name, and the others, by their key."""
+    """Split overrides into those that pin one of the planner's choices, by its name, and the others, by their key."""
     findings, others = ConfigErrors(), {}
     pins: dict[str, Any] = {}
     for key, value in parse_overrides(overrides, findings):
@@ -40,7 +40,7 @@ def split_pins(overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]
 
 
 def base_config(target: str, changes: Mapping[str, Any], default_dtype: str) -> tuple[Config, int | None]:
-    """The config with the changes made and no layout, and the number of ranks that it had, if it had a layout."""
+    """The changed config with its layout cleared, and the number of ranks in that layout, if it had one."""
     findings, path = ConfigErrors(), Path(target)
     stored = read_settings(path, findings) if path.is_file() or path.suffix in (".json", ".yaml", ".yml") else None
     findings.raise_mistakes()
@@ -70,7 +70,7 @@ def base_config(target: str, changes: Mapping[str, Any], default_dtype: str) -> 
 
 
 def weights_notice(model: ModelConfig) -> str | None:
-    """What the user must know before training, if the config loads no weights."""
+    """A warning for the user if the config would load no weights."""
     if model.init == "random":
         return "It trains from random weights. To fine-tune, set model.name_or_path and model.init=pretrained."
     if _lacks_weights(model):
@@ -85,7 +85,7 @@ def _lacks_weights(model: ModelConfig) -> bool:
 
 
 def _any_pipeline(pp_engine: object) -> dict[str, int]:
-    """DualPipeV is refused without one."""
+    """A stand-in pp for DualPipeV, which the config refuses without a pipeline."""
     return {CHOICES["pp"]: 2} if str(pp_engine).lower() == "dualpipev" else {}
 
 

@@ -8,6 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ds_tp.config import TensorParallelLinearMode
+from ds_tp.config.deepspeed.block import fewest_micro_batches, highest_zero_stage, settings_that_need_zero
 from ds_tp.errors import UserError
 from ds_tp.planner.cluster import Cluster
 from ds_tp.planner.job import CHOICES, Layout, Pins, Workload
@@ -29,7 +30,7 @@ class Estimate(NamedTuple):
 
 
 def plan(job: Workload, cluster: Cluster, gpus: int, pins: Pins | None = None) -> list[Estimate]:
-    """The layouts that fit in memory, fastest first. If there is none, a `UserError` says what is short."""
+    """The layouts that fit in memory, fastest first. If there is none, a `UserError` says what is missing."""
     pins = pins or {}
     if job.dtype not in cluster.flops:
         raise UserError(f"The {job.dtype} speed of {cluster.name} is not known. Calibrate with it, or give --tflops.")
@@ -51,14 +52,17 @@ def plan(job: Workload, cluster: Cluster, gpus: int, pins: Pins | None = None) -
 
 
 def _until_full(job: Workload, series: list[Layout], usable: float, pins: Pins) -> Iterator[tuple[Layout, Memory]]:
-    """Memory grows with the micro batch, except that a step of one micro-batch needs no fp32 accumulator."""
+    """Estimate the memory of a series of layouts, and skip the larger micro-batches once one does not fit.
+
+    The last layout is always tried: a step of one micro-batch needs no fp32 accumulator.
+    """
     is_full = False
     for layout in series:
         if is_full and layout.accumulation > 1:
             continue
         need = memory(job, layout)
         yield layout, need
-        if need.total > usable and "recompute" not in pins and job.model.kinds:  # elsewhere it only costs time
+        if need.total > usable and "recompute" not in pins and job.model.kinds:  # if it fits, that only costs time
             leaner = layout._replace(recompute=True)
             need = memory(job, leaner)
             yield leaner, need
@@ -66,18 +70,18 @@ def _until_full(job: Workload, series: list[Layout], usable: float, pins: Pins) 
 
 
 def layout_series(job: Workload, gpus: int, pins: Pins) -> Iterator[list[Layout]]:
-    """Layouts that differ only in the micro batch, smallest first."""
+    """Yield lists of valid layouts that differ only in the micro-batch, smallest first."""
     recompute = pins.get("recompute", False)
     for tp, pp, dp, cp, ulysses in _grids(job, gpus, pins):
         # A mode makes no difference on an axis of one rank.
         modes = list(TensorParallelLinearMode) if tp > 1 else [pins.get("tp_mode", TensorParallelLinearMode.ALL_REDUCE)]
-        lowest = job.lowest_stage
-        highest = 1 if pp > 1 else 2 if job.model.runs_by_document else 3
+        lowest = int(bool(settings_that_need_zero(job.deepspeed)))
+        highest = min(highest_zero_stage(pp), 2 if job.model.runs_by_document else 3)
         has_copies = dp * cp > 1 or (tp > 1 and job.model.shares_experts)
         stages = range(lowest, 1 + (highest if pp > 1 or has_copies or "zero" in pins else lowest))
         checked = [pin for pin in pins.items() if cp > 1 or pin[0] not in ("cp_mode", "ulysses_size")]
         batches = [(micro, job.batch // dp // micro) for micro in _divisors(job.batch // dp)]
-        batches = [batch for batch in batches if job.chunks(pp) == 1 or batch[1] >= 2 * pp]
+        batches = [batch for batch in batches if batch[1] >= fewest_micro_batches(pp, job.chunks(pp))]
         eps = _divisors(math.gcd(tp * cp * dp, job.shape.experts)) if job.model.shares_experts else [1]
         for mode, zero, ep in product(modes, stages, eps):
             series = [Layout(tp, pp, dp, cp, mode, ulysses, zero, *batch, recompute, ep) for batch in batches]
@@ -88,14 +92,14 @@ def layout_series(job: Workload, gpus: int, pins: Pins) -> Iterator[list[Layout]
 
 
 def _has_heads_for(job: Workload, layout: Layout, pins: Pins) -> bool:
-    """Without our attention, Ulysses would only repeat the ring's row."""
+    """Whether attention has enough heads for Ulysses. If the model has none, Ulysses is listed only on request."""
     heads = (call.heads for layer in job.trace(layout).layers for call in layer.attention)
     return layout.ulysses <= min(heads, default=layout.cp if "cp_mode" in pins else 1)
 
 
 def _grids(job: Workload, gpus: int, pins: Pins) -> Iterator[tuple[int, int, int, int, int]]:
     fits = cache(lambda tp, pp, ulysses: not any(layout_errors(job.shape, tp=tp, pp=pp, ulysses=ulysses)))
-    # Beyond its heads, a model in place only replicates more.
+    # With more tp ranks than heads, attention would only be replicated.
     most_tp = pins.get("tp") or job.shape.heads or _MOST_TP_WITHOUT_HEADS
     most_pp = 1 if job.model.no_pipeline else max(1, (len(job.model.kinds) + 1) // job.chunks_per_rank)
     for dp in _divisors(job.batch):
@@ -107,7 +111,7 @@ def _grids(job: Workload, gpus: int, pins: Pins) -> Iterator[tuple[int, int, int
 
 
 def describe(layout: Layout) -> str:
-    """The choices that make a difference, in words."""
+    """Describe a layout in words, leaving out the choices that make no difference."""
     cp_mode = f"hybrid {layout.ulysses}" if layout.ulysses_size else layout.cp_mode
     axes = {"tp": f" {layout.tp_mode}", "cp": f" {cp_mode}", "pp": "", "dp": "", "ep": ""}
     words = [f"{axis} {getattr(layout, axis)}{mode}" for axis, mode in axes.items() if getattr(layout, axis) > 1]
@@ -116,6 +120,7 @@ def describe(layout: Layout) -> str:
 
 
 def no_layout(job: Workload, gpus: int, pins: Pins) -> str:
+    """The message for when no layout is valid."""
     reasons = list(
         layout_errors(job.shape, tp=pins.get("tp", 1), pp=pins.get("pp", 1), ulysses=pins.get("ulysses_size", 1))
     )
@@ -127,28 +132,29 @@ def no_layout(job: Workload, gpus: int, pins: Pins) -> str:
         most = max(1, (job.shape.layers + 1) // 2)
         reasons.append(f"DualPipeV needs 2 x pp - 1 layers, and the model has {job.shape.layers}; use --pp {most}")
     if (ep := pins.get("ep", 1)) > 1 and not job.model.shares_experts:
-        reasons.append(f"ep is {ep}, but the model has no experts that can be shared out; use --ep 1")
+        reasons.append(f"ep is {ep}, but the model has no experts that can be sharded; use --ep 1")
     elif (nearest := math.gcd(ep, job.shape.experts, ranks := gpus // pp)) < ep:
-        whole = f"the model's {job.shape.experts} experts and a stage's {ranks} ranks"
-        reasons.append(f"ep is {ep}, but must divide {whole}; use --ep {nearest}")
+        sizes = f"the model's {job.shape.experts} experts and a stage's {ranks} ranks"
+        reasons.append(f"ep is {ep}, but must divide {sizes}; use --ep {nearest}")
     if job.model.runs_by_document and pins.get("zero") == 3:
         reasons.append("the model runs one document at a time, which ZeRO-3 cannot follow")
     rules = (
         f"tp x pp x dp x cp must be {gpus}, micro x accumulation x dp must be {job.batch}, pp needs ZeRO 0 or 1, "
         + "DualPipeV needs 2 x pp micro-batches, " * (job.chunks_per_rank > 1)
         + "ep must divide tp x cp x dp, " * job.model.shares_experts
-        + f"and the model has {job.shape.heads} heads and {job.shape.layers} layers to share out"
+        + f"and the model has {job.shape.heads} heads and {job.shape.layers} layers to split"
     )
     pinned = "".join(f", with {CHOICES[name]}={value}" for name, value in pins.items())
     return f"No layout is valid on {gpus} ranks{pinned}: {'; '.join(reasons) or rules}."
 
 
 def no_room(layout: Layout, need: Memory, usable: float, has_pins: bool) -> str:
+    """The message for when even this layout, the one that needs the least memory, does not fit."""
     parts = ", ".join(f"{name} {units.size(size)}" for name, size in need._asdict().items())
     states = need.weights + need.gradients + need.optimizer
     remedy = "more GPUs or more memory" + (", or a shorter sequence" if states < usable else "")
     return (
         f"Nothing fits: memory is short by an estimated {units.size(need.total - usable)} a rank. The leanest layout "
         f"({describe(layout)}) needs {units.size(need.total)} ({parts}), and {units.size(usable)} is usable. "
-        f"It takes {remedy}{', or fewer pinned choices' if has_pins else ''}."
+        f"Use {remedy}{', or fewer pinned choices' if has_pins else ''}."
     )

@@ -1,4 +1,4 @@
-"""What each rank holds of the model. Ranks that hold alike are counted, not listed, so size costs no time."""
+"""What each rank holds of the model. Equal ranks are counted and not listed, so a large job plans as fast."""
 
 from collections import Counter
 from dataclasses import replace
@@ -16,7 +16,7 @@ class StageSlice(NamedTuple):
     layers: tuple[int, ...]  # how many of each kind
     is_first: bool
     is_last: bool
-    neighbours: int  # chunks on other ranks with which it trades hidden states
+    neighbours: int  # chunks on other ranks with which it exchanges hidden states
 
 
 class Stages(NamedTuple):
@@ -45,14 +45,14 @@ def pipeline_stages(job: Workload, pp: int) -> list[Stages]:
 
 @cache
 def held_parts(trace: Trace, stage: StageSlice) -> list[tuple[Part, int]]:
-    """Each part with how many of it the stage has."""
+    """Each part of the model, with the number of times that the stage holds it."""
     layers = zip(trace.layers, stage.layers, strict=True)
     return [(trace.embedding, stage.is_first), *layers, (trace.head, stage.is_last)]
 
 
 @cache
 def parameters(trace: Trace, stage: StageSlice) -> int:
-    """The elements that are trained, but for the experts. The last stage has its own copy of a tied embedding."""
+    """The trained elements on a stage, except experts. The last stage holds a replica of a tied embedding."""
     copied = trace.tied * (stage.is_last and not stage.is_first)
     return copied + sum(count * sum(part.tensors) for part, count in held_parts(trace, stage))
 
@@ -83,7 +83,7 @@ def frozen_parameters(trace: Trace, stage: StageSlice) -> int:
 @cache
 def ulysses_heads(call: AttentionCall, ranks: int) -> list[tuple[int, int]]:
     """The query and kv heads on which each rank of a Ulysses group attends."""
-    return [(len(own.query), len(own.kv)) for own in split_heads(call.heads, call.kv_heads, ranks)]
+    return [(len(local.query), len(local.kv)) for local in split_heads(call.heads, call.kv_heads, ranks)]
 
 
 @cache
@@ -93,5 +93,5 @@ def most_attended_heads(call: AttentionCall, ranks: int) -> tuple[int, int]:
 
 @cache
 def ring_hops(window: int | None, ring: int, length: int) -> int:
-    """The times that keys are passed on, for one document. A window leaves some hops out."""
+    """How many times the ring passes keys on, for one document. A window makes some hops unnecessary."""
     return (len(live_hops([[0, length]], ring, window)) if window else ring) - 1

@@ -1,4 +1,4 @@
-"""A plan, written for people."""
+"""Formatting a plan as a table with notes."""
 
 from collections.abc import Sequence
 
@@ -45,13 +45,13 @@ def _range(seconds: float) -> str:
 
 
 def _tied(rows: Sequence[Estimate]) -> int:
-    """How many rows cannot be told from the first, which counts too unless it stands alone."""
+    """The number of rows within the first row's range of times, itself included, or 0 if it is the only one."""
     within = sum(row.seconds <= UNCALIBRATED_RANGE[1] * rows[0].seconds for row in rows)
     return within if within > 1 else 0
 
 
 def best_of_each_grid(estimates: Sequence[Estimate]) -> list[Estimate]:
-    """Near-copies of the winner that differ only in micro batch or recomputation would fill the table."""
+    """Drop the layouts that differ from a faster one only in micro-batch or recomputation."""
     best: dict[object, Estimate] = {}
     for estimate in estimates:
         best.setdefault(estimate.layout._replace(micro=0, accumulation=0, recompute=False), estimate)

@@ -48,7 +48,7 @@ class GroupLink(NamedTuple):
 
     @classmethod
     def among(cls, cluster: Cluster, gpus: int, ranks: int, stride: int) -> Self:
-        """For groups whose members lie `stride` apart in the rank grid."""
+        """The link of groups whose members lie `stride` apart in the rank grid."""
         node, link = cluster.gpus_per_node, cluster.inside
         ring = link.bandwidth
         if ranks > 1 and gpus > node and node % (ranks * stride):
@@ -66,21 +66,21 @@ class GroupLink(NamedTuple):
     def send(self, sent: float, calls: float = 1) -> float:
         return self._start(calls, 1) + sent / self.bandwidth if sent and self.ranks > 1 else 0
 
-    def gather(self, whole: float, calls: float = 1) -> float:
-        """An all-gather, or a reduce-scatter."""
-        return self._start(calls, self.ranks - 1) + ring_share(self.ranks) * whole / self.ring_bandwidth
+    def gather(self, full_bytes: float, calls: float = 1) -> float:
+        """The seconds of an all-gather or a reduce-scatter."""
+        return self._start(calls, self.ranks - 1) + ring_share(self.ranks) * full_bytes / self.ring_bandwidth
 
-    def all_reduce(self, whole: float, calls: float = 1) -> float:
+    def all_reduce(self, full_bytes: float, calls: float = 1) -> float:
         hops = 2 * math.ceil(math.log2(self.ranks))  # up a tree, and down
-        return self._start(calls, hops) + 2 * ring_share(self.ranks) * whole / self.all_reduce_bandwidth
+        return self._start(calls, hops) + 2 * ring_share(self.ranks) * full_bytes / self.all_reduce_bandwidth
 
     def exposed(self, transfer: float, compute: float) -> float:
-        """What is left of a transfer that runs beside some compute."""
+        """The seconds of a transfer that the compute beside it does not hide."""
         return transfer - self.overlap * min(transfer, compute)
 
 
 class _MicroBatch(NamedTuple):
-    """Seconds for each part of the model, forward and backward, and what one stage hands the next."""
+    """The seconds of forward and backward in each part of the model, and the bytes sent between stages."""
 
     layers: list[float]  # of each kind
     embedding: float
@@ -94,16 +94,16 @@ class StepTimer:
         self._job, self._cluster = job, cluster
         self._flops = cluster.flops[job.dtype]
         self._form = "compiled" if cluster.device == "cuda" and job.compiles else "plain"
-        self._route = cache(lambda ranks, stride: GroupLink.among(cluster, gpus, ranks, stride))
+        self._link = cache(lambda ranks, stride: GroupLink.among(cluster, gpus, ranks, stride))
         self._micro_batch, self._update = cache(self._time_micro_batch), cache(self._time_update)
 
     def seconds(self, layout: Layout) -> float:
-        """The first micro-batch passes through every stage; the others follow at the pace of the slowest."""
+        """Estimate a step. The first micro-batch passes every stage, and the rest follow at the slowest's pace."""
         # With the fields that a result does not depend on blanked, many layouts share it.
         tp, pp, _, cp, mode, ulysses, zero_stage, micro, accumulation, recompute, ep = layout
         part = self._micro_batch(Layout(tp, 1, 1, cp, mode, ulysses, 0, micro, 1, recompute, ep))
         updated = Layout(tp, pp, layout.data_ranks, 1, mode, 1, zero_stage, 1, accumulation, False, ep)
-        handover = self._route(pp, tp * layout.data_ranks).send(part.hidden_bytes)
+        handover = self._link(pp, tp * layout.data_ranks).send(part.hidden_bytes)
         first = 2 * (pp - 1) * handover
         pace = ending = 0.0
         for stage, _, number in pipeline_stages(self._job, pp):
@@ -117,13 +117,15 @@ class StepTimer:
         return accumulation * pace + (first - pace) / self._job.chunks(pp) + ending
 
     def _time_micro_batch(self, layout: Layout) -> _MicroBatch:
-        job, trace, tokens, tp = self._job, self._job.trace(layout), self._job.tokens(layout), self._route(layout.tp, 1)
-        table = self._moving(_WEIGHT_PASSES * trace.vocab * job.shape.hidden * job.element_bytes)
-        embedding, head = (table + tokens * self._multiplying(part.flops(1)) for part in (trace.embedding, trace.head))
+        job, trace, tokens, tp = self._job, self._job.trace(layout), self._job.tokens(layout), self._link(layout.tp, 1)
+        table = self._memory_seconds(_WEIGHT_PASSES * trace.vocab * job.shape.hidden * job.element_bytes)
+        embedding, head = (
+            table + tokens * self._matmul_seconds(part.flops(1)) for part in (trace.embedding, trace.head)
+        )
         embedding += sum(self._exposed(layout, exchange, 1, 0) for exchange in trace.embedding.exchanges)
 
         norms = _NORM_PASSES[self._cluster.device] * trace.head.norms * trace.hidden_bytes
-        head += tokens * self._moving(_LOGIT_PASSES[self._form] * trace.vocab * 4 + norms)
+        head += tokens * self._memory_seconds(_LOGIT_PASSES[self._form] * trace.vocab * 4 + norms)
         # All of the loss's chunks but one hide a collective, as a matmul's pieces do.
         chunk = loss_chunk_tokens(job.shape.hidden, job.shape.vocab, layout.tp)
         cuts = math.ceil(tokens / chunk) / math.ceil(trace.tokens / chunk)
@@ -138,58 +140,64 @@ class StepTimer:
         norm_inputs = layer.norms * job.trace(layout).hidden_bytes
         passes = _NORM_PASSES[self._cluster.device] * norm_inputs
         passes += _SAVED_PASSES[self._form] * max(0, layer.saved(layout.cp) - norm_inputs)
-        work, ops, exposed = tokens * self._multiplying(layer.flops(layout.cp)), _LAYER_OPS, 0.0
+        work, ops, exposed = tokens * self._matmul_seconds(layer.flops(layout.cp)), _LAYER_OPS, 0.0
         for call in layer.attention:
-            hops, attention = ring_hops(call.window, layout.ring, job.length(layout)), self._attending(layout, call)
+            hops, attention = (
+                ring_hops(call.window, layout.ring, job.length(layout)),
+                self._attention_seconds(layout, call),
+            )
             reshaping = _RING_PASSES * (hops + 1) * (hops > 0) + _ULYSSES_PASSES * (layout.ulysses > 1)
             passes += reshaping * (call.heads + 2 * call.kv_heads) * call.head_dim * job.element_bytes
             work, ops = work + 3 * attention, ops + _HOP_OPS * hops
             exposed += self._cp_attention(layout, call, attention, hops)
         weights = sum(layer.tensors) + sum(layer.experts) / layout.ep
         passes += _DISPATCH_PASSES[self._form] * (1 + (layout.ep > 1)) * layer.dispatched
-        work += self._moving(tokens * passes + _WEIGHT_PASSES * weights * job.element_bytes)
+        work += self._memory_seconds(tokens * passes + _WEIGHT_PASSES * weights * job.element_bytes)
         if layer.dispatched:
-            exposed += self._dispatching(layout, layer)
+            exposed += self._ep_seconds(layout, layer)
 
         if layer.cp_gathered:
-            exposed += (forwards + 1) * self._route(layout.cp, layout.tp).gather(layout.cp * tokens * layer.cp_gathered)
+            exposed += (forwards + 1) * self._link(layout.cp, layout.tp).gather(layout.cp * tokens * layer.cp_gathered)
         for exchange in layer.exchanges:
-            pieces = self._cutting(tokens, layout.sequence_shards, exchange.beside_flops > 0)
+            pieces = self._pieces(tokens, layout.sequence_shards, exchange.beside_flops > 0)
             seconds = self._exposed(layout, exchange, *(pieces if exchange.own_flops else (1, 0)))
             exposed += seconds if exchange.is_backward else forwards * seconds
         has_copies = any(ranks < layout.tp for ranks in layer.summed)
-        exposed += self._route(layout.tp, 1).send(gradient_sum_bytes(job, layout.tp, layer), has_copies)
-        return (forwards + 2) / 3 * self._dispatched(work, ops) + exposed
+        exposed += self._link(layout.tp, 1).send(gradient_sum_bytes(job, layout.tp, layer), has_copies)
+        return (forwards + 2) / 3 * self._with_host_time(work, ops) + exposed
 
-    def _dispatching(self, layout: Layout, layer: Part) -> float:
-        """What the experts' matmuls leave exposed of the all-to-alls over ep, each of which is two pieces."""
-        ep, tokens = self._route(layout.ep, 1), self._job.tokens(layout) / 2
+    def _ep_seconds(self, layout: Layout, layer: Part) -> float:
+        """The exposed seconds of the all-to-alls over ep. Each is two pieces, beside the experts' matmuls."""
+        ep, tokens = self._link(layout.ep, 1), self._job.tokens(layout) / 2
         piece = ep.send(ring_share(layout.ep) * tokens * layer.dispatched)
-        work = tokens * self._multiplying(layer.dispatched_flops)
+        work = tokens * self._matmul_seconds(layer.dispatched_flops)
         forward = 2 * (piece + ep.exposed(piece, work))
         backward = piece + ep.exposed(piece, work) + ep.exposed(2 * piece, 3 * work)  # the wgrads hide the way back
         return expert_forwards(self._job, layout) * forward + backward
 
     def _exposed(self, layout: Layout, exchange: Exchange, cuts: float, hides: float) -> float:
-        """The seconds that are left when its own matmuls hide a share of themselves, and those beside it all."""
-        tp, tokens = self._route(layout.tp, 1), self._job.tokens(layout)
+        """The exposed seconds of an exchange in `cuts` pieces.
+
+        The fraction `hides` of the matmuls on its own tensors overlaps with it, and so do all the matmuls beside it.
+        """
+        tp, tokens = self._link(layout.tp, 1), self._job.tokens(layout)
         transfer = tp.gather(tokens * exchange.gathered, cuts * exchange.gathers)
         transfer += tp.all_reduce(tokens * exchange.all_reduced, cuts * exchange.all_reduces)
-        own, beside = (tokens * self._multiplying(flops) for flops in (exchange.own_flops, exchange.beside_flops))
+        own, beside = (tokens * self._matmul_seconds(flops) for flops in (exchange.own_flops, exchange.beside_flops))
         if exchange.all_reduces and not beside:  # its last piece starts only when the matmul is over
             own = min(own, transfer)
         return tp.exposed(transfer, self._job.tp_overlap * (beside + hides * own))
 
-    def _attending(self, layout: Layout, call: AttentionCall) -> float:
-        """The seconds of forward, for one causal document."""
+    def _attention_seconds(self, layout: Layout, call: AttentionCall) -> float:
+        """The seconds of attention's forward pass, for one causal document."""
         length = self._job.seq_len
         span = min(call.window or length, length)
         heads, _ = most_attended_heads(call, layout.ulysses)
         flops = 4 * layout.ulysses * heads * call.head_dim * (span - span * span / (2 * length))
         return self._job.tokens(layout) * flops / self._flops.attention
 
-    def _cutting(self, tokens: int, shards: int, is_covered: bool) -> tuple[int, float]:
-        """The pieces of a matmul's collective, and the share of the matmul that runs beside them: all but one piece."""
+    def _pieces(self, tokens: int, shards: int, is_covered: bool) -> tuple[int, float]:
+        """The number of pieces in a matmul's collective, and the fraction of the matmul that overlaps with them."""
         if not self._job.tp_overlap:
             return 1, 0
         if self._cluster.device == "cuda":
@@ -199,20 +207,20 @@ class StepTimer:
         return cuts, 1 - 1 / (cuts * shards)
 
     def _cp_attention(self, layout: Layout, call: AttentionCall, attention: float, hops: int) -> float:
-        """Ulysses hides nothing. The ring hides each hop behind the attention of the hop before."""
-        job, ring = self._job, self._route(layout.ring, layout.tp * layout.ulysses)
+        """The exposed seconds over cp. Ulysses hides nothing; the ring hides each hop behind the one before."""
+        job, ring = self._job, self._link(layout.ring, layout.tp * layout.ulysses)
         heads, kv_heads = most_attended_heads(call, layout.ulysses)
         head = job.tokens(layout) * layout.ulysses * call.head_dim * job.element_bytes
-        traded = ring_share(layout.ulysses) * 2 * (heads + kv_heads) * head
-        trade = self._route(layout.ulysses, layout.tp).send(traded, 2)
+        exchanged = ring_share(layout.ulysses) * 2 * (heads + kv_heads) * head
+        all_to_all = self._link(layout.ulysses, layout.tp).send(exchanged, 2)
         hop, block = ring.send(2 * kv_heads * head), attention / (hops + 1)
-        forward = trade + hops * ring.exposed(hop, block)
+        forward = all_to_all + hops * ring.exposed(hop, block)
         # The first hop back carries no gradient yet, and the last gradient has nothing to hide behind.
         laps = ring.exposed(hop, 2 * block) + max(0, hops - 1) * ring.exposed(2 * hop, 2 * block) + hop
-        return (1 + layout.recompute) * forward + trade + laps
+        return (1 + layout.recompute) * forward + all_to_all + laps
 
     def _time_update(self, layout: Layout, stage: StageSlice) -> float:
-        """What a step adds to its micro-batches, but for ZeRO-3's traffic beside them."""
+        """The seconds that a step takes beyond its micro-batches, not counting ZeRO-3's traffic beside them."""
         job, trace = self._job, self._job.trace(layout)
         work = reducing = 0.0
         is_partitioned = zero.partitions_optimizer(job, layout)
@@ -220,22 +228,24 @@ class StepTimer:
         for held in holdings(layout, trace, stage):
             passes = _WEIGHT_PASSES * (layout.accumulation - 1) + _REDUCTION_PASSES[layout.zero] * reductions
             updated = held.elements / held.ranks if is_partitioned else held.elements
-            work += self._moving(passes * held.elements * job.element_bytes + _STEP_PASSES[layout.zero] * updated * 4)
-            moved, data = zero.volumes(job, layout, trace, held), self._data_route(layout, held)
+            work += self._memory_seconds(
+                passes * held.elements * job.element_bytes + _STEP_PASSES[layout.zero] * updated * 4
+            )
+            moved, data = zero.volumes(job, layout, trace, held), self._data_link(layout, held)
             buckets = reductions * math.ceil(held.elements / job.gradients(layout).bucket) * (layout.zero < 3)
             reducing += data.gather(moved.step_gather, is_partitioned) + data.all_reduce(moved.all_reduce, buckets)
         tensors = sum(count * (len(part.tensors) + len(part.experts)) for part, count in held_parts(trace, stage))
         if trace.tied and stage.is_first != stage.is_last:
-            ends = self._route(layout.pp, layout.tp * layout.data_ranks)._replace(ranks=2)
+            ends = self._link(layout.pp, layout.tp * layout.data_ranks)._replace(ranks=2)
             reducing += ends.all_reduce(trace.tied * job.gradients(layout).accumulated_bytes)
-        return self._dispatched(work, _ZERO_OPS[layout.zero] * tensors * reductions) + reducing
+        return self._with_host_time(work, _ZERO_OPS[layout.zero] * tensors * reductions) + reducing
 
     def _zero_3(self, layout: Layout, stage: StageSlice, compute: float) -> float:
-        """The exposed seconds beside micro-batches that take `compute` seconds in all."""
+        """The exposed seconds of ZeRO-3's traffic, beside micro-batches that take `compute` seconds in all."""
         job, trace, calls = self._job, self._job.trace(layout), layout.accumulation * sum(stage.layers)
         forward = backward = scatter = elements = 0.0
         for held in holdings(layout, trace, stage):
-            moved, data = zero.volumes(job, layout, trace, held), self._data_route(layout, held)
+            moved, data = zero.volumes(job, layout, trace, held), self._data_link(layout, held)
             forward += data.gather(moved.forward_gather, calls)
             backward += data.gather(moved.backward_gather, calls * (moved.backward_gather > 0))
             scatter += data.gather(
@@ -247,16 +257,16 @@ class StepTimer:
         beside, after = (scatter, 0.0) if self._cluster.device == "cuda" else (0.0, scatter)
         return data.exposed(forward, hides) + data.exposed(backward + beside, 2 * hides) + after
 
-    def _data_route(self, layout: Layout, held: Holding) -> GroupLink:
-        return self._route(held.ranks, layout.ep if held.of_experts else layout.tp)
+    def _data_link(self, layout: Layout, held: Holding) -> GroupLink:
+        return self._link(held.ranks, layout.ep if held.of_experts else layout.tp)
 
-    def _multiplying(self, flops: float) -> float:
+    def _matmul_seconds(self, flops: float) -> float:
         return flops / self._flops.matmul
 
-    def _moving(self, nbytes: float) -> float:
+    def _memory_seconds(self, nbytes: float) -> float:
         return nbytes / self._cluster.memory_bandwidth
 
-    def _dispatched(self, work: float, ops: float) -> float:
-        """A GPU works while its host dispatches."""
+    def _with_host_time(self, work: float, ops: float) -> float:
+        """Add the host's time to dispatch `ops` operations. On a GPU the two overlap."""
         host = ops * self._cluster.op_seconds
         return max(work, host) if self._cluster.device == "cuda" else work + host

@@ -37,7 +37,7 @@ class Subject(NamedTuple):
 
 
 def trace(subject: Subject, layout: ParallelismConfig, rank: int, tokens: int) -> Trace:
-    """This uses up the subject's model."""
+    """Trace one rank. This shards the subject's model in place, so it cannot be traced again."""
     return _Tracer(subject, layout, rank, tokens).trace()
 
 
@@ -119,7 +119,10 @@ class _Tracer:
         return logits.local_loss_sum() + logits.weighted_balancing()
 
     def _estimate_all(self, spec: ModelSpec) -> None:
-        """In place of a pass that failed. A split block is taken to sum the hidden states once each way."""
+        """Estimate everything from the weights, after a failed pass.
+
+        A split block is assumed to sum the hidden states once in each direction.
+        """
         shape, share = self._subject.shape, self._subject.active_share
         self._embedding, self._head, self._parts = Part(), Part(), [Part() for _ in self._layers]
         self._called, whole = list(spec.layers.modules()), shape.hidden * self._dtype.itemsize
@@ -175,7 +178,7 @@ def _account(part: Part) -> Account:
 
 
 def untraceable(spec: ModelSpec) -> Iterator[nn.Module]:
-    """Replicated experts, whose shapes depend on the data, and recurrences, which loop over the tokens."""
+    """Find what cannot be traced: replicated experts, whose shapes depend on the data, and recurrences."""
     dispatched = {block.experts for block in spec.dispatched_blocks()}
 
     def within(module: nn.Module) -> Iterator[nn.Module]:
@@ -190,14 +193,14 @@ def untraceable(spec: ModelSpec) -> Iterator[nn.Module]:
 
 
 def active_share(layers: nn.Module, shape: ModelShape) -> float:
-    """The share of a layer's experts that one token passes through."""
+    """The fraction of a layer's experts that one token passes through."""
     sizes = [(weight.numel(), is_stack) for weight, is_stack in _matrices(layers)]
     stacked, dense = (sum(size for size, is_stack in sizes if is_stack == wanted) for wanted in (True, False))
     return min(1, (shape.layers * shape.layer_weights - dense) / stacked) if stacked else 1
 
 
 def add_estimate(work: Cost, module: nn.Module, share: float) -> None:
-    """Each matrix is multiplied once forward and twice backward, and its input and its output are saved."""
+    """Charge each matrix with one matmul forward and two backward, and with saving its input and its output."""
     for weight, is_stack in _matrices(module):
         matrices = share * len(weight) if is_stack else 1
         rows, elements = weight.shape[is_stack], weight.shape[is_stack:].numel()

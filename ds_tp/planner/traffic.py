@@ -1,4 +1,4 @@
-"""The bytes that a rank sends in a steady step, averaged over ranks, as the meter books them."""
+"""The bytes that a rank sends in a steady step, averaged over ranks, as the meter counts them."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -29,12 +29,12 @@ def traffic(job: Workload, layout: Layout) -> Traffic:
 
 
 def ring_share(ranks: int) -> float:
-    """The part of a whole tensor that a rank sends in a gather or a scatter. An all-reduce is one of each."""
+    """The fraction of a full tensor that a rank sends in a gather or a scatter. An all-reduce is one of each."""
     return (ranks - 1) / ranks
 
 
 def gradient_sum_bytes(job: Workload, tp: int, part: Part) -> float:
-    """What a part sends over tp, each micro-batch, for weights that several ranks hold, such as norms and kv heads."""
+    """The bytes per micro-batch that sum the gradients of weights replicated over tp, such as norms."""
     copies = ((2 * ring_share(tp) if ranks == tp else ranks - 1) * size for ranks, size in part.summed.items())
     return job.element_bytes * sum(copies)
 
@@ -54,21 +54,21 @@ def _of_rank(job: Workload, layout: Layout, trace: Trace, stage: StageSlice) -> 
     for held in holdings(layout, trace, stage):
         moved = zero.volumes(job, layout, trace, held)
         dp += ring_share(held.ranks) * (sum(moved) + moved.all_reduce)
-    # tp x pp is one group. The meter books it to pp if it has stages.
+    # tp x pp is one group. The meter counts it under pp if there are stages.
     if layout.pp > 1:
         return Traffic(tp, cp, dp, pp + over_model, ep)
     return Traffic(tp + over_model, cp, dp, pp, ep)
 
 
 def _tp_part(job: Workload, layout: Layout, part: Part, forwards: int) -> float:
-    whole = sum(
+    full = sum(
         (1 if each.is_backward else forwards) * (each.gathered + 2 * each.all_reduced) for each in part.exchanges
     )
-    return ring_share(layout.tp) * whole * job.tokens(layout) + gradient_sum_bytes(job, layout.tp, part)
+    return ring_share(layout.tp) * full * job.tokens(layout) + gradient_sum_bytes(job, layout.tp, part)
 
 
 def _cp_part(job: Workload, layout: Layout, part: Part, forwards: int) -> float:
-    """The mean over a Ulysses group, whose ranks may have different numbers of heads."""
+    """The bytes sent over cp, averaged over a Ulysses group, whose ranks may have different numbers of heads."""
     sent = (forwards + 1) * (layout.cp - 1) * part.cp_gathered
     for call in part.attention:
         kv_heads = sum(kv for _, kv in ulysses_heads(call, layout.ulysses))  # copies count
@@ -84,7 +84,7 @@ def expert_forwards(job: Workload, layout: Layout) -> int:
 
 
 def _ep_part(job: Workload, layout: Layout, part: Part) -> float:
-    """With even loads. The tokens go out and back in each forward pass, and so do their gradients."""
+    """The bytes sent over ep, with even loads. Tokens go out and back in each forward pass, and so do gradients."""
     forwards = expert_forwards(job, layout)
     tokens = 2 * (forwards + 1) * ring_share(layout.ep) * part.dispatched * job.tokens(layout)
     local_experts = part.counted_experts // layout.ep

@@ -11,7 +11,7 @@ from ds_tp.planner.slices import Holding
 
 
 class Volumes(NamedTuple):
-    """The bytes of the whole tensors that pass through each collective in a step."""
+    """The bytes of the full tensors that pass through each collective in a step."""
 
     all_reduce: int = 0
     reduce_scatter: int = 0
@@ -40,7 +40,7 @@ def uses_bf16_optimizer(job: Workload, layout: Layout) -> bool:
 
 
 def partitions_optimizer(job: Workload, layout: Layout) -> bool:
-    """If so, each rank updates its part of the weights and gathers the rest. `BF16_Optimizer` does at stage 0 too."""
+    """Whether each rank updates its partition and gathers the rest. `BF16_Optimizer` does so at stage 0 too."""
     return layout.zero > 0 or uses_bf16_optimizer(job, layout)
 
 
@@ -56,13 +56,16 @@ def volumes(job: Workload, layout: Layout, trace: Trace, held: Holding) -> Volum
 
 
 def reductions(layout: Layout) -> int:
-    """From stage 2 on, no rank has the room to accumulate whole gradients."""
+    """How often a step reduces the gradients. From stage 2 on, no rank has room to accumulate full ones."""
     return layout.accumulation if layout.zero >= 2 else 1
 
 
 @cache
 def residence(job: Workload, trace: Trace, ep: int, of_experts: bool) -> Zero3Residency:
-    """A module stays gathered if its next use is within the reuse distance, or the prefetcher has passed that use."""
+    """Sort ZeRO-3's elements by how long they stay gathered.
+
+    A module stays gathered if its next use is within the reuse distance, or if the prefetcher has passed that use.
+    """
 
     def gathered(tensors: list[int]) -> int:
         return sum(size for size in tensors if size > job.persistence_threshold)
@@ -77,19 +80,19 @@ def residence(job: Workload, trace: Trace, ep: int, of_experts: bool) -> Zero3Re
     embedding = Fetch(trace.embedding.tensors)
     for fetch in reversed([embedding, *(fetch for kind in job.model.kinds for fetch in trace.layers[kind].fetches)]):
         experts = [size // ep for size in fetch.experts]
-        own = experts if of_experts else fetch.tensors
-        size = gathered(own) - tied * (fetch is embedding)
+        tensors = experts if of_experts else fetch.tensors
+        size = gathered(tensors) - tied * (fetch is embedding)
         if distance < job.reuse_distance or later < job.prefetch:
             kept += size
         else:
             released += size
-        total, later = total + sum(own), later + sum(fetch.tensors) + sum(experts)
+        total, later = total + sum(tensors), later + sum(fetch.tensors) + sum(experts)
         distance += 2 * (fetch.requested + 2 * sum(experts))  # the layer asks for its experts, and they do again
     return Zero3Residency(total - kept - released, kept, released)
 
 
 def step_scalar_bytes(job: Workload, layout: Layout, elements: int) -> int:
-    """The squared norm and the overflow flag, which the optimizer all-reduces over each of its groups."""
+    """The bytes of the squared norm and the overflow flag, which the optimizer all-reduces for each group."""
     if layout.zero == 3:  # an fp64 norm for each sub-group
         return 8 * math.ceil(elements / layout.data_ranks / job.sub_group)
     return 4 + (job.dtype == "bf16" and not uses_bf16_optimizer(job, layout))

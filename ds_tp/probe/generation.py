@@ -1,4 +1,4 @@
-"""The parity probe for generation: whether a split model's cache, padding and attention give the untouched logits."""
+"""The parity probe for generation. It checks that a split model's cache, padding and attention are exact."""
 
 import copy
 from functools import cache
@@ -56,7 +56,7 @@ class _Trial:
         self._prompts = [torch.randint(tokens, (length,)).tolist() for length in _LENGTHS]
 
     def problem(self, form: InferenceForm, tp: int) -> str | None:
-        """How this form differs from the untouched model, if it does."""
+        """Say how this form differs from the unmodified model, or return None if it does not."""
         try:
             expected = self._expected(form.use_cache)
             results = simulate(tp, 1, lambda ranks: self._logits(copy.deepcopy(self._subject), form, ranks.tp_pg))
@@ -71,12 +71,12 @@ class _Trial:
 
     def _untouched_logits(self, use_cache: bool) -> Tensor:
         # Only the eager form is sure to apply everything, such as a soft cap.
-        whole = InferenceForm(ProbeResult(), use_cache, takes_padding=False)
+        replicated = InferenceForm(ProbeResult(), use_cache, takes_padding=False)
         eager = self._build(attn_implementation="eager", experts_implementation="eager")
-        return self._logits(eager, whole, SimulatedGroup())
+        return self._logits(eager, replicated, SimulatedGroup())
 
     def _logits(self, model: Any, form: InferenceForm, pg: Any) -> Tensor:
-        """`[prompts, new tokens, vocabulary]`"""
+        """Generate, and return the logits as `[prompts, new tokens, vocabulary]`."""
         sharded = InferenceModel(model, form, pg)
         settings = {"max_new_tokens": _NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
         batches = [self._prompts] if form.takes_padding else [[prompt] for prompt in self._prompts]

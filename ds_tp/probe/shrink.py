@@ -1,7 +1,7 @@
-"""A tiny config of any transformers model, with the same heads and kinds of layers.
+"""Shrinking any transformers config to a tiny one with the same heads and kinds of layers.
 
-Each of its mechanisms must still change the result. A window as long as the sample, or a cap far above the logits,
-does nothing, and code that ignores it would pass.
+The probe, the census and `ds-tp verify` all use it. Every feature of the model must still change the result: a window
+as long as the sample, or a cap far above the logits, does nothing, and code that ignored it would pass.
 """
 
 import copy
@@ -20,7 +20,7 @@ from ds_tp.hf.fields import Fields, HfConfig, dropout_rates, ropes
 from ds_tp.models.reference import logits_of
 
 VOCABULARY = 256
-ORDINARY_TOKENS = 224  # special ones are moved above these
+ORDINARY_TOKENS = 224  # special tokens get ids above these
 LONG_DOCUMENT = 36
 
 _WIDTH = re.compile(
@@ -48,14 +48,15 @@ _WINDOW = re.compile(r"(\w+_)?(windows?(_size|_len)?|chunk_(size|length))|index_
 _CAP = re.compile(r"\w*soft_?cap(ping)?|clip_qkv|swiglu_limit")
 _LAYER_INDEX = re.compile(r"[a-z]\w*(layer\w*|_pattern|_interval|_period|_step|_dense_replace)|layer_\w+")
 NORM_EPS = re.compile(r"\w*norm_eps(ilon)?")
-_HEAD_DIM = 8
-_NARROW_ROPE_CONTEXT = 32
 
 
 def tiny_config(
     model_class: Any, hf_config: HfConfig, layers: int = 2, *, for_real_data: bool = False, ep: int = 1
 ) -> HfConfig:
-    """With at least so many `layers`. `for_real_data` keeps the vocabulary and the positions."""
+    """The smallest config that still trains, with at least `layers` layers if the model has that many.
+
+    `for_real_data` keeps the real vocabulary and positions.
+    """
     errors, experts = [], math.lcm(_MOST_EXPERTS, ep)
     for factor, depth in product(_factors(hf_config), (layers, 2 * layers, 4 * layers, sys.maxsize)):
         try:
@@ -89,7 +90,7 @@ def probed_config(
 
 
 def _short_lengths(model_class: Any, tiny: HfConfig) -> dict[str, Any]:
-    """Small values for those fields of the text model that may be lengths, as far as it still trains with them."""
+    """Small values for the text model's fields that may be lengths, as long as it still trains with them."""
     text = tiny.get_text_config()
     old = text.to_dict()
     kept = {*thresholds(old, sys.maxsize), *text.sub_configs}
@@ -152,6 +153,7 @@ def brief(error: BaseException) -> str:
 
 
 def _try_out(model_class: Any, hf_config: HfConfig) -> None:
+    """Raise unless the model is small, and runs forward and backward."""
     with torch.device("meta"):
         size = sum(parameter.numel() for parameter in model_class._from_config(copy.deepcopy(hf_config)).parameters())
     if size > _MOST_PARAMETERS:
@@ -165,7 +167,7 @@ def _try_out(model_class: Any, hf_config: HfConfig) -> None:
 
 
 def _factors(hf_config: HfConfig) -> list[int]:
-    """The largest first. A model's sizes may be related in ways that one of them breaks."""
+    """The factors to try dividing the widths by, largest first. Some may break a relation between two sizes."""
     text = hf_config.get_text_config()
     fields = text.to_dict()  # as attributes, sizes that vary by layer cannot be read
     heads, hidden = (fields.get(text.attribute_map.get(name, name)) for name in ("num_attention_heads", "hidden_size"))
@@ -175,7 +177,7 @@ def _factors(hf_config: HfConfig) -> list[int]:
 
 
 def _shrunk(hf_config: HfConfig, factor: int, layers: int, experts: int, keeps_inputs: bool) -> dict[str, Any]:
-    """Every width is divided by `factor`, which keeps the relations among them."""
+    """The config's fields with every width divided by `factor`, which keeps the relations among them."""
     fields = copy.deepcopy(hf_config.to_dict())
     names = hf_config.attribute_map
     for name, value in fields.items():
@@ -187,9 +189,9 @@ def _shrunk(hf_config: HfConfig, factor: int, layers: int, experts: int, keeps_i
             fields[name] = _shrunk_value(name, value, factor)
     fields |= dict.fromkeys(dropout_rates(fields), 0.0)
     depth = next((key for name in _DEPTHS if isinstance(fields.get(key := names.get(name, name)), int)), None)
-    if depth and (needed := max(layers, layers_needed(fields, depth))) < fields[depth]:
+    if depth and (needed := max(layers, _layers_needed(fields, depth))) < fields[depth]:
         fields |= {name: needed for name in _DEPTHS if name != depth and fields.get(name) == fields[depth]}
-        fields = with_layers(fields, needed, depth)
+        fields = _with_layers(fields, needed, depth)
         if by_layer := fields.get("per_layer_config"):
             fields["per_layer_config"] = {index: each for index, each in by_layer.items() if int(index) < needed}
     for rope in ropes(fields):
@@ -242,8 +244,8 @@ def _shrink_rope(rope: dict[str, Any], factor: int) -> None:
         rope["rope_theta"] **= 1 / 3
 
 
-def layers_needed(fields: Fields, layers_key: str = "num_hidden_layers") -> int:
-    """How many of the first layers hold every kind of layer."""
+def _layers_needed(fields: Fields, layers_key: str = "num_hidden_layers") -> int:
+    """How many of the first layers it takes to include every kind of layer."""
     layers, lists = fields[layers_key], _per_layer(fields, layers_key)
     kinds = list(zip(*lists.values(), strict=True))
     firsts = [kinds.index(kind) for kind in kinds]
@@ -253,38 +255,14 @@ def layers_needed(fields: Fields, layers_key: str = "num_hidden_layers") -> int:
     return max(firsts, default=0) + 1
 
 
-def with_layers(fields: Fields, layers: int, layers_key: str = "num_hidden_layers") -> Fields:
+def _with_layers(fields: Fields, layers: int, layers_key: str = "num_hidden_layers") -> Fields:
     return (
         fields | {name: each[:layers] for name, each in _per_layer(fields, layers_key).items()} | {layers_key: layers}
     )
 
 
-def narrowed(fields: Fields, hidden_key: str = "hidden_size", heads_key: str = "num_attention_heads") -> Fields:
-    """The same heads at a small width, for random weights."""
-    fields, heads = copy.deepcopy(fields), fields[heads_key]
-    hidden, old_head_dim = heads * _HEAD_DIM, fields.get("head_dim") or fields[hidden_key] // heads
-    head_dim = _HEAD_DIM if old_head_dim == fields[hidden_key] // heads else 2 * _HEAD_DIM
-    for name, value in fields.items():
-        if _MLP_WIDTH.fullmatch(name) and isinstance(value, int):
-            fields[name] = min(value, 2 * hidden + value % hidden)  # an awkward width stays awkward
-        elif NORM_EPS.fullmatch(name) and value:
-            fields[name] = 100 * value
-    for rope in ropes(fields):
-        # A small head has few frequencies. Packed closer, some still fall in each band of llama3 and yarn.
-        rope["rope_theta"] **= 1 / 3
-        if rope["rope_type"] in ("llama3", "yarn"):
-            rope["original_max_position_embeddings"] = _NARROW_ROPE_CONTEXT
-        if rope["rope_type"] == "yarn" and rope["factor"]:  # transformers warns if these disagree
-            fields["max_position_embeddings"] = round(_NARROW_ROPE_CONTEXT * rope["factor"])
-        for name in {"short_factor", "long_factor"} & rope.keys():
-            rope[name] = rope[name][-(len(rope[name]) * head_dim // old_head_dim) :]
-    # Activations of size 1 make attention uneven and take the MLP's activation out of its linear range.
-    sizes = {hidden_key: hidden, "head_dim": head_dim, "initializer_range": hidden**-0.5}
-    return fields | {name: size for name, size in sizes.items() if name in fields}
-
-
 def with_low_caps(fields: Fields, hidden_key: str = "hidden_size") -> Fields:
-    """Soft caps and clips at the size that random weights give a projection's output."""
+    """Lower soft caps and clips to the size that random weights give a projection's output."""
     fields = copy.deepcopy(fields)
     size = fields.get("initializer_range", 0.02) * fields[hidden_key] ** 0.5
     caps = sorted({name for name in fields if _CAP.fullmatch(name) and isinstance(fields[name], int | float)})
@@ -294,7 +272,7 @@ def with_low_caps(fields: Fields, hidden_key: str = "hidden_size") -> Fields:
 
 
 def thresholds(fields: Fields, seq_len: int) -> dict[str, int]:
-    """By field, the longest length below `seq_len` beyond which a document is treated in another way."""
+    """By field, the longest length below `seq_len` beyond which the model treats a document differently."""
     found = [
         (name, value) for block, name in _lengths(fields) for value in _numbers(block[name]) if 0 < value < seq_len
     ]
@@ -302,9 +280,9 @@ def thresholds(fields: Fields, seq_len: int) -> dict[str, int]:
 
 
 def with_short_thresholds(fields: Fields, seq_len: int, document: int) -> Fields:
-    """Whatever samples of `seq_len` tokens would cross, a `document` of so many crosses by half its length.
+    """Lower each threshold that `seq_len` tokens would cross to at most half of `document` tokens.
 
-    Thresholds that differ stay different, and in their order.
+    Thresholds that differ stay different, and keep their order.
     """
     fields = copy.deepcopy(fields)
     places = list(_lengths(fields))
@@ -317,7 +295,7 @@ def with_short_thresholds(fields: Fields, seq_len: int, document: int) -> Fields
 
 
 def _lengths(fields: Fields) -> Iterator[tuple[Fields, str]]:
-    """Where the config holds a number of tokens at which something sets in."""
+    """Find each block and key of the config that holds a threshold in tokens, such as a window."""
     names, blocks = {name for name in fields if _WINDOW.fullmatch(name) and _numbers(fields[name])}, ropes(fields)
     if any(rope["rope_type"] == "dynamic" for rope in blocks):
         names.add("max_position_embeddings")

@@ -19,9 +19,9 @@ _NOT_FOLLOWED = {"ds_tp", "torch", "transformers", *sys.stdlib_module_names}
 
 
 def code_hash(model: Any) -> str | None:
-    """Of our code, the files of the model's classes and of their patches, and what those import.
+    """Hash our code, the files of the model's classes and of their patches, and everything that those import.
 
-    It is None if some of that code has no file, as when it was typed in.
+    Returns None if some of that code has no file, as in an interactive session.
     """
     classes, patched = {type(model.config), *map(type, model.modules())}, patches(model)
     functions = {function for functions in patched.values() for function in functions}
@@ -74,7 +74,7 @@ def _imports(file: Path, package: str | None) -> Iterator[str]:
 
 
 def _specs(name: str) -> Iterator[ModuleSpec]:
-    """Of each module along a dotted name. None of them is imported."""
+    """The import spec of each module along a dotted name, found without importing any."""
     top, *parts = name.split(".")
     with suppress(ImportError, ValueError, KeyError):
         spec = importlib.util.find_spec(top)

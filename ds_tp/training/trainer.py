@@ -257,7 +257,7 @@ class Trainer:
         model = select_trained(model, config.model)
         self._trained_parameters = trained_parameters(model)
         self.model = parallelize(model, context, config.parallelism, seq_len=config.data.seq_len)
-        own_weights = dense_weights(self.model)
+        copy_weights = dense_weights(self.model)
         if found:
             weights: TensorSource = stored_tensors(found.directory, found.manifest)
             if lora := found.manifest.lora:
@@ -278,7 +278,7 @@ class Trainer:
             self._non_finite.in_a_row = found.manifest.metadata.get("skipped_in_a_row", 0)
             self._saved[self.step] = found.directory
             self._notices += rate_notices(found.manifest, self._backend.learning_rate)
-        sizes = {"trained_parameters": self._trained_parameters, "dense_weights": own_weights}
+        sizes = {"trained_parameters": self._trained_parameters, "dense_weights": copy_weights}
         self._monitor = StepMonitor(config, self._backend, self._inputs.shape, **sizes)
         self._hosts, tp = on_every_rank("Starting", socket.gethostname), config.parallelism.tp
         if any(len(set(self._hosts[first : first + tp])) > 1 for first in range(0, len(self._hosts), tp)):

@@ -1,1 +1,1 @@
-"""Checking that a layout computes what one untouched process does."""
+"""Checking that a layout computes what one unmodified process does."""

@@ -20,7 +20,7 @@ from ds_tp.environment import variable_set
 from ds_tp.errors import UserError
 from ds_tp.models.reference import per_document_loss
 from ds_tp.sharding.source import TensorSource
-from ds_tp.verification.reference import LEARNING_RATE, TASK, ReferenceModel, Step, WholeTensors, clip_divisor
+from ds_tp.verification.reference import LEARNING_RATE, TASK, InMemorySource, ReferenceModel, Step, clip_divisor
 from ds_tp.verification.result import StepErrors, VerifyResult, relative
 
 _TOLERANCE = 1e-4
@@ -53,7 +53,7 @@ def verify(
     for it; to measure that, `reference_step` may be run on each batch again.
     """
     reference_model = ReferenceModel(reference, reference_step, parallel_context)
-    weights = weights or WholeTensors({name: reference_model.weight(name) for name in reference_model.shapes})
+    weights = weights or InMemorySource({name: reference_model.weight(name) for name in reference_model.shapes})
     settings = {key: value for key, value in config.items() if key not in _IGNORED_KEYS}
     engine = initialize(model, parallel_context, settings, optimizer=_RecordingSGD, weights=weights)
     backend = Backend(engine)
@@ -62,7 +62,7 @@ def verify(
         raise UserError(f"Only one of the two models has the parameter {min(unmatched)}.")
     if not (batches := list(batches)):
         raise UserError("verify needs at least one batch.")
-    start = reference_model.own_weights() if tolerance is None else []
+    start = reference_model.copy_weights() if tolerance is None else []
     steps, near_ties = [], 0
     for number, batch in enumerate(batches):
         if reference_step is per_document_loss:
@@ -82,11 +82,11 @@ def _compare_step(
     backend: Backend, step: Callable[[Samples], Tensor], reference_model: ReferenceModel, batch: Samples
 ) -> StepErrors:
     context, limit = backend.context, backend.clip_norm
-    own = {
+    local = {
         name: torch.as_tensor(rows).chunk(context.data_parallel_size)[context.dp_rank] for name, rows in batch.items()
     }
     with variable_set("TRITON_F32_DEFAULT", "ieee"):  # or fla's kernels would round their fp32 matmuls to TF32
-        loss = step(own).detach() / context.dp_cp_pg.size()
+        loss = step(local).detach() / context.dp_cp_pg.size()
     dist.all_reduce(loss, group=context.dp_cp_pg)
     norm = float(backend.grad_norm)
     true_loss, true_norm = reference_model.backward(batch)
@@ -101,14 +101,14 @@ def _compare_step(
     )
     dist.all_reduce(squares)
     errors = [relative(off**0.5, size**0.5, true_norm) for off, size in squares.tolist()]
-    own_errors = relative(abs(float(loss) - true_loss), abs(true_loss)), relative(abs(norm - true_norm), true_norm)
-    loss_error, norm_error = map(max, zip(*on_every_rank(TASK, lambda: own_errors), strict=True))
+    local_errors = relative(abs(float(loss) - true_loss), abs(true_loss)), relative(abs(norm - true_norm), true_norm)
+    loss_error, norm_error = map(max, zip(*on_every_rank(TASK, lambda: local_errors), strict=True))
     reference_model.descend(true_norm, limit)
     return StepErrors(loss_error, norm_error, dict(zip(reference_model.shapes, errors, strict=True)))
 
 
 class _RecordingSGD(torch.optim.Optimizer):
-    """Keeps each gradient as its state, where it can be read at any ZeRO stage as the optimizer saw it."""
+    """SGD that keeps each gradient as its state, where it can be read at any ZeRO stage."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__(parameters, {"lr": LEARNING_RATE})
@@ -122,7 +122,7 @@ class _RecordingSGD(torch.optim.Optimizer):
 
 
 def _squares(backend: Backend, held: list[Fragment], expected: Tensor, unclip: float) -> Tensor:
-    """The squared error and the squared size of what this rank holds, copies included."""
+    """The squared error and the squared norm of the gradient fragments that this rank holds, replicas included."""
     squares = expected.new_zeros(2, dtype=torch.float64)
     for fragment in held:
         if not fragment.trained:  # all the gradient that the reference has is missed

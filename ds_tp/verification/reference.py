@@ -33,11 +33,14 @@ from ds_tp.verification.result import relative
 Step = Callable[[Any, Samples], Tensor]
 TASK = "Verifying"
 LEARNING_RATE = 0.01
-MARGIN = 1e-5  # of the best score
+_NEAR_TIE_MARGIN = 1e-5  # of the best score
 
 
 def untouched_model(model: ModelConfig, hf_config: HfConfig, weights: TensorSource) -> nn.Module:
-    """A pretrained model is loaded by transformers itself, so that our reading of its files is checked too."""
+    """Build the unmodified transformers model, under peft if the run trains LoRA.
+
+    transformers itself loads a pretrained model, so that our reading of its files is checked too.
+    """
     # SDPA would drop a soft cap or sinks in silence, and the grouped experts refuse some widths.
     has_cap = getattr(hf_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     has_sinks = any("sink" in name for name in meta_model(hf_config).state_dict())
@@ -75,6 +78,8 @@ def clip_divisor(norm: float, limit: float) -> float:
 
 
 class ReferenceModel:
+    """The reference, which rank 0 trains and whose results all ranks get. All ranks must call each public method."""
+
     def __init__(self, reference: Any, step: Step, topology: Topology) -> None:
         self._model: Any = reference if topology.rank == 0 else None
         self._named = {}
@@ -87,24 +92,24 @@ class ReferenceModel:
             self._model = reference.get_base_model()
         self._parameters = list(self._named.values())
         self._step, self._device = step, topology.device
-        self.shapes = on_first_rank(TASK, self._own_shapes)
+        self.shapes = on_first_rank(TASK, self._local_shapes)
 
     def backward(self, batch: Samples) -> tuple[float, float]:
-        """The loss and the gradient norm."""
+        """Run forward and backward, and return the loss and the gradient norm."""
         with torch.random.fork_rng(devices=[]):  # the tp ranks' generators must stay alike
-            return on_first_rank(TASK, lambda: self._own_backward(batch))
+            return on_first_rank(TASK, lambda: self._local_backward(batch))
 
     def without_near_ties(self, batch: Samples) -> tuple[Samples, int]:
-        """And the number of targets that this leaves out."""
+        """The batch with the targets after a near-tie in routing masked, and the number of those."""
         with torch.random.fork_rng(devices=[]):
-            labels, left_out = on_first_rank(TASK, lambda: self._own_near_ties(batch))
+            labels, left_out = on_first_rank(TASK, lambda: self._local_near_ties(batch))
         return batch if labels is None else {**batch, "labels": labels}, left_out
 
     def weight(self, name: str) -> Tensor:
-        return self._shared(name, lambda parameter: parameter.detach())
+        return self._broadcast(name, lambda parameter: parameter.detach())
 
     def gradient(self, name: str) -> Tensor:
-        return self._shared(name, lambda parameter: parameter.grad)
+        return self._broadcast(name, lambda parameter: parameter.grad)
 
     @torch.no_grad()
     def descend(self, norm: float, clip: float) -> None:
@@ -112,53 +117,53 @@ class ReferenceModel:
             if parameter.grad is not None:
                 parameter.sub_(parameter.grad, alpha=LEARNING_RATE / clip_divisor(norm, clip))
 
-    def own_weights(self) -> list[Tensor]:
-        """A copy of the weights on rank 0's host, and nothing on the other ranks."""
+    def copy_weights(self) -> list[Tensor]:
+        """Copy the weights to rank 0's host. The other ranks get an empty list."""
         return [parameter.detach().to("cpu", copy=True) for parameter in self._parameters]
 
     def rounding(self, start: list[Tensor], batches: Sequence[Samples], clip: float) -> float:
-        """The worst error between two runs of the reference, from `start` and from weights one rounding away.
+        """The worst error between two runs of the reference: from `start`, and from weights one rounding away.
 
         Every sum then rounds in another way, as it does in another layout. Unlike a run in fp64, this works with
         any model and any step function.
         """
         generator = torch.Generator().manual_seed(0)
         nudged = [_nudged(weight, generator) for weight in start]
-        return max(on_first_rank(TASK, partial(self._own_rounding, start, nudged, batch, clip)) for batch in batches)
+        return max(on_first_rank(TASK, partial(self._local_rounding, start, nudged, batch, clip)) for batch in batches)
 
-    def _own_rounding(self, weights: list[Tensor], nudged: list[Tensor], batch: Samples, clip: float) -> float:
-        loss, norm, grads = self._own_step(nudged, batch, clip)
-        true_loss, true_norm, true_grads = self._own_step(weights, batch, clip)
+    def _local_rounding(self, weights: list[Tensor], nudged: list[Tensor], batch: Samples, clip: float) -> float:
+        loss, norm, grads = self._local_step(nudged, batch, clip)
+        true_loss, true_norm, true_grads = self._local_step(weights, batch, clip)
         pairs = [pair for pair in zip(grads, true_grads, strict=True) if pair[0] is not None and pair[1] is not None]
         errors = [relative(_norm(grad - true), _norm(true), true_norm) for grad, true in pairs]
         return max(relative(abs(loss - true_loss), abs(true_loss)), relative(abs(norm - true_norm), true_norm), *errors)
 
-    def _own_step(self, weights: list[Tensor], batch: Samples, clip: float) -> tuple[float, float, list[Any]]:
+    def _local_step(self, weights: list[Tensor], batch: Samples, clip: float) -> tuple[float, float, list[Any]]:
         """Move `weights` by one step. Returns the loss, the gradient norm and the gradients."""
         for parameter, weight in zip(self._parameters, weights, strict=True):
             parameter.detach().copy_(weight)
-        loss, norm = self._own_backward(batch)
+        loss, norm = self._local_backward(batch)
         self.descend(norm, clip)
-        weights[:] = self.own_weights()
+        weights[:] = self.copy_weights()
         return loss, norm, [parameter.grad for parameter in self._parameters]
 
-    def _own_shapes(self) -> dict[str, tuple[int, ...]]:
+    def _local_shapes(self) -> dict[str, tuple[int, ...]]:
         if self._model is None:
             raise UserError("Rank 0 must pass the reference model.")
         return {name: tuple(parameter.shape) for name, parameter in self._named.items()} | self._adapter_shapes
 
-    def _own_near_ties(self, batch: Samples) -> tuple[Tensor | None, int]:
+    def _local_near_ties(self, batch: Samples) -> tuple[Tensor | None, int]:
         with torch_form(self._model):
             return without_near_ties(self._model.train(), batch)
 
-    def _own_backward(self, batch: Samples) -> tuple[float, float]:
+    def _local_backward(self, batch: Samples) -> tuple[float, float]:
         self._model.zero_grad()
         with torch_form(self._model):
             loss = self._step(self._model.train(), batch)
         norms = [_norm(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
         return float(loss.detach()), math.hypot(*norms)
 
-    def _shared(self, name: str, pick: Callable[[nn.Parameter], Tensor | None]) -> Tensor:
+    def _broadcast(self, name: str, pick: Callable[[nn.Parameter], Tensor | None]) -> Tensor:
         tensor = torch.zeros(self.shapes[name], device=self._device)
         if self._model is not None and (value := pick(self._named[name])) is not None:
             tensor.copy_(from_peft(name, value, self.shapes[name]))
@@ -171,11 +176,11 @@ def _norm(tensor: Tensor) -> float:
 
 
 def _nudged(weight: Tensor, generator: torch.Generator) -> Tensor:
-    """Each element's neighbour in fp32, up or down at random. Zeros stay."""
+    """Move each element to its neighbour in fp32, up or down at random. Zeros stay."""
     return weight.nextafter(2 * weight * torch.randint(2, weight.shape, generator=generator, dtype=torch.uint8))
 
 
-class WholeTensors(dict[str, Tensor]):
+class InMemorySource(dict[str, Tensor]):
     """A `TensorSource` in memory."""
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
@@ -185,7 +190,7 @@ class WholeTensors(dict[str, Tensor]):
 
 
 class _NearTies(TorchFunctionMode):
-    """Sees each `topk` over a document's tokens."""
+    """Watches each `topk` over a document, and finds the `first` token whose choice is nearly tied."""
 
     def __init__(self, tokens: int) -> None:
         super().__init__()
@@ -199,14 +204,17 @@ class _NearTies(TorchFunctionMode):
                 ranked = scores.sort(descending=True).values
                 best, last, next_best = ranked[..., 0], ranked[..., top_k - 1], ranked[..., top_k]
                 # Scores that are all equal, as from a router of zeros, are so in every layout.
-                is_close = (last - next_best <= MARGIN * best.abs()) & (best > ranked[..., -1])
+                is_close = (last - next_best <= _NEAR_TIE_MARGIN * best.abs()) & (best > ranked[..., -1])
                 self.first = min([self.first, *is_close.reshape(self._tokens, -1).any(1).nonzero()[:1, 0].tolist()])
         return result
 
 
 @torch.no_grad()
 def without_near_ties(reference: nn.Module, samples: Samples) -> tuple[Tensor | None, int]:
-    """The labels, masked from each document's first near-tie on, and how many targets that leaves out."""
+    """Mask each document's labels from its first near-tie in routing on. Also returns how many that masks.
+
+    Rounding may settle a near-tie either way, and both results are right.
+    """
     if not any(is_expert_stack(owner, each) for owner in reference.modules() for each in owner.parameters(False)):
         return None, 0
     input_ids, labels, position_ids = fields_of(samples, next(reference.parameters()).device)

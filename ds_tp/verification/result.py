@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # A gradient that is zero in theory, like a key bias's, is rounding noise. Errors are relative to at least this
-# share of the whole norm, so that at the default tolerance one fp32 rounding of the norm (1e-7) passes.
+# fraction of the total norm, so that at the default tolerance one fp32 rounding of the norm (1e-7) passes.
 _NOISE_FLOOR = 1e-3
 
 
-def relative(error: float, size: float, whole_norm: float = 0) -> float:
-    """NaN would pass every comparison with the tolerance, so it becomes infinity."""
-    size = max(size, _NOISE_FLOOR * whole_norm)
+def relative(error: float, size: float, total_norm: float = 0) -> float:
+    """The error relative to `size`. NaN becomes infinity, since it would pass a comparison with the tolerance."""
+    size = max(size, _NOISE_FLOOR * total_norm)
     return 0.0 if error == 0 else error / size if size > 0 and math.isfinite(error) else math.inf
 
 
@@ -40,7 +40,7 @@ class VerifyResult:
 
     @property
     def first_difference(self) -> str | None:
-        """The first parameter, in the earliest step, whose gradient is off. Later steps inherit its damage."""
+        """The first parameter whose gradient differs, in the earliest step. Later steps inherit its error."""
         differing = (name for step in self.steps for name, error in step.gradients.items() if error > self.tolerance)
         return next(differing, None)
 

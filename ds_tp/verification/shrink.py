@@ -8,28 +8,28 @@ import numpy as np
 from ds_tp.config import Config, ModelConfig
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
-from ds_tp.hf.config import is_tested, meta_model
+from ds_tp.hf.config import meta_model
 from ds_tp.hf.fields import Fields, HfConfig, dropout_rates
 from ds_tp.hf.overrides import ROPE, ROPE_SPELLINGS, derived_fields, overridable_fields
 from ds_tp.models.measure import shape_of
 from ds_tp.models.recurrence import torch_form
 from ds_tp.models.spec import find_layers
 from ds_tp.models.trainable import select_trained
-from ds_tp.probe.shrink import layers_needed, narrowed, probed_config, with_layers, with_low_caps, with_short_thresholds
+from ds_tp.probe.shrink import probed_config, with_low_caps, with_short_thresholds
 from ds_tp.probe.trial import layers_of_every_kind, undisturbed
 
-_MOST_LOGITS = 2**27  # the reference holds a whole document's, in fp64
+_MOST_LOGITS = 2**27  # the reference holds those of a full document, in fp64
 
 
 def shrink(config: Config, hf_config: HfConfig, most_parameters: float) -> tuple[Config, list[str]]:
-    """A resolved config for the check, and what was changed. Head counts, vocabulary and layout stay."""
+    """Return a resolved config for the check, and notes on what changed. Heads, vocabulary and layout stay."""
     shape, text, changes, notes = shape_of(hf_config), hf_config.get_text_config(), dict[str, Any](), []
     stored = hf_config.to_dict()
-    whole, is_large = stored, shape.parameters > most_parameters
+    all_fields, is_large = stored, shape.parameters > most_parameters
     chunks = config.parallelism.pp * config.parallelism.chunks_per_rank
     if is_large:
-        whole = _shrunk(hf_config, chunks, config.parallelism.ep)
-        shrunk = type(hf_config).from_dict(copy.deepcopy(whole))
+        all_fields = _shrunk(hf_config, chunks, config.parallelism.ep)
+        shrunk = type(hf_config).from_dict(copy.deepcopy(all_fields))
         small = shrunk.get_text_config()
         changes["model.init"] = "random"
         notes.append(
@@ -54,16 +54,16 @@ def shrink(config: Config, hf_config: HfConfig, most_parameters: float) -> tuple
 
     block = next((name for name in stored if getattr(hf_config, name, None) is text), None)
     names = overridable_fields(type(text))
-    fields = {name: value for name, value in (whole[block] if block else whole).items() if name in names}
+    fields = {name: value for name, value in (all_fields[block] if block else all_fields).items() if name in names}
     lowered = with_short_thresholds(fields, seq_len, long_document(length))
     if is_large or config.model.init == "random":
         lowered = with_low_caps(lowered, text.attribute_map.get("hidden_size", "hidden_size"))
     for name in (name for name in fields if lowered[name] != fields[name]):
-        notes.append(f"{name} is lowered from {fields[name]} to {lowered[name]}, so that the check feels it.")
+        notes.append(f"{name} is lowered from {fields[name]} to {lowered[name]}, so that it affects the check.")
     if rates := dropout_rates(lowered):
         notes.append(f"The check runs without dropout ({', '.join(rates)}): one process would draw other masks.")
     lowered |= dict.fromkeys(rates, 0.0)
-    if changed := _changed(hf_config, whole | ({block: whole[block] | lowered} if block else lowered)):
+    if changed := _changed(hf_config, all_fields | ({block: all_fields[block] | lowered} if block else lowered)):
         changes["model.overrides"] = _merged(config.model.overrides, changed)
 
     micro_batches = chunks + 1  # with fewer, a pipeline would never reuse a buffer
@@ -79,17 +79,16 @@ def shrink(config: Config, hf_config: HfConfig, most_parameters: float) -> tuple
 
 
 def _shrunk(hf_config: HfConfig, chunks: int, ep: int) -> Fields:
-    """With enough layers for every pipeline chunk, and for every kind of layer."""
-    if not is_tested(hf_config):
-        model = meta_model(hf_config)
-        with undisturbed(), torch_form(model):
-            return probed_config(
-                type(model), hf_config, max(chunks, layers_of_every_kind(model)), for_real_data=True, ep=ep
-            ).to_dict()
-    layers, fields = hf_config.num_hidden_layers, hf_config.to_dict()
-    kinds = shape_of(hf_config).windows
-    needed = layers_needed(fields), *(kinds.index(kind) + 1 for kind in kinds)
-    return narrowed(with_layers(fields, min(layers, max(2, chunks, *needed))))
+    """The probe's tiny config with the real vocabulary, and with a layer for every pipeline chunk and of every kind."""
+    model = meta_model(hf_config)
+    with undisturbed(), torch_form(model):
+        layers = max(chunks, layers_of_every_kind(model))
+        tiny = probed_config(type(model), hf_config, layers, for_real_data=True, ep=ep)
+    text = tiny.get_text_config()
+    if hasattr(text, "initializer_range"):
+        # Activations of size 1 make attention uneven, and take the MLP's activation out of its linear range.
+        text.initializer_range = text.hidden_size**-0.5
+    return tiny.to_dict()
 
 
 def _selection_survives(settings: ModelConfig, large: HfConfig, small: HfConfig) -> bool:
@@ -109,7 +108,7 @@ def _selection_survives(settings: ModelConfig, large: HfConfig, small: HfConfig)
 
 
 def _changed(hf_config: HfConfig, new: Fields) -> Fields:
-    """The fields that differ, without those that a config.json may hold for other readers than transformers.
+    """The fields that differ, leaving out those that a config.json holds only for tools other than transformers.
 
     A nested config is compared field by field, as overrides are merged into it.
     """
@@ -139,12 +138,15 @@ def _merged(overrides: Fields, changed: Fields) -> Fields:
 
 
 def long_document(seq_len: int) -> int:
-    """The length of the sample's longer document."""
+    """The length of the longer document in `hard_sample`."""
     return seq_len - seq_len // 4
 
 
 def hard_sample(seq_len: int, vocab_size: int) -> dict[str, np.ndarray]:
-    """A short document that starts with masked labels, then a long one. The tokens come from every vocabulary shard."""
+    """A synthetic sample with all that a check needs, which a run's first samples may lack.
+
+    It is a short document that starts with masked labels, then a long one. The tokens come from every vocabulary shard.
+    """
     short = seq_len - long_document(seq_len)
     input_ids = np.random.default_rng(0).integers(vocab_size, size=seq_len)
     return {

@@ -11,7 +11,7 @@ from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedPara
 import ds_tp
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.setup import initialize
-from ds_tp.verification.reference import WholeTensors
+from ds_tp.verification.reference import InMemorySource
 from tests.support.nccl.checker import nccl_rules
 from tests.support.ranks import SHARED, run_ranks
 from tests.support.tiny import deepspeed_config, random_samples, shared_context, tiny_model
@@ -48,7 +48,7 @@ def test_ulysses_takes_the_native_all_to_all():
 def _gathers_of_unfinished_weights():
     """A device on which a write of the weights is over only once it has been synchronised."""
     context, model = shared_context({"dp": 2}), tiny_model()
-    weights, events = WholeTensors(tiny_model(seed=1).state_dict()), []
+    weights, events = InMemorySource(tiny_model(seed=1).state_dict()), []
 
     def noting(owner, method, event):
         function = getattr(owner, method)

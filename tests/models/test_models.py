@@ -55,7 +55,7 @@ def test_the_shape_counts_the_model_s_parameters(family):
         ({"model_type": "lama"}, "no model type 'lama'. Did you mean llama"),
         ({"attention_dropout": 1.5}, "attention_dropout is 1.5"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ({"num_key_value_heads": 3}, "no multiple of num_key_value_heads"),
+        ({"num_key_value_heads": 3}, "not a multiple of num_key_value_heads"),
         ({"sliding_window": 4}, "llama has no .'sliding_window'."),
         ({"hidden_size": "wide"}, "not a valid llama config"),
         ({"num_key_value_heads": 0}, "num_key_value_heads is 0; it should be a whole number from 1"),

@@ -39,7 +39,7 @@ def test_replicated_experts_are_whole_on_each_rank_and_are_called_an_estimate(mo
     text = summary(job, H100, 2, plan(job, H100, 2), 1)
     assert "MixtralSparseMoeBlock replicated" in text
     assert "MixtralExperts cannot be traced" in text
-    with pytest.raises(UserError, match="ep is 2, but the model has no experts that can be shared out"):
+    with pytest.raises(UserError, match="ep is 2, but the model has no experts that can be sharded"):
         plan(job, H100, 2, {"ep": 2})
 
 

@@ -14,12 +14,12 @@ from ds_tp.hf.config import read_hf_config
 from ds_tp.models import partial_grads
 from ds_tp.models.blocks import attention
 from ds_tp.models.measure import shape_of
-from ds_tp.probe.shrink import layers_needed, narrowed, with_layers, with_low_caps, with_short_thresholds
+from ds_tp.probe.shrink import with_low_caps, with_short_thresholds
 from ds_tp.tensor_parallel import embedding, head, mappings
 from ds_tp.tensor_parallel.chunked_loss import ChunkedLoss
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.verification.rank import _verify
-from ds_tp.verification.shrink import shrink
+from ds_tp.verification.shrink import _shrunk, shrink
 from tests.support.families import FAMILIES
 from tests.support.parity import _verdict, verdict_of
 from tests.support.ranks import SHARED, run_ranks
@@ -173,13 +173,12 @@ LONG = {"short_factor": [1.0] * 48, "long_factor": [4.0] * 48, "original_max_pos
         ("llama", _rope("llama3", **LLAMA3), "high_freq_factor", 1.01),
         ("llama", _rope("yarn", 1e6, **YARN), "factor", 1.0),
         ("llama", _rope("dynamic", factor=4.0), "factor", 1.0),
-        ("phi3", _rope("longrope", **LONG), "long_factor", [1.0] * 4),
+        ("phi3", _rope("longrope", **LONG), "long_factor", [1.0] * 6),
     ],
 )
 def test_each_mechanism_of_a_real_config_still_changes_a_small_model(model_type, real, field, off):
-    fields = AutoConfig.for_model(model_type, vocab_size=101, pad_token_id=None, **real).to_dict()
-    fields = narrowed(with_layers(fields, layers_needed(fields)))
-    fields = with_low_caps(with_short_thresholds(fields, seq_len=32768, document=48))
+    large = AutoConfig.for_model(model_type, vocab_size=101, pad_token_id=None, **real)
+    fields = with_low_caps(with_short_thresholds(_shrunk(large, chunks=1, ep=1), seq_len=32768, document=48))
     without = json.loads(json.dumps(fields))
     (without if field in without else without["rope_parameters"])[field] = off
 

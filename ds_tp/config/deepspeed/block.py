@@ -105,11 +105,26 @@ def _without_what_is_off(given: object) -> object:
     return block
 
 
+def settings_that_need_zero(block: Mapping[str, Any]) -> list[str]:
+    """The names of the normalised settings that do not work at ZeRO stage 0."""
+    return ["fp16"] * ("fp16" in block) + ["offload_optimizer"] * ("offload_optimizer" in block["zero_optimization"])
+
+
+def highest_zero_stage(pp: int) -> int:
+    """DeepSpeed's pipeline needs full gradients, which stages 2 and 3 do not keep."""
+    return 1 if pp > 1 else 3
+
+
+def fewest_micro_batches(pp: int, chunks_per_rank: int) -> int:
+    """DualPipeV needs a micro-batch for each of its chunks."""
+    return 2 * pp if chunks_per_rank == 2 else 1
+
+
 def _raise_stage_0_if_needed(block: dict[str, Any], findings: ConfigErrors) -> None:
     """At stage 0, DeepSpeed offloads nothing, and divides fp16's gradients by a loss scale that it has not applied."""
     zero = block["zero_optimization"]
     offload = {key: zero[key] for key in zero if key == "offload_optimizer"}
-    needs = ["fp16"] * ("fp16" in block) + list(offload)
+    needs = settings_that_need_zero(block)
     if needs and zero["stage"] == 0 and findings.is_valid("deepspeed.zero_optimization.stage"):
         block["zero_optimization"] = {"stage": 1, **offload}
         findings.notices.append(f"deepspeed: {needs[0]} needs ZeRO, so stage 0 runs as a plain stage 1.")
@@ -134,7 +149,7 @@ def check_zero_with_experts(zero: Mapping[str, Any]) -> None:
 
 def _check_v(batch: Mapping[str, int], layout: ParallelismConfig, findings: ConfigErrors) -> None:
     _, micro, accumulation = (batch[key] for key in BATCH_KEYS)
-    if layout.chunks_per_rank == 2 and accumulation < (least := 2 * layout.pp):
+    if accumulation < (least := fewest_micro_batches(layout.pp, layout.chunks_per_rank)):
         fix = (
             f"pp_engine dualpipev needs at least 2 x pp = {least} micro-batches; set it to {least} (a batch of "
             f"{least * micro} per dp rank), lower train_micro_batch_size_per_gpu, or use pp_engine 1f1b"
@@ -143,7 +158,7 @@ def _check_v(batch: Mapping[str, int], layout: ParallelismConfig, findings: Conf
 
 
 def _check_pipeline(zero: Mapping[str, Any], pp: int, findings: ConfigErrors) -> None:
-    if pp > 1 and zero["stage"] > 1:
+    if zero["stage"] > highest_zero_stage(pp):
         fix = f"DeepSpeed's pipeline (parallelism.pp = {pp}) needs whole gradients; use stage 0 or 1, or pp 1"
         findings.refuse("deepspeed.zero_optimization.stage", zero["stage"], fix)
     if pp > 1 and zero.get("overlap_comm"):

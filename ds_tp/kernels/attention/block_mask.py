@@ -29,7 +29,7 @@ class BlockMask(NamedTuple):
 
 
 def block_mask(start: Tensor, stop: Tensor) -> BlockMask:
-    """From each query's range of keys, on the host. Neither bound may fall from one query to the next.
+    """Build the mask on the host, from each query's range of keys. Neither bound may decrease along the queries.
 
     There are as many keys as queries. Both are padded to whole blocks, and padding sees nothing and is not seen.
     """

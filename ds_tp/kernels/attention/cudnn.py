@@ -13,7 +13,7 @@ TOKEN_MULTIPLE = 128  # cuDNN's tile
 
 
 class CudaCudnn(AttentionKernel):
-    """It has no window and takes no packed documents.
+    """cuDNN's kernel, which supports neither a window nor packed documents.
 
     cuDNN builds a plan for each shape, which takes as long as many steps. So only the first few shapes get one,
     and the others go to FlashAttention.
@@ -54,5 +54,5 @@ class CudaCudnn(AttentionKernel):
 
 
 def _laid_out(*tensors: Tensor) -> list[Tensor]:
-    """torch finds a plan by the strides of q, k and v alone, so all the other tensors must always lie alike."""
+    """Give all tensors one memory layout, since torch looks a plan up by the strides of q, k and v alone."""
     return transposed(*(tensor.contiguous() for tensor in tensors))

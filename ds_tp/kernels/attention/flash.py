@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 class CudaFlash(AttentionKernel):
-    """For bf16 and fp16. It takes grouped kv heads, sliding windows and many documents at once."""
+    """FlashAttention, for bf16 and fp16. It supports grouped kv heads, sliding windows and packed documents."""
 
     packs_documents = True
     head_dim_multiple = 8

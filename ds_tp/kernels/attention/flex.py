@@ -35,7 +35,7 @@ _SMALL_TILES = {f"BLOCK_{side}": 32 for side in ("M", "N", "M1", "N1", "M2", "N2
 
 @dataclass(frozen=True)
 class FlexAttention(AttentionKernel):
-    """It takes all the tokens in one call, with a block mask. So no shape depends on the documents or on the hop.
+    """Attends to all tokens in one call, with a block mask, so no shape depends on the documents or the hop.
 
     `small_tiles` is for where torch's own tile sizes need more shared memory than the card has.
     """
@@ -73,7 +73,7 @@ def _by_block(tensor: Tensor, mask: BlockMask) -> Tensor:
 
 
 def _by_row(tensor: Tensor, like: Tensor) -> Tensor:
-    """From the operators' `[1, heads, padded tokens, ...]`."""
+    """Convert the operators' `[1, heads, padded tokens, ...]` back to `[batch, tokens, heads, ...]`."""
     return tensor[0].transpose(0, 1)[: like.shape[:2].numel()].unflatten(0, like.shape[:2])
 
 

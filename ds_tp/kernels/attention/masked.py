@@ -18,7 +18,7 @@ _CPU_CAUSAL_TILE = 128
 
 
 class _MaskedKernel(AttentionKernel):
-    """A kernel that has no window of its own. It gets an additive mask, for one strip of queries at a time."""
+    """A kernel with no support for windows. It gets an additive mask, for one strip of queries at a time."""
 
     @abstractmethod
     def _forward(
@@ -31,7 +31,7 @@ class _MaskedKernel(AttentionKernel):
         """`tensors` are grad, q, k, v, out and lse."""
 
     def _strip(self, tile: AttentionTile, queries: int) -> int | None:
-        """The queries in a strip; None for one call with no mask."""
+        """The number of queries in a strip, or None for a single call with no mask."""
         return None if tile.window_left is None else MASK_TILE
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, tile: AttentionTile, scale: float) -> tuple[Tensor, Tensor]:

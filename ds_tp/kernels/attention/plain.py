@@ -28,7 +28,7 @@ class _Strip(NamedTuple):
 
 @dataclass(frozen=True)
 class PlainAttention(AttentionKernel):
-    """It takes a soft cap and dropout, on any device. It works in fp32 at least, on one strip of queries at a time.
+    """Attention with a soft cap or dropout, on any device. It works in fp32 at least, a strip of queries at a time.
 
     The log-sum-exp is of the scores before dropout, so tiles merge as they do without it.
     """
@@ -74,7 +74,7 @@ class PlainAttention(AttentionKernel):
         return _by_token(dq, batch), _by_token(dk, batch), _by_token(dv, batch)
 
     def _strips(self, q: Tensor, k: Tensor, tile: AttentionTile, scale: float) -> Iterator[_Strip]:
-        """Forward and backward both walk these, and so draw the same dropout masks."""
+        """Yield the strips. Forward and backward both use this, and so draw the same dropout masks."""
         size, cap = CPU_STRIP if q.is_cpu else GPU_STRIP, self.softcap or 1.0
         generator = torch.Generator("cpu" if q.is_meta else q.device).manual_seed(tile.dropout_seed)
         scratch = q.new_empty(3 if self.dropout else 2, q[:, :size, :, 0].numel() * k.shape[1])

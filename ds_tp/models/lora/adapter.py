@@ -21,7 +21,7 @@ class Adapter(nn.Module):
         self.dropout = nn.Dropout(target.dropout)
 
     def forward(self, features: Tensor | None = None) -> Tensor:
-        """What it adds to a linear layer's output, or without `features` to the weight."""
+        """Compute what the adapter adds to a linear layer's output, or without `features` to its weight."""
         if features is None:
             return self.target.delta(self.A, self.B)
         return F.linear(F.linear(self.dropout(features.to(self.A.dtype)), self.A) * self.target.scale, self.B)
@@ -37,7 +37,7 @@ def enabled_adapter(module: nn.Module, weight: str = "weight") -> Adapter | None
 
 
 def attach(model: nn.Module, adapters: Mapping[str, Adapter]) -> None:
-    """Each module then computes as under peft. A split block takes its adapters over from there."""
+    """Add the adapters to their modules, which then compute as under peft. A split block later takes over its own."""
     for name, adapter in adapters.items():
         path, _, weight = name.rpartition(".")
         host = model.get_submodule(path)
@@ -60,12 +60,13 @@ def disabled(model: nn.Module) -> Iterator[None]:
 
 
 def _beside(host: nn.Module, forward: Callable[..., Tensor], features: Tensor) -> Tensor:
+    """Add the adapter's output to the layer's."""
     output, adapter = forward(features), enabled_adapter(host)
     return output if adapter is None else output + adapter(features).to(output.dtype)
 
 
 def _merged(host: nn.Module, weight: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For a module that uses its weight in its own way, such as a router."""
+    """Run a module with the adapter merged into its weight, for modules that are not plain linear layers."""
     base, adapter = getattr(host, weight), enabled_adapter(host, weight)
     with override_attrs({} if adapter is None else {(host, weight): base + adapter().to(base.dtype)}):
         return forward(*args, **kwargs)

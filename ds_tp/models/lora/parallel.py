@@ -1,7 +1,7 @@
 """Adapters in a block that is split over tp.
 
-A column layer's B and a row layer's A are split as the layer's weight is, and the other factor is whole. What passes
-between the ranks for them has the adapter's rank for its width.
+A column layer's B and a row layer's A are split as the layer's weight is, and the other factor is replicated. The
+tensors that the ranks exchange for an adapter are only as wide as its rank.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,13 +41,13 @@ def with_adapters(block: nn.Module, split: Split) -> Split:
 
 
 def whole_factors(row: nn.Module, fused_columns: Sequence[nn.Module]) -> list[nn.Parameter]:
-    """Those that are applied outside the parallel region, to the tokens that a norm is applied to."""
+    """The replicated factors that are applied outside the parallel region, to the same tokens as the norms."""
     factors = [adapter.A for adapter in map(adapter_of, fused_columns) if adapter]
     return factors + [adapter.B for adapter in [adapter_of(row)] if adapter]
 
 
 def share_dropout(block: nn.Module, row: nn.Module, fused_columns: Sequence[nn.Module]) -> None:
-    """Within a split block, an input that is whole on every tp rank must lose the same elements on each."""
+    """Make the dropout masks agree across tp ranks for those adapters whose input is replicated."""
     apart = {adapter_of(layer) for layer in (row, *fused_columns)}
     for adapter in block.modules():
         if isinstance(adapter, Adapter) and adapter.target.dropout and adapter not in apart:
@@ -55,7 +55,7 @@ def share_dropout(block: nn.Module, row: nn.Module, fused_columns: Sequence[nn.M
 
 
 def for_columns(hidden_states: Tensor, columns: Sequence[Any], tp: TensorParallel, dim: int) -> tuple[Tensor, Addition]:
-    """The layers' input, and the addition to their outputs side by side. One collective serves all their adapters."""
+    """Start the adapters of fused column layers, with one collective. Returns the layers' input and the addition."""
     adapters = list(map(enabled_adapter, columns))
     reduced, hidden_states = _down(hidden_states, [adapter for adapter in adapters if adapter])
     up = [
@@ -67,14 +67,14 @@ def for_columns(hidden_states: Tensor, columns: Sequence[Any], tp: TensorParalle
 
 
 def for_row(features: Tensor, adapter: Adapter, tp: TensorParallel, dim: int) -> tuple[Tensor, Addition]:
-    """The layer's input, and the addition to its output."""
+    """Start a row layer's adapter. Returns the layer's input and the addition to its output."""
     reduced, features = _down(features, [adapter])
     summed = launch_async(reduced.movedim(dim, 0), partial(_reduce_copy, tp), tp.gather)
     return features, lambda output: _add_up(output, summed().movedim(0, dim), [adapter.B])
 
 
 def _down(features: Tensor, adapters: Sequence[Adapter]) -> tuple[Tensor, Tensor]:
-    """As `project_down`. It takes one matmul, unless peft's patterns gave the adapters different ranks or scales."""
+    """Run `project_down`. It takes one matmul, unless peft's patterns gave the adapters different ranks or scales."""
 
     def settings(adapter: Adapter) -> tuple[int, float, float]:
         return adapter.target.rank, adapter.target.scale, adapter.dropout.p if adapter.dropout.training else 0.0

@@ -16,7 +16,7 @@ from ds_tp.models.lora.adapter import Adapter
 from ds_tp.models.lora.record import ROWS, Lora, Target, factor_name, from_peft
 
 CONFIG_FILE = "adapter_config.json"
-# Their whole effect shows in the layers that peft builds.
+# These options act only through the layers that peft builds, which we read.
 _HONOURED = {"r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"}
 _HONOURED |= {"target_modules", "target_parameters", "exclude_modules", "modules_to_save"}
 _HONOURED |= {"layers_to_transform", "layers_pattern", "ensure_weight_tying", "trainable_token_indices"}
@@ -50,7 +50,7 @@ def check_options(options: Mapping[str, Any], origin: str) -> None:
 
 
 def stored_options(folder: Path) -> dict[str, Any]:
-    """Those that decide which layers peft builds."""
+    """Read the options of a stored adapter that decide which layers peft builds."""
     try:
         options = dict(json.loads((folder / CONFIG_FILE).read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -65,7 +65,7 @@ def is_peft_model(model: object) -> bool:
 
 
 def describe(peft_model: Any) -> Lora:
-    """Refuses what cannot be trained exactly, or could not be exported."""
+    """Describe the model's adapters. Refuses those that cannot be trained exactly, or could not be exported."""
     if len(peft_model.peft_config) > 1:
         raise UserError(
             f"The model has the adapters {list(peft_model.peft_config)}. ds_tp trains one: delete the rest."
@@ -92,9 +92,9 @@ def describe(peft_model: Any) -> Lora:
 
 
 def parameters_of(peft_model: Any, adapter: str | None = None) -> dict[str, nn.Parameter]:
-    """By the names that they have in a parallelized model. The adapters' are still in peft's form.
+    """The parameters of the base model and of one adapter, by default the active one.
 
-    They are the base model's and those of one adapter, by default the active one.
+    They have their names in a parallelized model, but the adapter's tensors are still in peft's form.
     """
     model, adapter = peft_model.get_base_model(), adapter or peft_model.active_adapter
     names: dict[nn.Parameter, str] = {}
@@ -115,7 +115,7 @@ def originals_of(peft_model: Any) -> dict[str, Tensor]:
 
 
 def unwrap(peft_model: Any) -> tuple[Lora, dict[str, Adapter]]:
-    """Leaves the plain model inside, with the trained copies of `modules_to_save`. Returns the adapters by weight."""
+    """Remove peft's wrappers, keeping the trained copies of `modules_to_save`. Returns the adapters by weight."""
     lora, parameters, model = describe(peft_model), parameters_of(peft_model), peft_model.get_base_model()
     shapes = lora.shapes
 
@@ -137,12 +137,12 @@ def _plain(value: Any) -> Any:
 
 
 def _plain_name(name: str) -> str:
-    """Without peft's wrappers."""
+    """A name without the parts that peft's wrappers add."""
     return re.sub(r"trainable_tokens_delta\.[^.]+$", ROWS, _WRAPPING.sub("", name))
 
 
 def _matrices(end: nn.Module) -> set[nn.Parameter]:
-    """Those that an embedding or a head computes with."""
+    """The matrices that an embedding or a head computes with."""
     named = end.named_parameters(remove_duplicate=False)
     return {each for name, each in named if each.ndim == 2 and "original_module." not in name}
 

@@ -40,10 +40,12 @@ class Target:
 
 @dataclass(frozen=True)
 class Lora:
+    """A model's adapters, and the other parameters that train with them."""
+
     peft_config: dict[str, Any]  # as in adapter_config.json
     targets: dict[str, Target]  # by the weight's name
     saved: dict[str, list[int]]  # the shapes of the parameters of `modules_to_save`
-    unties: bool  # whether those part an embedding from the head that was tied to it
+    unties: bool  # whether those untie the embedding from the head
     tokens: dict[str, list[int]] = field(default_factory=dict)  # by module: the rows of its weight that train
     rows: dict[str, list[int]] = field(default_factory=dict)  # the shapes of those parameters; tied modules have one
     ties: dict[str, str] = field(default_factory=dict)  # a saved parameter's second name, and its first
@@ -56,7 +58,7 @@ class Lora:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every parameter that is not the base model's."""
+        """The shape of every parameter that is not the base model's."""
         factors = {
             factor_name(weight, factor): target.factor_shape(factor)
             for weight, target in self.targets.items()
@@ -65,7 +67,7 @@ class Lora:
         return factors | {name: tuple(shape) for name, shape in (self.saved | self.rows).items()}
 
     def as_published(self) -> "Lora":
-        """Without the `stored_ends` among its `modules_to_save`."""
+        """The same record without the `stored_ends` among its `modules_to_save`, as an export shows it."""
         if not self.stored_ends:
             return self
         listed = [name for name in self.peft_config["modules_to_save"] or () if name not in self.stored_ends]
@@ -73,12 +75,12 @@ class Lora:
         return replace(self, peft_config=self.peft_config | {"modules_to_save": listed or None}, saved=saved)
 
     def rows_name(self, module: str) -> str:
-        """Of the parameter that holds the trained rows of one of the modules in `tokens`."""
+        """The name of the parameter that holds the trained rows of one of the modules in `tokens`."""
         name = f"{module}.{ROWS}"
         return name if name in self.rows else next(iter(self.rows))
 
     def peft_key(self, name: str) -> str:
-        """Of one of those parameters, in peft's files."""
+        """The key in peft's files of one of the parameters in `shapes`."""
         module, _, attribute = name.rpartition(".")
         if module in self.tokens:
             inner = "trainable_tokens_delta" if attribute == ROWS else f"base_layer.{attribute}"
@@ -99,14 +101,14 @@ def parse_factor(name: str) -> tuple[str, str] | None:
 
 
 def to_peft(name: str, tensor: Tensor) -> Tensor:
-    """In A the expert index is the slow one, but in B the fast one."""
+    """Convert a factor to peft's form. For experts, the expert index is the slow one in A and the fast one in B."""
     if tensor.ndim < 3 or not parse_factor(name):
         return tensor
     return tensor.flatten(0, 1) if name.endswith("A") else tensor.permute(1, 2, 0).flatten(1)
 
 
 def from_peft(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A view, of our `shape`."""
+    """View a tensor that is in peft's form with our `shape`."""
     if len(shape) < 3 or not parse_factor(name):
         return tensor
     return tensor.view(shape) if name.endswith("A") else tensor.unflatten(1, (-1, shape[0])).permute(2, 0, 1)

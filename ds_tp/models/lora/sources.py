@@ -21,7 +21,7 @@ _COPIES = re.compile(r"\.(original_module|modules_to_save)\.")  # stored with th
 
 
 class FreshAdapters:
-    """As peft starts them: A is uniform within 1/sqrt(in), and B is zero. `random_B` gives A a gradient at once."""
+    """New adapters as peft starts them: A uniform within 1/sqrt(in), and B zero unless `random_B` is set."""
 
     def __init__(self, base: TensorSource, seed: int, *, random_B: bool = False) -> None:
         self._base, self._seed, self._random_B = base, seed, random_B
@@ -109,7 +109,7 @@ def _peft_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _stored_tensors(files: FileSource, names: TextNames | None) -> dict[str, Tensor]:
-    """By their keys for the multimodal model, if there is one, and without the copies that peft does not load."""
+    """The adapter's tensors, by their keys in any multimodal model, without the copies that peft does not load."""
     keys = {key: key for key in files.shapes if not _COPIES.search(key)}
     if names and names.are_used_by(keys):
         keys = {renamed_key(key, names.to_full) or key: key for key in keys}
@@ -121,7 +121,7 @@ def _stored_tensors(files: FileSource, names: TextNames | None) -> dict[str, Ten
 
 
 def _converted(tensors: dict[str, Tensor], peft_model: Any, folder: Path) -> dict[str, Tensor]:
-    """As peft loads an adapter for transformers 4, which had other names, and a linear layer for each expert."""
+    """Convert, as peft does, an adapter from transformers 4, which had other names and a layer for each expert."""
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
 
     try:

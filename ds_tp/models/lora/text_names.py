@@ -27,7 +27,7 @@ class TextNames:
         self._text_parts = tuple(f"{text[0]}.{name}." for name, _ in text_model.get_submodule(text[0]).named_children())
 
     def to_text(self, path: str) -> str | None:
-        """None for a path in a tower."""
+        """The path in the text-only model, or None for a path in a tower."""
         return _translated(path, self._to_text)
 
     def to_full(self, path: str) -> str | None:
@@ -41,7 +41,7 @@ class TextNames:
 
 
 def text_names(model: Any) -> TextNames | None:
-    """None if `AutoModelForCausalLM` gives this very class, or none. `model` must not have peft's wrappers yet."""
+    """The translator for this model, or None if it has no text-only twin. Call it before peft wraps the model."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
     if MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), type(model)) is type(model):
@@ -51,7 +51,7 @@ def text_names(model: Any) -> TextNames | None:
 
 
 def renamed_key(key: str, rename: Callable[[str], str | None]) -> str | None:
-    """Of a key in peft's files."""
+    """Apply `rename` to the path within a key of peft's files."""
     path = rename(key.removeprefix(PEFT_PREFIX))
     return path and PEFT_PREFIX + path
 

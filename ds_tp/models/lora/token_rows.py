@@ -23,7 +23,7 @@ class _Tokens:
 
 
 def attach_rows(model: nn.Module, lora: Lora, parameters: Mapping[str, nn.Parameter]) -> None:
-    """The rows become a second parameter of their module. A tied embedding and head share it."""
+    """Add the trained rows to their module as a second parameter. A tied embedding and head share it."""
     for path, ids in lora.tokens.items():
         host: Any = model.get_submodule(path)
         host.register_parameter(ROWS, parameters[lora.rows_name(path)])
@@ -32,7 +32,7 @@ def attach_rows(model: nn.Module, lora: Lora, parameters: Mapping[str, nn.Parame
 
 
 def split_rows(host: Any, span: range, pg: ProcessGroup) -> None:
-    """Every tp rank keeps all the rows, which are few, and uses those in its span of the vocabulary."""
+    """Limit this tp rank to the rows in its span of the vocabulary. It still stores all of them, as they are few."""
     if hasattr(host, ROWS):
         host.ds_tp_tokens.span, host.ds_tp_tokens.pg = span, pg
 

@@ -17,7 +17,7 @@ from ds_tp.models.lora.text_names import renamed_key, renamed_options, text_name
 
 
 def with_peft(model: Any, settings: ModelConfig, *, dropout: bool = True) -> Any:
-    """The `PeftModel` around `model`, with the adapters on the model's device. Their values come from a source."""
+    """Wrap `model` in a `PeftModel`. Its adapters are on the model's device, and get their values later."""
     changes = {} if dropout else {"lora_dropout": 0.0}
     if settings.lora is None:
         return _with_stored_adapter(model, Path(str(settings.adapter)), changes)
@@ -58,7 +58,7 @@ def _stored_ends(model: Any, keys: Collection[str | None], options: Mapping[str,
 
 
 def _by_short_name(model: Any, tokens: list[int] | dict[str, list[int]], folder: Path) -> dict[str, list[int]]:
-    """peft trains rows of a module to save only if its two options spell the module's name differently."""
+    """Key the tokens by short names. peft trains rows of a saved module only if two options spell it differently."""
     if model.all_tied_weights_keys:
         raise UserError(
             f"model.adapter: {folder} replaces a tied embedding and also trains rows of it, which ds_tp cannot load. "
@@ -75,12 +75,12 @@ def _adapted(model: Any, options: dict[str, Any], key: str) -> Any:
         with torch.device(model.device), warnings.catch_warnings(action="ignore"):
             return peft.get_peft_model(model, peft.LoraConfig(**options | {"task_type": "CAUSAL_LM"}))
     except Exception as error:  # a bad regular expression too
-        cure = " Experts and routers take no dropout." * ("lora_dropout != 0" in str(error))
-        raise UserError(f"{key}: peft cannot adapt {type(model).__name__}: {error}{cure}") from error
+        hint = " Experts and routers take no dropout." * ("lora_dropout != 0" in str(error))
+        raise UserError(f"{key}: peft cannot adapt {type(model).__name__}: {error}{hint}") from error
 
 
 def _check_all_found(adapted: Any, given: Mapping[str, Any]) -> None:
-    """peft is content if one name of a list matches. It replaces those that it takes for fused experts."""
+    """Refuse a listed module that the model lacks. peft is satisfied if any one name of a list matches."""
     names: list[str] = [name for name, module in adapted.named_modules() if _is_wrapper(module)]
     for key in ("target_modules", "modules_to_save"):
         kept = getattr(adapted.active_peft_config, key) or ()
