@@ -47,7 +47,7 @@ def avoid_unusable_kernels(model: nn.Module, device: torch.device) -> None:
 
 
 def describe_recurrence(model: nn.Module, device: torch.device) -> str:
-    """For the banner. It is empty if the model has no recurrence with a choice of forms."""
+    """Say which form runs, for the banner. The result is empty if the model has no recurrence with several forms."""
     dispatchers = _dispatchers(model)
     packages = sorted({each.package for each in dispatchers} & _INSTALL_COMMANDS.keys())
     installed = {each.package for each in dispatchers if each.is_installed}

@@ -15,7 +15,7 @@ from ds_tp.hf.moe import balancing_of
 
 
 def logits_of(model: Callable[..., Any], input_ids: Tensor, position_ids: Tensor) -> Tensor:
-    """For one document, `[1, length]`."""
+    """The logits of one document, whose ids are `[1, length]`."""
     return _outputs_of(model, input_ids, position_ids).logits
 
 

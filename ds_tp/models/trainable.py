@@ -12,7 +12,10 @@ from ds_tp.models.lora.wrapping import with_peft
 
 
 def select_trained(model: Any, settings: ModelConfig, *, dropout: bool = True) -> Any:
-    """The model itself, or with LoRA the `PeftModel` around it. `dropout` is the adapters'."""
+    """Add the adapters and freeze what the settings say. With LoRA it returns the `PeftModel` around the model.
+
+    `dropout=False` turns the adapters' dropout off.
+    """
     adapted = with_peft(model, settings, dropout=dropout) if settings.has_lora else model
     for pattern in settings.freeze or ():
         named = model.named_parameters(remove_duplicate=False)  # a tied weight goes by either name

@@ -1,4 +1,4 @@
-"""The source from which each rank reads its own part of a model's first weights."""
+"""The source from which each rank reads its shards of a model's initial weights."""
 
 import hashlib
 from collections import defaultdict
@@ -41,7 +41,7 @@ def open_model(model: ModelConfig | str, seed: int = 0) -> tuple[nn.Module, Tens
 
 
 def initial_weights(model: ModelConfig, hf_config: HfConfig, seed: int, *, check: bool = False) -> TensorSource:
-    """`check` refuses files that lack a tensor now, and not when it is read."""
+    """The weights that training starts from. With `check`, a missing tensor is an error now, not when it is read."""
     base = base_weights(model, hf_config, seed, check=check)
     if model.adapter is not None:
         names = text_names(empty := meta_model(hf_config))
@@ -50,7 +50,7 @@ def initial_weights(model: ModelConfig, hf_config: HfConfig, seed: int, *, check
 
 
 def base_weights(model: ModelConfig, hf_config: HfConfig, seed: int, *, check: bool = False) -> TensorSource:
-    """Without any adapter."""
+    """The initial weights without any adapter."""
     if (files := _weight_files(model)) is None:
         return RandomWeights(hf_config, seed)
     weights = PretrainedWeights(files, empty := meta_model(hf_config))
@@ -121,7 +121,7 @@ class PretrainedWeights(ConvertedSource):
 
 
 def _check_new_rows_are_saved(model: ModelConfig, hf_config: HfConfig, grown: Iterable[str]) -> None:
-    """Otherwise they would never train, and whoever loads the adapter would make up others."""
+    """Refuse new tokens that the adapter would not save: they would never train, and would be lost with the run."""
     saved = describe(select_trained(meta_model(hf_config), model)).saved
     if left_out := [name for name in grown if name not in saved]:
         raise UserError(
@@ -131,7 +131,7 @@ def _check_new_rows_are_saved(model: ModelConfig, hf_config: HfConfig, grown: It
 
 
 def _weight_files(model: ModelConfig) -> FileSource | None:
-    """None for random weights."""
+    """The files of the pretrained weights, or None for random weights."""
     if model.init == "random" or model.name_or_path is None:
         return None
     if not (files := hub.weight_files(model.name_or_path)):

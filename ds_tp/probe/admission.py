@@ -36,17 +36,17 @@ Result = TypeVar("Result")
 
 
 def findings_for(model: Any, layout: ParallelismConfig) -> ProbeResult:
-    """Raises `UserError` if the model cannot be exact in this layout."""
+    """The tiers at which the model is exact in this layout. Raises `UserError` if there are none."""
     return tested_findings(model, layout.tp) or cached(probe, ProbeResult, model, layout)
 
 
 def known_to_pipeline(hf_config: HfConfig) -> bool:
-    """Whether the census has trained this type of model with pp. It takes no probe."""
+    """Whether the census has trained this type of model with pp. This runs no probe."""
     return read_census()["types"].get(hf_config.model_type, {}).get("pp") == "exact"
 
 
 def tested_findings(model: Any, tp: int) -> ProbeResult | None:
-    """Every block fused, for a tested type whose modules and code are as transformers made them."""
+    """A tested type needs no probe if its modules and code are unchanged. Returns None for any other model."""
     if not (is_tested(model.config) and _has_only_stock_modules(model)) or patches(model):
         return None
     tiers = {name: ladder[0] for name, ladder in ModelSpec.of(model, ProbeResult(), tp).ladders().items()}
@@ -64,8 +64,8 @@ def _has_only_stock_modules(model: Any) -> bool:
 
 
 def cached(run: Callable[..., Result], kind: type[Result], model: Any, layout: ParallelismConfig) -> Result:
-    """What the probe `run(model, layout)` found earlier, or else finds now."""
-    if (code := code_hash(model)) is None:  # nothing would show an edit
+    """The result of the probe `run(model, layout)`, from the cache if it is there."""
+    if (code := code_hash(model)) is None:  # With no source code to hash, an edit would go unnoticed.
         return run(model, layout)
     path, stored = _cache_file(model, layout, code).with_suffix(f".{kind.__name__}.json"), TypeAdapter(kind)
     with suppress(OSError, ValueError):
@@ -94,13 +94,13 @@ def check_experts(spec: ModelSpec, layout: ParallelismConfig) -> None:
         if not any(block.experts for block in mixtures):
             why = "they do not follow transformers' experts interface"
         raise UserError(
-            f"The experts of {type(spec.model).__name__} cannot be shared out: {why}. Use --ep 1, without "
+            f"The experts of {type(spec.model).__name__} cannot be sharded: {why}. Use --ep 1, without "
             "moe_layer_recompute; tp, cp and dp work, and ZeRO partitions the experts."
         )
 
 
 def describe_tiers(model: Any, layout: ParallelismConfig) -> tuple[str, list[str]]:
-    """For a model that is not parallelised yet: each kind of block with its tier, and what the lower tiers cost."""
+    """List each kind of block with its tier, and what the lower tiers cost. The model must not be sharded yet."""
     spec = ModelSpec.of(model, findings := findings_for(model, layout), layout.tp)
     total, sizes = _size(model), Counter[tuple[str, Tier, bool]]()
     for block in spec.all_blocks:
@@ -120,13 +120,13 @@ def describe_tiers(model: Any, layout: ParallelismConfig) -> tuple[str, list[str
                 f"{ranks} ranks do the same work in it."
             )
     if spec.dispatched_blocks() and layout.ep == 1 and layout.dp and layout.world_size > layout.pp:
-        costs.append("ep is 1, so every rank holds all the experts of its layers. parallelism.ep shares them out.")
+        costs.append("ep is 1, so every rank holds all the experts of its layers. parallelism.ep shards them.")
     if not findings.splits_vocabulary:
         costs.append("The head is replicated: every tp rank holds all of it, and all its logits.")
     if not findings.sharding:
         alike = f" All {layout.cp} cp ranks run every document, so cp saves little but ZeRO's state." * (layout.cp > 1)
         costs.append(
-            f"The model's own code cannot take packed or sharded rows, so it runs a document at a time.{alike}"
+            f"The model's code cannot take packed or sharded rows, so it runs a document at a time.{alike}"
         )
     elif findings.sharding < Sharding.LAYERS and splits_sequence(layout.tp_mode) and layout.tp > 1:
         costs.append("The model's layers cannot take a shard of the sequence, so they run as in all_reduce mode.")

@@ -1,4 +1,4 @@
-"""The parity probe: a tiny copy of a model is parallelised in several ways, and checked against itself untouched."""
+"""The parity probe: tiny parallel copies of a model are compared with an unmodified one, to find the exact tiers."""
 
 import copy
 import inspect
@@ -35,7 +35,7 @@ from ds_tp.tensor_parallel.mappings import splits_sequence
 
 TOLERANCE = 1e-4
 _ROUNDING_MARGIN, _WIDEST_TOLERANCE = 10, 3e-3  # with these weights, a fault shows as 1e-2 or more
-_NOISE_FLOOR = 1e-3  # of the whole norm: a gradient that is zero in theory is all rounding
+_NOISE_FLOOR = 1e-3  # of the total norm: a gradient that is zero in theory is all rounding
 _BY_TOKEN = {nn.Identity, nn.Dropout, nn.Linear, nn.LayerNorm, nn.RMSNorm}
 _DOCUMENTS = ([11, LONG_DOCUMENT], [LONG_DOCUMENT - 5, 3, 13])
 
@@ -75,9 +75,9 @@ def _balancing_problem(model: Any, findings: ProbeResult, layout: ParallelismCon
 def _without_untried_parts(
     findings: ProbeResult, model: Any, tried: nn.Module, layout: ParallelismConfig
 ) -> ProbeResult:
-    """Where the user has put in a module of another class, such as an adapter, it must run whole and unchanged.
+    """Lower the tiers of modules that the user put in, such as adapters, since the tiny copy did not have them.
 
-    Outside the blocks, the embedding and the head, that takes running the model one document at a time.
+    A block, an embedding or a head with such a module is replicated. One elsewhere makes the model run by document.
     """
     known = {type(module) for module in tried.modules()}
 
@@ -107,7 +107,7 @@ def _without_untried_parts(
 
 
 def _shared_weight(model: Any) -> str | None:
-    """The few layers of a tiny copy may not include two that share one."""
+    """Name a weight that several layers share. A tiny copy may have too few layers to show that."""
     layers = find_layers(model)
     users = Counter(parameter for layer in layers for parameter in layer.parameters())
     return next((f"several layers use {name}" for name, each in layers.named_parameters() if users[each] > 1), None)
@@ -146,10 +146,10 @@ def _best_tiers(trial: "Trial", layout: ParallelismConfig) -> ProbeResult:
 
 
 class Trial:
-    """A tiny copy of a model, and its untouched loss and gradients on packed, partly masked rows.
+    """A tiny copy of a model, with its reference loss and gradients on packed, partly masked rows.
 
     Attributes:
-        findings: what can be seen of the untouched model.
+        findings: the facts that the unmodified model shows, with every block at its last tier.
     """
 
     def __init__(self, model: Any, *, is_balanced: bool = False) -> None:
@@ -165,7 +165,7 @@ class Trial:
         self._prepare(type(model), hf_config)
 
     def problem(self, findings: ProbeResult, tp: int, cp: int) -> str | None:
-        """How the model differs from the untouched one in this form, if it does."""
+        """Run a copy at these tiers on simulated ranks. Returns how it differs from the reference, or None."""
         mode = "reduce_scatter" if findings.sharding >= Sharding.LAYERS else "all_reduce"
         layout = ParallelismConfig(tp=tp, cp=cp, tp_mode=mode)  # type: ignore[arg-type]
 
@@ -183,7 +183,7 @@ class Trial:
         return next(filter(None, differences), None)
 
     def pipeline_problem(self, findings: ProbeResult) -> str | None:
-        """The same, with a stage for each layer and one for the head."""
+        """Like `problem`, but with a pipeline stage for each layer and one for the head."""
         if not (count := len(find_layers(self.subject))):
             return "it has no list of layers"
         layout, stages = ParallelismConfig(pp=count + 1), []
@@ -257,7 +257,7 @@ class Trial:
         return replace(findings, layer_outputs=count, prologue=tuple(sorted(prologue)))
 
     def _loss_of(self, stages: list[Stage]) -> float:
-        """Runs forward and backward, and returns this cp rank's term."""
+        """Run forward and backward, and return this cp rank's term."""
         batch = stages[0].collate(self._samples)
         output: Any = None
         for stage in stages:
@@ -268,7 +268,10 @@ class Trial:
         return loss.item()
 
     def _difference(self, loss: float, models: Any, of_all_ranks: Any = ()) -> str | None:
-        """`models` hold the terms of one tp rank's gradients. Every rank holds a term of an expert's."""
+        """Compare one tp rank's gradients, summed over `models`, with the reference.
+
+        An expert's gradient is summed over the models of all ranks.
+        """
         if not abs(loss - self._loss) <= TOLERANCE * abs(self._loss):
             return f"the loss is {loss:.5g}, not {self._loss:.5g}"
         held = [dict(model.named_parameters()) for model in models]
@@ -304,7 +307,7 @@ def _ignores_token_types(model: Any, input_ids: Tensor) -> bool:
 
 @torch.no_grad()
 def randomized(model: nn.Module, *, weights: bool = True) -> nn.Module:
-    """Without dropout, and with activations of size 1 and no weight at 0 or 1, where a fault could hide."""
+    """Turn dropout off, and draw weights that keep activations near 1. A weight of 0 or 1 could hide a fault."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
@@ -317,7 +320,7 @@ def randomized(model: nn.Module, *, weights: bool = True) -> nn.Module:
 
 
 def layers_of_every_kind(model: nn.Module) -> int:
-    """How many of the first layers hold each set of classes and switches that any layer has."""
+    """The least number of first layers that includes every kind of layer, by its classes and its switches."""
 
     def kind(layer: nn.Module) -> list[object]:
         settings = (vars(module).items() for module in layer.modules())
@@ -330,7 +333,7 @@ def layers_of_every_kind(model: nn.Module) -> int:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Neither the caller's random numbers and log nor the probe's numbers are affected by the other."""
+    """Isolate the probe from the caller's generator, device and grad mode, and keep its messages out of the log."""
     from transformers.utils import logging
 
     verbosity, threads = logging.get_verbosity(), torch.get_num_threads()

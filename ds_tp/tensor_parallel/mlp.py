@@ -17,7 +17,7 @@ from ds_tp.tensor_parallel.recomputed import Recomputed
 
 
 def gated_form(activation: Callable[[Tensor], Tensor]) -> Gate:
-    """From gate and up, side by side, to `activation(gate) * up`."""
+    """The function `activation(gate) * up`, of gate and up side by side in one tensor."""
     return Gate(partial(_gate, _unhooked(activation)))
 
 
@@ -27,7 +27,7 @@ def plain_form(activation: Callable[[Tensor], Tensor]) -> Gate:
 
 
 def _unhooked(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """ZeRO-3 would hook a submodule that backward runs again."""
+    """Bypass a module's hooks. Backward runs the activation again, which ZeRO-3's hooks do not expect."""
     return activation.forward if isinstance(activation, nn.Module) else activation
 
 

@@ -38,7 +38,7 @@ class TensorParallelRMSNorm(nn.Module):
         return self.recomputed(stream, weight).value()
 
     def recomputed(self, stream: Tensor, weight: Tensor | None = None) -> Recomputed:
-        """The output, for a linear layer to compute. `weight` is this norm's, from the caller's own `sum_gradients`."""
+        """The output as a recipe, which a linear layer computes. `weight` is this norm's after `sum_gradients`."""
         if weight is None:
             (weight,) = sum_gradients([self.weight], self.pg) if self.has_partial_gradient else (self.weight,)
         return Recomputed(self._normalize, (stream, weight))
@@ -62,6 +62,6 @@ class TensorParallelLayerNorm(nn.LayerNorm):
         self.has_partial_gradient = splits_sequence(mode)
 
     def forward(self, input: Tensor) -> Tensor:
-        own = [self.weight, self.bias]
-        weight, bias = sum_gradients(own, self.pg) if self.has_partial_gradient else own
+        weights = [self.weight, self.bias]
+        weight, bias = sum_gradients(weights, self.pg) if self.has_partial_gradient else weights
         return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
