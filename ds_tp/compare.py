@@ -28,33 +28,37 @@ _PROGRESS_SECONDS = 5.0
 
 
 def take_turns(configs: Sequence[Config]) -> list[Run]:
-    """All are in memory at once, and a round is one step of each."""
+    """Run all variants at once, and return their runs. They take turns, one step at a time."""
     with tempfile.TemporaryDirectory(prefix="ds_tp-") as folder:
         write_jobs(Path(folder), configs)
         jobs = [
             launcher.Job([folder, str(number)], config.parallelism.world_size, config.train.output_dir)
             for number, config in enumerate(configs)
         ]
-        is_stopped = launcher.launch_together(__name__, jobs)  # in a last step too: more rounds may follow
+        is_stopped = launcher.launch_together(__name__, jobs)
     runs = [read_run(config.train.output_dir) for config in configs]
+    # A signal during the last step counts too, because more rounds may follow.
     if is_stopped or any(len(run.rows) < config.steps for run, config in zip(runs, configs, strict=True)):
-        raise RunError("stopped by a signal before the comparison was whole.")
+        raise RunError("stopped by a signal before the comparison was complete.")
     return runs
 
 
 def take_turns_by_restarting(configs: Sequence[Config], rounds: int) -> tuple[list[Run], list[list[float]]]:
-    """A round is one whole run of each. Returns the first round's runs, and each config's step time in each round."""
+    """Run one variant at a time, `rounds` times each.
+
+    Return the runs of the first round, and each variant's median step time in each round.
+    """
     runs: list[list[Run]] = [[] for _ in configs]
     for number in range(1, rounds + 1):
         print(f"round {number}/{rounds}", flush=True)
-        for config, own in list(zip(configs, runs, strict=True))[:: 1 if number % 2 else -1]:
+        for config, repeats in list(zip(configs, runs, strict=True))[:: 1 if number % 2 else -1]:
             again = {"train.output_dir": Path(config.train.output_dir, f"round-{number}"), "wandb.mode": "disabled"}
-            own += take_turns([config.updated(again) if own else config])
-    return [own[0] for own in runs], [[run.median("step_seconds") for run in own] for own in runs]
+            repeats += take_turns([config.updated(again) if repeats else config])
+    return [repeats[0] for repeats in runs], [[run.median("step_seconds") for run in repeats] for repeats in runs]
 
 
 class Turns(Callback):
-    """Each job leaves a file in `folder` for every step that it has taken."""
+    """Makes a job wait for its turn. Each job creates a file in `folder` for every step that it has taken."""
 
     def __init__(self, folder: Path, job: int, jobs: int) -> None:
         self._folder, self._job, self._jobs = folder, job, range(jobs)
@@ -69,10 +73,11 @@ class Turns(Callback):
         if self._job == 0 and time.monotonic() - self._shown_at > _PROGRESS_SECONDS:
             self._shown_at = time.monotonic()
             print(f"step {step}/{steps}", file=sys.stderr, flush=True)
-        if step < steps:  # the order turns round in each step, so that no job is always first
+        if step < steps:  # the order is reversed in each step, so that no job is always first
             self._wait_for(self._jobs[: self._job] if step % 2 else self._jobs[self._job + 1 :], step + 1)
 
     def leave(self) -> None:
+        """Tell the other jobs not to wait for this one any more."""
         (self._folder / f"{self._job}-left").touch()
 
     def _wait_for(self, jobs: range, step: int) -> None:
@@ -81,6 +86,7 @@ class Turns(Callback):
 
 
 def write_jobs(folder: Path, configs: Sequence[Config]) -> None:
+    """Write each job's config to `folder`, where its ranks will read it."""
     for job, config in enumerate(configs):
         (folder / f"{job}.json").write_text(json.dumps(config.to_dict()))
 

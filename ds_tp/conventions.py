@@ -1,4 +1,4 @@
-"""Values on which the packages must agree."""
+"""Constants that several packages share."""
 
 import signal
 

@@ -1,4 +1,4 @@
-"""What the launcher has told this process: DeepSpeed's launcher, torchrun, srun, or none."""
+"""The environment variables that describe this process's rank, as DeepSpeed's launcher, torchrun or srun sets them."""
 
 import os
 import re
@@ -17,7 +17,7 @@ class Launch(NamedTuple):
 
 
 def read_launch() -> Launch | None:
-    """None for a process that was started on its own."""
+    """Read this process's place in its job. Return None if no launcher started it."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
@@ -42,12 +42,15 @@ def export_launch(launch: Launch) -> None:
 
 
 def first_host(hosts: str) -> str:
-    """SLURM's `gpu[03-05,9],login` as `gpu03`. scontrol could say, but a rank's container may not have it."""
+    """Return the first host of a SLURM node list: `gpu03` for `gpu[03-05,9],login`.
+
+    scontrol could expand the list, but a rank's container may not have it.
+    """
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
 
 
 def per_node(counts: str) -> list[int]:
-    """SLURM's `8(x2),4` as `[8, 8, 4]`."""
+    """Expand SLURM's counts per node: `8(x2),4` gives `[8, 8, 4]`."""
     return [int(count) for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(nodes or 1))]
 
 

@@ -10,4 +10,4 @@ class RunError(RuntimeError):
 
 
 class CollectiveError(RunError):
-    """A collective timed out or lost a peer. It is often the echo of another rank's error."""
+    """A collective timed out or lost a peer. This is often only a consequence of another rank's error."""

@@ -1,4 +1,4 @@
-"""A lock among processes on any filesystem, which a killed holder does not keep."""
+"""A lock between processes that works on any filesystem, and is released if its holder is killed."""
 
 import errno
 from pathlib import Path
@@ -9,7 +9,10 @@ LEASE_SECONDS = 30.0  # filelock refuses a contender that has another value
 
 
 def acquire_lock(path: Path, timeout: float | None = None) -> AcquireReturnProxy:
-    """Returns a context manager that releases the lock. After `timeout` seconds it raises filelock's `Timeout`."""
+    """Take the lock, and return a context manager that releases it.
+
+    If the lock is not free within `timeout` seconds, this raises filelock's `Timeout`.
+    """
     try:
         # filelock's own fallback is a marker file that no other node would ever take from a killed holder.
         return FileLock(path, thread_local=False, fallback_to_soft=False).acquire(timeout)

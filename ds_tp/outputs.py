@@ -32,6 +32,7 @@ def set_aside(path: Path, label: str) -> Path:
 
 
 def check_empty(folder: Path, ignored: Collection[Path] = ()) -> None:
+    """Refuse a path that exists, unless it is a folder that holds nothing but the `ignored` paths."""
     ignored = {*ignored, folder / "lost+found"}  # a new ext4 volume has that
     if folder.exists() and (not folder.is_dir() or any(path not in ignored for path in folder.iterdir())):
         raise UserError(f"{folder} exists and is not empty. Name another folder, or remove it.")

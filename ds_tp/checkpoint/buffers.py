@@ -1,14 +1,14 @@
-"""Persistent buffers. Nothing keeps the ranks' copies of one equal, so every copy that differs is stored."""
+"""Saving and restoring persistent buffers. The ranks' copies of one may differ, so every distinct copy is stored."""
 
 import hashlib
 import warnings
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from ds_tp.checkpoint.manifest import BUFFERS, Manifest, file_name
+from ds_tp.checkpoint.manifest import Manifest
+from ds_tp.checkpoint.reading import read_buffer
 from ds_tp.comm.control import on_every_rank
 from ds_tp.engine.backend import Backend
 from ds_tp.errors import UserError
@@ -18,7 +18,7 @@ Writers = dict[str, list[list[int]]]
 
 
 def persistent_buffers(backend: Backend) -> dict[str, Tensor]:
-    """Those of the model's `state_dict`, which a trainer's model refuses to make."""
+    """Return the buffers that `state_dict` would hold, without calling it: under the mixin, it raises."""
 
     def is_persistent(name: str) -> bool:
         path, _, attribute = name.rpartition(".")
@@ -28,10 +28,10 @@ def persistent_buffers(backend: Backend) -> dict[str, Tensor]:
 
 
 def choose_writers(backend: Backend) -> Writers:
-    """Equal copies are written once, by the first rank that holds one. All ranks must call it."""
+    """Choose the first rank that holds each distinct copy as its writer. All ranks must call it."""
     context = backend.context
-    own = {name: _digest(buffer) for name, buffer in persistent_buffers(backend).items()}
-    ranks = on_every_rank("Saving a checkpoint", lambda: (context.tp_rank, context.dp_cp_pg.rank(), own))
+    local = {name: _digest(buffer) for name, buffer in persistent_buffers(backend).items()}
+    ranks = on_every_rank("Saving a checkpoint", lambda: (context.tp_rank, context.dp_cp_pg.rank(), local))
     first_holders: dict[tuple[str, bytes], int] = {}
     places: dict[str, dict[int, dict[int, int]]] = {}
     for rank, (tp_rank, data_rank, digests) in enumerate(ranks):
@@ -50,18 +50,8 @@ def buffers_to_write(backend: Backend, writers: Writers) -> dict[str, Tensor]:
     }
 
 
-def read_buffer(directory: Path, name: str, writer: int) -> Tensor:
-    with safe_open(directory / file_name(BUFFERS, writer), "pt") as stored:
-        return stored.get_tensor(name)
-
-
-def stored_buffers(directory: Path, manifest: Manifest) -> dict[str, Tensor]:
-    """The first rank's copy of every buffer, as a single process takes them."""
-    return {name: read_buffer(directory, name, writers[0][0]) for name, writers in (manifest.buffers or {}).items()}
-
-
 def buffers_to_restore(backend: Backend, directory: Path, manifest: Manifest) -> dict[str, Tensor]:
-    """This rank's own copies. Along an axis whose size has changed they are the first rank's, as in torch's DDP."""
+    """Read this rank's copies. Along an axis whose size has changed, take the first rank's, as torch's DDP does."""
     context, held = backend.context, persistent_buffers(backend)
     if manifest.buffers is None:
         if held:
@@ -75,13 +65,13 @@ def buffers_to_restore(backend: Backend, directory: Path, manifest: Manifest) ->
         same_tp = len(rows) == context.tensor_parallel_size
         row = rows[context.tp_rank if same_tp else 0]
         copy = read_buffer(directory, name, row[context.dp_cp_pg.rank() if len(row) == context.dp_cp_pg.size() else 0])
-        misfit = f"{name} has shape {tuple(copy.shape)} in {directory}, but {tuple(buffer.shape)} in the model"
+        mismatch = f"{name} has shape {tuple(copy.shape)} in {directory}, but {tuple(buffer.shape)} in the model"
         if copy.shape == buffer.shape:
             found[name] = copy
         elif same_tp:
-            raise UserError(f"{misfit}.")
+            raise UserError(f"{mismatch}.")
         else:
-            warnings.warn(f"{misfit}. It was saved at tp {len(rows)}, and is not restored.", stacklevel=1)
+            warnings.warn(f"{mismatch}. It was saved at tp {len(rows)}, and is not restored.", stacklevel=1)
     return found
 
 

@@ -1,7 +1,7 @@
-"""The full weights in the first rank's host memory, for code that saves a state dict.
+"""Gathering the full weights in the first rank's host memory, for code that saves a state dict.
 
-Each rank puts the elements that it answers for into a buffer of zeros, and the buffers are summed onto the first rank.
-So that rank receives every element once, whatever the layout, and NCCL opens no connection from it to each other rank.
+Each rank writes the elements that it owns into a buffer of zeros, and the buffers are summed onto the first rank. So
+that rank receives every element once in any layout, and NCCL opens no connection from it to each other rank.
 """
 
 from collections.abc import Mapping
@@ -18,9 +18,9 @@ _BUFFER_BYTES = 2**27  # on each rank's device, beside the training state
 
 
 def gather_weights(backend: Backend, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The parameters that `like` names, in its dtypes, from the fp32 weights.
+    """Gather the parameters that `like` names from the fp32 weights, in the dtypes of `like`.
 
-    All ranks must call it. The others get none.
+    All ranks must call it. Only the first gets any tensors.
     """
     context, fragments = backend.context, {fragment.name: fragment for fragment in backend.fragments()}
     weights, counts = {}, []

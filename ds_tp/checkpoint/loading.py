@@ -1,4 +1,4 @@
-"""Loading: each rank reads the boxes that its layout gives it, whoever wrote them."""
+"""Loading a checkpoint. Each rank reads the boxes that its layout gives it, whichever ranks wrote them."""
 
 import base64
 from pathlib import Path
@@ -26,18 +26,21 @@ def load_checkpoint(engine: Engine, directory: str | Path) -> dict[str, Any]:
 
 
 def check_together(directory: Path) -> Manifest:
-    """Verify every checksum, each rank taking its share of the files."""
+    """Verify every file's checksum, with the files divided among the ranks. All ranks must call it."""
 
-    def check_share() -> None:
+    def check_local_files() -> None:
         manifest = read_manifest(directory)
         check_files(directory, manifest, list(manifest.files)[dist.get_rank() :: dist.get_world_size()])
 
-    on_every_rank(_TASK, check_share)
+    on_every_rank(_TASK, check_local_files)
     return read_manifest(directory)
 
 
 def restore(backend: Backend, directory: Path, manifest: Manifest, *, has_weights: bool = False) -> None:
-    """`has_weights`: the engine was built from this checkpoint's weights, so they need no second read."""
+    """Restore the model, the optimizer, the schedule and the random state. All ranks must call it.
+
+    With `has_weights`, the engine was built from this checkpoint's weights, so they are not read again.
+    """
     if (kind := type(backend.optimizer).__name__) != manifest.optimizer["type"]:
         raise UserError(f"{directory} was trained with {manifest.optimizer['type']}, not {kind}.")
     restore_model(backend, directory, manifest, has_weights=has_weights)

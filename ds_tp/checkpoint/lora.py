@@ -33,7 +33,7 @@ _fingerprints: WeakKeyDictionary[nn.Module, Fingerprint] = WeakKeyDictionary()
 
 
 def fingerprint(pieces: Iterable[tuple[str, Box, Tensor]], dtype: torch.dtype = torch.float32) -> Fingerprint:
-    """Of boxes of named tensors, which are held in `dtype`."""
+    """Compute the fingerprint of boxes of named tensors. If they are held in 16 bits, only that `dtype` gets one."""
     totals = dict.fromkeys(_BITS if dtype == torch.float32 else [str(dtype).removeprefix("torch.")], 0)
     for name, box, values in pieces:
         rows, columns = (_weights(derive_seed(name, axis), span, values.device) for axis, span in enumerate(box))
@@ -45,13 +45,14 @@ def fingerprint(pieces: Iterable[tuple[str, Box, Tensor]], dtype: torch.dtype = 
 
 
 def total(parts: list[Fingerprint]) -> Fingerprint:
+    """Add up the fingerprints of the parts of a model."""
     return {precision: sum(part[precision] for part in parts) % 2**64 for precision in parts[0]}
 
 
 def check_same_base(stored: Mapping[str, int], now: Fingerprint, checkpoint: object, base: str | None) -> None:
     if not (shared := stored.keys() & now.keys()):
         raise UserError(
-            f"{checkpoint} knows its base model in {min(stored)} only. Go on in that precision, or in fp32."
+            f"{checkpoint} identifies its base model only in {min(stored)}. Resume in that precision, or in fp32."
         )
     if any(stored[precision] != now[precision] for precision in shared):
         raise UserError(
@@ -61,7 +62,7 @@ def check_same_base(stored: Mapping[str, int], now: Fingerprint, checkpoint: obj
 
 
 def _weights(seed: int, places: range, device: torch.device) -> Tensor:
-    """Odd numbers, so that a change to one element always shows."""
+    """Return a pseudo-random weight for each position. All are odd, so a change to one element always shows."""
     mixed = (torch.arange(places.start, places.stop, device=device) ^ seed) * _MIXER
     return (mixed ^ (mixed >> 32)) * _MIXER | 1
 
@@ -71,13 +72,13 @@ def lora_of(backend: "Backend") -> Lora | None:
 
 
 def stored_fragments(backend: "Backend") -> list["Fragment"]:
-    """Those that a checkpoint holds."""
+    """Return the fragments that a checkpoint holds: with LoRA only the adapter's, and otherwise all."""
     names = lora.shapes if (lora := lora_of(backend)) else None
     return [fragment for fragment in backend.fragments() if names is None or fragment.name in names]
 
 
 def base_fingerprint(backend: "Backend") -> Fingerprint | None:
-    """All ranks must call it."""
+    """Compute the frozen base model's fingerprint, or return None without LoRA. All ranks must call it."""
     if (lora := lora_of(backend)) is None:
         return None
     if backend.model not in _fingerprints:
@@ -95,7 +96,7 @@ def base_fingerprint(backend: "Backend") -> Fingerprint | None:
 
 
 def check_same_lora(backend: "Backend", directory: Path, manifest: Manifest) -> None:
-    """All ranks must call it."""
+    """Refuse a checkpoint whose adapter or base model does not fit this engine. All ranks must call it."""
     now, then = lora_of(backend), manifest.lora
     if (now is None) != (then is None):
         raise UserError(f"{directory} holds {'a LoRA adapter' if then else 'no LoRA adapter'}, unlike this model.")

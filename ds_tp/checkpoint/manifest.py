@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint holds, and the checksums that show it to be whole."""
+"""The manifest, which lists what a checkpoint holds, with checksums that show whether it is complete."""
 
 import hashlib
 import json
@@ -15,13 +15,13 @@ WEIGHTS, BUFFERS = "weights", "buffers"
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    """A checkpoint is incomplete or has been altered. A resume falls back to an older one."""
 
 
 @dataclass(frozen=True)
 class Manifest:
     step: int
-    shapes: dict[str, list[int]]  # of the whole parameters
+    shapes: dict[str, list[int]]  # of the full parameters
     files: dict[str, dict[str, Any]]  # by name: what it `holds` (weights, buffers or a state), its `bytes` and `sha256`
     optimizer: dict[str, Any]  # its `type`, and `counters` such as Adam's step
     scheduler: dict[str, Any] | None
@@ -81,6 +81,7 @@ def read_manifest(directory: Path) -> Manifest:
 
 
 def check_files(directory: Path, manifest: Manifest, names: list[str]) -> None:
+    """Check the size and the checksum of each named file."""
     for name in names:
         path, expected = directory / name, manifest.files[name]
         if not path.is_file():

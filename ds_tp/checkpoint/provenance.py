@@ -1,4 +1,4 @@
-"""Which transformers model a checkpoint holds, and what it started from."""
+"""Reading which transformers model a checkpoint holds, and which model and tokenizer its training started from."""
 
 import json
 from contextlib import suppress
@@ -19,15 +19,17 @@ _TRAINER_KEYS = {"config", "model", "generation", "tokenizer"}
 
 @dataclass(frozen=True)
 class Origin:
+    """What an export or generation must know about a checkpoint, besides its tensors."""
+
     hf_config: Any
     source: str | None  # the hub name or the folder of the model that training started from
     tokenizer: str | None
-    has_own_tokenizer: bool  # whether that is the source's
+    has_source_tokenizer: bool  # whether `tokenizer` is the source's
     source_config: dict[str, Any]  # the source's config.json, as it spells its fields; empty if unknown
-    overrides: dict[str, Any] | None = None  # None for an own loop
+    overrides: dict[str, Any] | None = None  # None if a custom training loop saved the checkpoint
     generation: dict[str, Any] | None = None  # the source's generation_config.json, as a Trainer recorded it
     tokenizer_stamp: str | None = None
-    stop_tokens: tuple[int, ...] = ()  # those that the data taught; empty if unknown
+    stop_tokens: tuple[int, ...] = ()  # those that end a turn in the training data; empty if unknown
     is_from_scratch: bool = False  # the source gave only its config
 
     @cached_property
@@ -39,21 +41,21 @@ class Origin:
 
 
 def read_origin(directory: Path, manifest: Manifest, model: str | None = None, tokenizer: str | None = None) -> Origin:
-    """`model` and `tokenizer` are the user's word on where those are now."""
+    """Read a checkpoint's origin. `model` and `tokenizer` replace the locations that it recorded."""
     if model is not None and not (hub.config_folder(model) / "config.json").is_file():
         raise UserError(f"--model: {model} has no config.json.")
     if manifest.metadata.keys() >= _TRAINER_KEYS:
         origin = _of_trainer(manifest.metadata, model)
     else:
-        origin = _of_own_loop(directory, manifest, model)
+        origin = _of_custom_loop(directory, manifest, model)
     if tokenizer is None:
         return origin
-    is_own = origin.has_own_tokenizer and (origin.overrides is not None or tokenizer == origin.source)
-    return replace(origin, tokenizer=tokenizer, has_own_tokenizer=is_own, tokenizer_stamp=None)
+    is_from_source = origin.has_source_tokenizer and (origin.overrides is not None or tokenizer == origin.source)
+    return replace(origin, tokenizer=tokenizer, has_source_tokenizer=is_from_source, tokenizer_stamp=None)
 
 
 def stored_config(name: str | None) -> dict[str, Any]:
-    """A model's config.json as it is written, if that is on this node."""
+    """Return the raw fields of a model's config.json, or none if the file is not on this node."""
     if name and (folder := hub.local_folder(name)):
         with suppress(OSError, ValueError):
             return json.loads((folder / "config.json").read_bytes())
@@ -61,11 +63,11 @@ def stored_config(name: str | None) -> dict[str, Any]:
 
 
 def fitting_model(origin: Origin, directory: Path, manifest: Manifest) -> Any:
-    """The transformers model that takes the checkpoint's weights, on the meta device. Refuses any that do not fit."""
+    """Build the checkpoint's transformers model on the meta device, and check that the stored shapes fit it."""
     try:
         model = meta_model(origin.hf_config)
     except (UserError, ValueError) as error:
-        raise UserError(f"{directory} holds a {origin.hf_config.model_type}, which is no causal model.") from error
+        raise UserError(f"{directory} holds a {origin.hf_config.model_type}, which is not a causal model.") from error
     shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
     for name in shapes | manifest.shapes:
         if shapes.get(name) != manifest.shapes.get(name):
@@ -79,15 +81,15 @@ def fitting_model(origin: Origin, directory: Path, manifest: Manifest) -> Any:
 def _of_trainer(saved: dict[str, Any], model: str | None) -> Origin:
     section = saved["config"]["model"]
     name = section["name_or_path"]
-    is_own = name is not None and section["tokenizer"] in (None, name)
-    tokenizer = (model or saved["tokenizer"]) if is_own else saved["tokenizer"]
+    is_from_source = name is not None and section["tokenizer"] in (None, name)
+    tokenizer = (model or saved["tokenizer"]) if is_from_source else saved["tokenizer"]
     folder = saved.get("source")  # like the tokenizer's name, it holds in any working directory
-    source = tokenizer if is_own else model or (folder if folder and Path(folder).is_dir() else name)
+    source = tokenizer if is_from_source else model or (folder if folder and Path(folder).is_dir() else name)
     return Origin(
         hf_config=_hf_config(saved["model"]),
         source=source,
         tokenizer=tokenizer,
-        has_own_tokenizer=is_own,
+        has_source_tokenizer=is_from_source,
         source_config=saved.get("source_config") or stored_config(source),
         overrides=section["overrides"],
         generation=saved["generation"],
@@ -97,7 +99,7 @@ def _of_trainer(saved: dict[str, Any], model: str | None) -> Origin:
     )
 
 
-def _of_own_loop(directory: Path, manifest: Manifest, model: str | None) -> Origin:
+def _of_custom_loop(directory: Path, manifest: Manifest, model: str | None) -> Origin:
     source = model or (manifest.hf_config or {}).get("_name_or_path") or None
     source_config = stored_config(source)
     if not (fields := manifest.hf_config or source_config):

@@ -1,4 +1,4 @@
-"""A run's checkpoints: finding the newest whole one, and removing old ones."""
+"""A run's checkpoints: finding the newest complete one, and removing old ones."""
 
 import re
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def checkpoint_path(run_dir: Path, step: int) -> Path:
 
 
 def list_checkpoints(run_dir: Path) -> list[Path]:
-    """Oldest first."""
+    """List a run's checkpoints, oldest first."""
     found = (path for path in (run_dir / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
     return sorted(found, key=step_of)
 
@@ -35,25 +35,26 @@ def step_of(checkpoint: Path) -> int:
 
 
 def candidates(path: Path) -> list[Path]:
-    """The checkpoint at `path`, or those of the run there."""
+    """Return the checkpoint at `path`, or all checkpoints of the run there."""
     found = [path] if (path / MANIFEST).exists() else list_checkpoints(path)
     if not found:
         raise UserError(f"{path} is neither a checkpoint nor a run that has one.")
     return found
 
 
-def newest_whole(checkpoints: list[Path], check: Callable[[Path], Manifest]) -> Found:
+def newest_complete(checkpoints: list[Path], check: Callable[[Path], Manifest]) -> Found:
+    """Find the newest of `checkpoints` that passes `check`, skipping damaged ones."""
     damaged: dict[Path, str] = {}
     for directory in reversed(checkpoints):
         try:
             return Found(directory, check(directory), damaged)
         except DamagedCheckpoint as error:
             damaged[directory] = str(error)
-    raise UserError("There is no whole checkpoint:\n" + "\n".join(f"  {why}" for why in damaged.values()))
+    raise UserError("There is no complete checkpoint:\n" + "\n".join(f"  {why}" for why in damaged.values()))
 
 
 def prune(run_dir: Path, keep: int) -> list[OSError]:
-    """Returns the errors of those that could not be removed."""
+    """Remove all but the newest `keep` checkpoints, and any drafts. Return the errors of those that remain."""
     errors = []
     for checkpoint in list_checkpoints(run_dir)[:-keep]:
         try:

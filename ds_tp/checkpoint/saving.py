@@ -1,4 +1,4 @@
-"""Saving: each rank writes the pieces that it answers for, straight from the optimizer's memory."""
+"""Saving a checkpoint. Each rank writes the shards that it owns, straight from the optimizer's memory."""
 
 import base64
 from collections import defaultdict
@@ -31,14 +31,14 @@ _FILE_BYTES = 2**30
 def save_checkpoint(engine: Engine, directory: str | Path, metadata: Mapping[str, Any] | None = None) -> None:
     """Write a checkpoint to a new folder that all ranks can reach. All ranks must call it, between steps.
 
-    The folder appears only once it is whole. `metadata` must be plain JSON data.
+    The folder appears only once it is complete. `metadata` must be plain JSON data.
     """
     backend, directory = Backend(engine), Path(directory)
-    staging = on_first_rank(_TASK, lambda: _begin(directory))
+    draft = on_first_rank(_TASK, lambda: _begin(directory))
     try:
         writers, base = choose_writers(backend), base_fingerprint(backend)
-        shares = on_every_rank(_TASK, lambda: _write_share(backend, staging, writers))
-        manifest = partial(_manifest, backend, shares, writers, dict(metadata or {}), base)
+        parts = on_every_rank(_TASK, lambda: _write_local_files(backend, draft, writers))
+        manifest = partial(_manifest, backend, parts, writers, dict(metadata or {}), base)
         on_first_rank(_TASK, lambda: _finish(directory, manifest()))
     except CollectiveError:
         raise
@@ -54,7 +54,8 @@ def _begin(directory: Path) -> Path:
     return outputs.begin_folder(directory)
 
 
-def _write_share(backend: Backend, staging: Path, writers: Writers) -> dict[str, Any]:
+def _write_local_files(backend: Backend, draft: Path, writers: Writers) -> dict[str, Any]:
+    """Write this rank's files, and return its part of the manifest."""
     context, held, state = backend.context, stored_fragments(backend), backend.optimizer.state
     pieces: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     counters: dict[str, float] = {}
@@ -67,9 +68,9 @@ def _write_share(backend: Backend, staging: Path, writers: Writers) -> dict[str,
     files: dict[str, dict[str, Any]] = {}
     for kind, tensors in pieces.items():
         for number, part in enumerate(_in_files(tensors)):
-            files |= _write_file(staging / file_name(kind, context.rank, number), kind, part)
+            files |= _write_file(draft / file_name(kind, context.rank, number), kind, part)
     if buffers := buffers_to_write(backend, writers):
-        files |= _write_file(staging / file_name(BUFFERS, context.rank), BUFFERS, buffers)
+        files |= _write_file(draft / file_name(BUFFERS, context.rank), BUFFERS, buffers)
     leads_stage = context.tp_rank == 0 and context.dp_cp_pg.rank() == 0
     return {
         "files": files,
@@ -80,7 +81,7 @@ def _write_share(backend: Backend, staging: Path, writers: Writers) -> dict[str,
 
 
 def _write_file(path: Path, kind: str, tensors: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
-    """Returns the file's entry in the manifest."""
+    """Write and sync one file, and return its entry in the manifest."""
     try:
         save_file(tensors, path)
     except SafetensorError as error:
@@ -92,7 +93,10 @@ def _write_file(path: Path, kind: str, tensors: dict[str, Tensor]) -> dict[str, 
 
 def _pieces(fragment: Fragment, kind: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     if not isinstance(value, Tensor) or value.shape != fragment.master_buffer.shape:
-        raise UserError(f"The optimizer's state {kind!r} is not one value an element, so it cannot change layout.")
+        raise UserError(
+            f"The optimizer's state {kind!r} does not have one value per weight, so it cannot be resharded. "
+            "Use an elementwise optimizer, such as AdamW."
+        )
     for box, piece in fragment.pieces(value, fragment.owned):
         if not torch.stack(piece.aminmax()).isfinite().all():
             raise RunError(f"{fragment.name} has non-finite {kind}.")
@@ -100,6 +104,7 @@ def _pieces(fragment: Fragment, kind: str, value: Any) -> Iterator[tuple[str, Te
 
 
 def _in_files(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Split tensors into groups that each fill one file."""
     part: dict[str, Tensor] = {}
     size = 0
     for key, tensor in tensors.items():
@@ -113,10 +118,10 @@ def _in_files(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
 
 
 def _manifest(
-    backend: Backend, shares: list[dict[str, Any]], writers: Writers, metadata: dict[str, Any], base: Fingerprint | None
+    backend: Backend, parts: list[dict[str, Any]], writers: Writers, metadata: dict[str, Any], base: Fingerprint | None
 ) -> Manifest:
     def merged(field: str) -> dict[str, Any]:
-        return {key: value for share in shares for key, value in share[field].items()}
+        return {key: value for part in parts for key, value in part[field].items()}
 
     model, progress = backend.model, backend.progress
     return Manifest(
@@ -126,7 +131,7 @@ def _manifest(
         optimizer={"type": type(backend.optimizer).__name__, "counters": merged("counters")},
         scheduler=progress.scheduler,
         loss_scale=backend.loss_scale,
-        random_states=[share["random_state"] for share in shares if share["random_state"]],
+        random_states=[part["random_state"] for part in parts if part["random_state"]],
         metadata=metadata,
         buffers=writers,
         hf_config=model.config.to_dict() if isinstance(model, PreTrainedModel) else None,
@@ -137,9 +142,9 @@ def _manifest(
 
 
 def _finish(directory: Path, manifest: Manifest) -> None:
-    staging = outputs.draft_path(directory)
-    if unseen := [name for name in manifest.files if not (staging / name).exists()]:
+    draft = outputs.draft_path(directory)
+    if unseen := [name for name in manifest.files if not (draft / name).exists()]:
         raise RunError(f"Rank 0 cannot see {unseen[0]}: {directory.parent} must be shared by all nodes.")
-    (staging / MANIFEST).write_text(manifest.to_json())
-    outputs.sync(staging / MANIFEST)
-    outputs.commit(staging, directory, files_are_synced=True)
+    (draft / MANIFEST).write_text(manifest.to_json())
+    outputs.sync(draft / MANIFEST)
+    outputs.commit(draft, directory, files_are_synced=True)

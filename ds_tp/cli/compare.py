@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def plan_trials(base: Config, layouts: list[str], cp_modes: str | None, steps: int, out: Path) -> list[Config]:
-    """One config for each run. All see the same samples, so their losses must agree."""
+    """Return one config for each variant. All see the same samples, so their losses must agree."""
     changes = [_parse_layout(layout) for layout in layouts] or [{}]
     if cp_modes:
         changes = [change | {"parallelism.cp_mode": mode} for change in changes for mode in cp_modes.split(",")]
@@ -112,11 +112,11 @@ def _parse_layout(text: str) -> dict[str, Any]:
 
 
 def _batch_for(base: Config, change: dict[str, Any]) -> dict[str, Any]:
-    """The same global batch, in micro-batches as near the config's as this dp allows."""
+    """Keep the global batch, with micro-batches as close to the config's as this variant's dp allows."""
     dp = change.get("parallelism.dp", base.parallelism.dp)
-    share = base.batch_size // dp if isinstance(dp, int) and dp > 0 else 1
+    local_batch = base.batch_size // dp if isinstance(dp, int) and dp > 0 else 1
     return {
-        "deepspeed.train_micro_batch_size_per_gpu": math.gcd(base.micro_batch_size, share),
+        "deepspeed.train_micro_batch_size_per_gpu": math.gcd(base.micro_batch_size, local_batch),
         "deepspeed.gradient_accumulation_steps": None,
     }
 

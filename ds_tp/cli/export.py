@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN_DIR", type=Path, help="a run's folder, or one checkpoint in it")
     parser.add_argument("out", metavar="OUT_DIR", type=Path, help="a new or empty folder")
     add_dtype(parser, default=None)
-    parser.add_argument("--merge", action="store_true", help="of a LoRA run: a whole model, in place of a peft adapter")
+    parser.add_argument("--merge", action="store_true", help="of a LoRA run: a full model, in place of a peft adapter")
     parser.add_argument("--model", metavar="NAME", help="the model that training started from; default: the run's")
     parser.add_argument("--tokenizer", metavar="NAME", help="a hub name or a folder; default: the run's")
     parser.add_argument("--plugin", action="append", default=[], metavar="MODULE", help="registers the model's type")

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def job_from_arguments(args: argparse.Namespace) -> GenerationJob:
-    """Finds the user's mistakes before any rank starts, and those in the flags before torch loads."""
+    """Build the job, and find the user's mistakes before any rank starts. Flags are checked before torch loads."""
     from ds_tp.generation.text import encode_prompt, read_prompts
 
     for name in ("tp", "max_new_tokens", "batch_size"):
@@ -87,7 +87,7 @@ def job_from_arguments(args: argparse.Namespace) -> GenerationJob:
         source.hf_config, shape, max(len(prompt.token_ids) for prompt in prompts) + args.max_new_tokens, say
     )
     check_model(source.hf_config, args.tp, min(args.batch_size, len(prompts)), say)
-    if source.origin:  # as its export stops
+    if source.origin:  # a run stops at the same tokens as its export
         eos_ids = id_list(special_tokens(source.origin, codec.tokenizer).generation[EOS])
     else:
         eos_ids = (source.eos_ids or codec.eos_ids) + (end_of_turn_tokens(codec.tokenizer) if args.chat else [])

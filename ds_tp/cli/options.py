@@ -8,7 +8,7 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def add_dtype(parser: argparse.ArgumentParser, default: str | None = "fp32") -> None:
-    """`--dtype`, parsed to torch's name for it."""
+    """Add `--dtype`, which is parsed to torch's name for the dtype."""
     parser.add_argument(
         "--dtype",
         type=lambda name: _DTYPES.get(name, name),

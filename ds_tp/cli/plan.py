@@ -18,13 +18,13 @@ from ds_tp.planner.job import DTYPE_BYTES, Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    whole = _positive(int)
+    count = _positive(int)
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name, a folder, a config.json, or a CONFIG")
-    parser.add_argument("--seq-len", type=whole, metavar="N", help="tokens a sample; default: the config's")
-    parser.add_argument("--batch-size", type=whole, metavar="N", help="samples a step; default: the config's")
-    parser.add_argument("--gpus", type=whole, metavar="N", help="ranks in all; default: the config's, or one node")
+    parser.add_argument("--seq-len", type=count, metavar="N", help="tokens a sample; default: the config's")
+    parser.add_argument("--batch-size", type=count, metavar="N", help="samples a step; default: the config's")
+    parser.add_argument("--gpus", type=count, metavar="N", help="ranks in all; default: the config's, or one node")
     parser.add_argument("--dtype", choices=DTYPE_BYTES, help="default: the config's, or the cluster's")
-    parser.add_argument("--top", type=whole, default=10, metavar="N", help="rows to list; default: 10")
+    parser.add_argument("--top", type=count, default=10, metavar="N", help="rows to list; default: 10")
     parser.add_argument("--data", metavar="PATH", help="data.path of the written config")
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: plan.yaml, or plan-2.yaml if it is taken")
     parser.add_argument("--force", action="store_true", help="let --out and --calibrate overwrite their files")
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = group.add_mutually_exclusive_group()
     source.add_argument("--cluster", default="h100", help=f"{', '.join(PRESETS)} or a calibrated file; default: h100")
     source.add_argument("--calibrate", type=Path, metavar="FILE", help="measure this node, save it, and plan for it")
-    group.add_argument("--gpus-per-node", type=whole, metavar="N")
+    group.add_argument("--gpus-per-node", type=count, metavar="N")
     group.add_argument("--memory", type=_positive(float, 1e9), metavar="GB", help="of one GPU")
     group.add_argument("--tflops", type=_positive(float, 1e12), metavar="N", help="one GPU's achieved matmul rate")
     for where in ("inside", "between"):
@@ -64,14 +64,14 @@ def run(args: argparse.Namespace) -> int:
         "deepspeed.bf16.enabled": args.dtype and args.dtype == "bf16",
         "deepspeed.fp16.enabled": args.dtype and False,
     }
-    config, own_gpus = base_config(args.model, changes | _given(flags), _default_dtype(known))
+    config, config_gpus = base_config(args.model, changes | _given(flags), _default_dtype(known))
     job = Workload.of(config)
     cluster = _amended(known or _calibrate(args, job.dtype), args, job)
-    gpus = args.gpus or own_gpus or cluster.gpus_per_node
+    gpus = args.gpus or config_gpus or cluster.gpus_per_node
     estimates = plan(job, cluster, gpus, pins)
     print(summary(job, cluster, gpus, estimates, args.top))
     out = _write(estimates[0].layout.applied_to(config), args.out)
-    needs_data = own_gpus is None and config.data.path == PLACEHOLDER_DATA and not args.data
+    needs_data = config_gpus is None and config.data.path == PLACEHOLDER_DATA and not args.data
     command = f"ds-tp train {out}" + (" data.path=YOUR_DATA" if needs_data else "")
     how = f"Run it with: {command}" if gpus <= cluster.gpus_per_node else "docs/clusters.md shows how to launch it."
     print(f"\nWrote the first layout to {out}{', with a placeholder for data.path' if needs_data else ''}. {how}")
@@ -94,7 +94,7 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _default_dtype(cluster: Cluster | None) -> str:
-    """The cluster's, or what calibration would choose on this node."""
+    """Return the cluster's dtype, or the one that calibration would choose on this node."""
     if cluster:
         return next(iter(cluster.flops))
     return "bf16" if _devices() else "fp32"
@@ -116,6 +116,7 @@ def _calibrate(args: argparse.Namespace, dtype: str | None) -> Cluster:
 
 
 def _amended(cluster: Cluster, args: argparse.Namespace, job: Workload) -> Cluster:
+    """Return the cluster with the flags' figures in place of its own."""
     changes = _given({"gpus_per_node": args.gpus_per_node, "memory": args.memory})
     if args.tflops:
         known = cluster.flops.get(job.dtype) or next(iter(cluster.flops.values()))
@@ -126,7 +127,7 @@ def _amended(cluster: Cluster, args: argparse.Namespace, job: Workload) -> Clust
         given = _given({name: getattr(args, f"{name}_{where}") for name in ("bandwidth", "latency")})
         if link or "bandwidth" in given:
             changes[where] = Link(**(dict(link) if link else {"latency": cluster.inside.latency}) | given)
-    if any(changes.get(speed, own) != own for speed, own in cluster if speed in ("flops", "inside", "between")):
+    if any(changes.get(speed, old) != old for speed, old in cluster if speed in ("flops", "inside", "between")):
         changes["calibrated"] = False
     return cluster.model_copy(update=changes)
 

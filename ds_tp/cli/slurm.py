@@ -52,15 +52,15 @@ def run(args: argparse.Namespace) -> int:
     node = _usual_node(args, named.get("partition"))
     gpus = node.gpus if args.gpus_per_node is None else args.gpus_per_node
     here = in_this_job(config.parallelism, wants_gpus=gpus > 0) if in_job else None
-    placement = here or _in_new_job(config.parallelism, gpus, args.cpus_per_task)
+    allocation = here or _in_new_job(config.parallelism, gpus, args.cpus_per_task)
     if not (here or args.default_memory):
-        options += memory_options(node, placement.gpus_per_node, options)
-    config = config.resolved(placement.ranks)
+        options += memory_options(node, allocation.gpus_per_node, options)
+    config = config.resolved(allocation.ranks)
     if config.train.epochs:  # the script tells a finished run by its last step
         from ds_tp.training.preflight import in_steps
 
         config = in_steps(config)
-    script = JobScript(config, placement, options)
+    script = JobScript(config, allocation, options)
     for notice in config.notices:
         print(notice, file=sys.stderr)
     if args.dry_run:
@@ -74,13 +74,13 @@ def run(args: argparse.Namespace) -> int:
         _write(script)
         os.execvp("bash", ["bash", str(script.path)])  # in this process, which is the one that SLURM signals
     if in_job:
-        print(f"This job cannot hold {placement.ranks} ranks, so it hands over to one that can.", flush=True)
+        print(f"This job cannot hold {allocation.ranks} ranks, so it hands over to one that can.", flush=True)
     from ds_tp.training.preflight import preflight
 
     preflight(config)
     _write(script)
     job = slurm.submit(script.path, script.options)
-    print(f"Submitted batch job {job}\n  size:   {' '.join(placement.job_options)}")
+    print(f"Submitted batch job {job}\n  size:   {' '.join(allocation.job_options)}")
     print(f"  script: {script.path}\n  log:    {script.path.with_name(f'{job}.out')}")
     return 0
 

@@ -55,7 +55,7 @@ def _show(config: Config, dataset: "Dataset", count: int, decode: "Decode") -> N
 
 
 def _decoder(tokenizer_name: str | None) -> "Decode":
-    """Token data needs no tokenizer, and is then shown as numbers."""
+    """Return a function that turns tokens into text. Token data may have no tokenizer, and is then shown as numbers."""
     from ds_tp.data import BYTES, load_tokenizer
 
     def numbers(tokens: Sequence[int]) -> str:

@@ -102,7 +102,7 @@ def initialize(
     if layout.pp > 1 and context.pp_rank == 0:  # a later stage's input needs a gradient already
         keep_backward_going(model)
     trained = fusable_order(parameter for parameter in model.parameters() if parameter.requires_grad)
-    basic_optimizer = optimizer(trained) if optimizer else _fused_optimizer(trained, settings["optimizer"])
+    basic_optimizer = optimizer(trained) if optimizer else fused_optimizer(trained, settings["optimizer"])
     separate_groups(basic_optimizer, spared, ep)
     trains_experts = any(its_ep for its_ep, *_ in kinds)
     announcing = announcing_experts(model) if trains_experts and not is_zero_3 else nullcontext()
@@ -191,7 +191,7 @@ def _make_leaf(block: nn.Module) -> None:
     block.register_forward_pre_hook(by_position, with_kwargs=True)
 
 
-def _fused_optimizer(parameters: list[nn.Parameter], block: Mapping[str, Any]) -> Optimizer:
+def fused_optimizer(parameters: list[nn.Parameter], block: Mapping[str, Any]) -> Optimizer:
     """torch's fused kernels, which unlike DeepSpeed's need no compiler."""
     return getattr(torch.optim, block["type"])(parameters, **{"fused": True, **block["params"]})
 

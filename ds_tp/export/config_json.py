@@ -1,6 +1,6 @@
-"""An export's config.json: the source's own, with what training changed.
+"""An export's config.json: the source's file, updated with what training changed.
 
-transformers 5 would write it in new spellings only, which older readers ignore, silently taking their defaults.
+transformers 5 would write only its new field names, which older readers silently ignore in favour of their defaults.
 """
 
 import json
@@ -21,7 +21,7 @@ _NOT_COMPARED |= {"bos_token_id", "eos_token_id", "pad_token_id", "use_cache"}
 
 
 def config_fields(hf_config: Any, source: dict[str, Any]) -> dict[str, Any]:
-    """Fields that read as `hf_config`. `source` lends its spellings, and cannot change what they mean."""
+    """Return config.json fields that load as `hf_config`, spelled as in `source` where that means the same."""
     trained = hf_config.to_diff_dict()
     fields = trained
     if (read := _read(source, hf_config)) is not None:
@@ -38,12 +38,12 @@ def config_fields(hf_config: Any, source: dict[str, Any]) -> dict[str, Any]:
 
 
 def differing_fields(read: Any, trained: Any) -> list[str]:
-    """The dotted names of the settings in which two transformers configs differ."""
+    """Return the dotted names of the settings in which two transformers configs differ."""
     return sorted(_differences(*(json.loads(json.dumps(config.to_dict())) for config in (read, trained))))
 
 
 def reads_as(fields: dict[str, Any], hf_config: Any) -> bool:
-    """Whether the fields of a config.json give the same settings."""
+    """Whether these config.json fields load as a config with the same settings as `hf_config`."""
     return (read := _read(fields, hf_config)) is not None and not differing_fields(read, hf_config)
 
 
@@ -56,7 +56,7 @@ def check_reads_back(folder: Path, hf_config: Any) -> None:
     except Exception as error:  # transformers' validators raise many kinds
         raise RunError(f"Nothing was exported: transformers cannot read the config back: {error!r}") from error
     if names := differing_fields(read, hf_config):
-        raise RunError(f"Nothing was exported: transformers would read {', '.join(names)} otherwise than was trained.")
+        raise RunError(f"Nothing was exported: transformers would read {', '.join(names)} differently from training.")
 
 
 def write_json(path: Path, fields: dict[str, Any]) -> None:
@@ -90,7 +90,7 @@ def _with_legacy_rope(fields: dict[str, Any], hf_config: Any) -> dict[str, Any]:
 
 
 def _legacy_rope(rope: dict[str, Any], model_type: str) -> dict[str, Any]:
-    """`rope_parameters` as transformers 4 spells them."""
+    """Convert `rope_parameters` to the fields that transformers 4 reads."""
     if "rope_theta" not in rope:  # by layer type
         if not (rope.get("full_attention") and rope.get("sliding_attention")):
             return {}

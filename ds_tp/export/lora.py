@@ -1,6 +1,5 @@
-"""A LoRA checkpoint as an adapter that peft loads, or as the weights of a whole model."""
+"""Exporting a LoRA checkpoint, as an adapter that peft loads or merged into the weights of a full model."""
 
-import json
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -17,7 +16,7 @@ from ds_tp.checkpoint.provenance import Origin
 from ds_tp.checkpoint.reading import stored_tensors
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
-from ds_tp.export.config_json import differing_fields
+from ds_tp.export.config_json import differing_fields, write_json
 from ds_tp.hf.config import meta_model
 from ds_tp.models.lora.peft_model import CONFIG_FILE
 from ds_tp.models.lora.record import Lora, to_peft
@@ -40,21 +39,20 @@ def write_adapter(
     }
     tensors |= {lora.peft_key(second): tensors[lora.peft_key(first)].clone() for second, first in lora.ties.items()}
     options = lora.as_published().peft_config
-    if names := text_names(meta_model(origin.hf_config)):  # Each of the two classes finds its own names.
+    if names := text_names(meta_model(origin.hf_config)):  # The multimodal and text classes use other names.
         twins = {renamed_key(key, names.to_text): tensor for key, tensor in tensors.items()}
         tensors |= {key: tensor.clone() for key, tensor in twins.items() if key and key not in tensors}
         options = renamed_options(lora.as_published(), [str, names.to_text])
     save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
     base = origin.source and hub.absolute_name(origin.source)
-    fields = options | {"inference_mode": True, "base_model_name_or_path": base}
-    (folder / CONFIG_FILE).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
+    write_json(folder / CONFIG_FILE, options | {"inference_mode": True, "base_model_name_or_path": base})
     (folder / WEIGHTS_FILE).chmod((folder / CONFIG_FILE).stat().st_mode)  # safetensors ignores the umask
 
 
 def base_advice(origin: Origin, target: Path) -> str | None:
-    """How to load the adapter in `target`, if its base model is not what `from_pretrained` makes of the source."""
+    """Say how to load the adapter's base model, if a plain `from_pretrained` of the source would give another."""
     if origin.is_from_scratch or origin.source is None:
-        return "The adapter's base model is not in any folder that the run names. --merge exports the whole model."
+        return "The adapter's base model is not in any folder that the run names. --merge exports the full model."
     if not (changed := _changed_settings(origin, origin.source)):
         return None
     grown = ", ignore_mismatched_sizes=True" * any(name.endswith("vocab_size") for name in changed)
@@ -76,7 +74,7 @@ def _changed_settings(origin: Origin, source: str) -> list[str]:
 def merged_model(
     directory: Path, manifest: Manifest, lora: Lora, origin: Origin, *, check: bool = True
 ) -> tuple[Origin, TensorSource]:
-    """The merged model's origin and weights. `check` reads the whole base model, for its fingerprint."""
+    """Return the merged model's origin and weights. `check` reads the full base model to verify its fingerprint."""
     base, hf_config = _base(directory, manifest, origin), deepcopy(origin.hf_config)
     if lora.unties:
         hf_config.tie_word_embeddings = hf_config.get_text_config(decoder=True).tie_word_embeddings = False
@@ -94,7 +92,7 @@ def merged_model(
 
 
 def _base(directory: Path, manifest: Manifest, origin: Origin) -> TensorSource:
-    if origin.overrides is None:  # an own loop's
+    if origin.overrides is None:  # saved by a custom training loop
         if origin.source is None:
             raise UserError(f"{directory} holds an adapter, and does not say for which model. Name it with --model.")
         return base_weights(ModelConfig(name_or_path=origin.source), origin.hf_config, seed=0)

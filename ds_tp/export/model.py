@@ -1,4 +1,4 @@
-"""A checkpoint as a folder that transformers loads, written one tensor at a time by one process."""
+"""Exporting a checkpoint as a folder that transformers or peft loads. One process does it, without ranks."""
 
 import json
 import shutil
@@ -39,10 +39,10 @@ def export(
     tokenizer: str | None = None,
     merge: bool = False,
 ) -> None:
-    """`model` and `tokenizer` stand in for those that the checkpoint names.
+    """Export the newest checkpoint of `run` to the new or empty folder `target`.
 
-    With no `dtype`, each tensor has the one that it has in the source, and an adapter has fp32.
-    A LoRA checkpoint gives a peft adapter, or with `merge` a whole model.
+    `model` and `tokenizer` replace those that the checkpoint names. A LoRA checkpoint gives a peft adapter, or with
+    `merge` a full model. Without `dtype`, each tensor gets its dtype in the source, and an adapter gets fp32.
     """
     import_plugins(plugins)  # the caller's, never those that the checkpoint names: reading one runs no code
     target = target.resolve()
@@ -51,30 +51,30 @@ def export(
         say(warning)
     directory, manifest, lora = found.directory, found.manifest, found.manifest.lora
     if merge and not lora:
-        raise UserError(f"--merge is for a LoRA run, and {directory} holds a whole model.")
+        raise UserError(f"--merge is for a LoRA run, and {directory} holds a full model.")
     origin = read_origin(directory, manifest, model, tokenizer)
     try:
         with staged(target, last=CONFIG_FILE if lora and not merge else "config.json") as folder:
             if lora and not merge:
                 write_adapter(directory, manifest, lora, origin, folder, dtype or torch.float32)
-                _write_companions(
+                _write_configs_and_tokenizer(
                     found, origin, meta_model(origin.hf_config), folder, dtype, say, tokenizer is not None
                 )
                 if advice := base_advice(origin, target):
                     (folder / BASE_CONFIG).mkdir()
                     shutil.copy(folder / "config.json", folder / BASE_CONFIG)
                     say(advice)
-                (folder / "config.json").unlink()  # with it, readers would look for a whole model
+                (folder / "config.json").unlink()  # with it, readers would look for a full model
             else:
-                origin, empty, weights = _whole_model(found, origin)
-                _write_companions(found, origin, empty, folder, dtype, say, tokenizer is not None)
+                origin, empty, weights = _full_model(found, origin)
+                _write_configs_and_tokenizer(found, origin, empty, folder, dtype, say, tokenizer is not None)
                 write_weights(*stored_form(found, origin, empty, weights, dtype, say), folder)
     except OSError as error:
         raise RunError(f"{target} could not be written: {error}") from error
     say(f"Exported step {manifest.step} to {target}{', as a peft adapter' * bool(lora and not merge)}.")
 
 
-def _whole_model(found: Found, origin: Origin) -> tuple[Origin, Any, TensorSource]:
+def _full_model(found: Found, origin: Origin) -> tuple[Origin, Any, TensorSource]:
     directory, manifest = found.directory, found.manifest
     if manifest.lora is None:
         return origin, fitting_model(origin, directory, manifest), stored_tensors(directory, manifest)
@@ -82,7 +82,7 @@ def _whole_model(found: Found, origin: Origin) -> tuple[Origin, Any, TensorSourc
     return origin, meta_model(origin.hf_config), weights
 
 
-def _write_companions(
+def _write_configs_and_tokenizer(
     found: Found,
     origin: Origin,
     model: Any,
@@ -91,6 +91,7 @@ def _write_companions(
     say: Callable[[str], None],
     needs_tokenizer: bool,
 ) -> None:
+    """Write everything but the weights: the config, the generation config, the tokenizer and the processor."""
     name, tokenizer = find_tokenizer(origin, found.directory), None
     try:
         tokenizer = None if name is None or name == BYTES else load_tokenizer(name)
@@ -117,7 +118,7 @@ def _write_companions(
 
 
 def _drop_auto_map(path: Path) -> None:
-    """`auto_map` points to code beside the source. Training never ran that code, and the export does not have it."""
+    """Remove `auto_map`, which points to the source's custom code. Training never ran that, and it is not copied."""
     if b'"auto_map"' in (text := path.read_bytes()):
         fields = json.loads(text, object_pairs_hook=lambda pairs: {key: at for key, at in pairs if key != "auto_map"})
         write_json(path, fields)

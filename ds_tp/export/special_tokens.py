@@ -1,4 +1,4 @@
-"""The token ids of a trained model's config and generation config, so that it stops where it was taught to."""
+"""Choosing the special token ids of an export, so that the model stops generating where its training data did."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -12,27 +12,27 @@ _NAMES = ("bos_token_id", "pad_token_id", EOS)
 
 
 class SpecialTokens(NamedTuple):
-    """The fields to set in each file."""
+    """The fields to set in config.json and in generation_config.json."""
 
     config: dict[str, Any]
     generation: dict[str, Any]
 
 
 def special_tokens(origin: Origin, tokenizer: Any | None) -> SpecialTokens:
-    """`tokenizer` is the one that was trained with: None for bytes, or if there is none to be had."""
+    """Choose the BOS, EOS and pad ids. `tokenizer` is the run's, or None for bytes or if it is unavailable."""
     config = {name: token_id(origin.hf_config, name) for name in _NAMES}
     generation = {name: (origin.generation_config or config).get(name) for name in _NAMES}
     inherited = id_list(generation[EOS]) or id_list(config[EOS])
     chosen = _chosen(origin, config)
     if not _suit_tokenizer(origin, tokenizer, inherited + id_list(config[EOS])):
-        own = {name: getattr(tokenizer, name, None) for name in _NAMES}
-        config = {name: _field(_known(origin, id_list(token))) for name, token in own.items()}
+        of_tokenizer = {name: getattr(tokenizer, name, None) for name in _NAMES}
+        config = {name: _field(_known(origin, id_list(token))) for name, token in of_tokenizer.items()}
         generation = dict(config)
         # A base model may still write its own EOS, which its instruct variant's tokenizer keeps as a special token.
         special = tokenizer.added_tokens_decoder if tokenizer is not None and origin.source else ()
         inherited = id_list(config[EOS]) + [token for token in inherited if token in special]
     config, generation = config | chosen, generation | chosen
-    # Token files, own loops and older checkpoints do not say what ends a turn, so the chat template must.
+    # Token files, custom loops and older checkpoints do not say what ends a turn, so the chat template must.
     guessed = [] if origin.stop_tokens or tokenizer is None else end_of_turn_tokens(tokenizer)
     stops = id_list(chosen.get(EOS)) or inherited
     generation[EOS] = _extended(generation[EOS], [*stops, *_known(origin, [*origin.stop_tokens, *guessed])])
@@ -42,7 +42,7 @@ def special_tokens(origin: Origin, tokenizer: Any | None) -> SpecialTokens:
 
 
 def token_id(hf_config: Any, name: str) -> int | list[int] | None:
-    """A multimodal config may have it at the top, or else in its text config."""
+    """Read a token id from a config. A multimodal config may have it at the top level or in its text config."""
     ids = getattr(hf_config, name, None)
     return getattr(hf_config.get_text_config(decoder=True), name, None) if ids is None else ids
 
@@ -52,9 +52,9 @@ def id_list(field: int | list[int] | None) -> list[int]:
 
 
 def _chosen(origin: Origin, config: dict[str, Any]) -> dict[str, Any]:
-    """The ids that the user set. A null EOS does not count, since the model must stop somewhere."""
+    """Return the ids that the user set. A null EOS is ignored, because the model must stop somewhere."""
     chosen = origin.overrides
-    if chosen is None:  # an own loop sets them in the config itself
+    if chosen is None:  # a custom training loop sets them in the config itself
         before = _lifted(type(origin.hf_config)().to_dict()) | _lifted(origin.source_config)
         chosen = {name: value for name, value in config.items() if value != before.get(name)}
     chosen = _lifted(chosen)
@@ -62,24 +62,25 @@ def _chosen(origin: Origin, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _lifted(fields: dict[str, Any]) -> dict[str, Any]:
-    """With a text config's fields at the top."""
+    """Return the fields with those of the text config moved to the top level."""
     text = fields.get("text_config") or {}
     return text | {name: value for name, value in fields.items() if value is not None or name not in text}
 
 
 def _suit_tokenizer(origin: Origin, tokenizer: Any | None, eos_ids: list[int]) -> bool:
     """Whether the model's ids were written for this tokenizer. Without a source, they are its class's defaults."""
-    if tokenizer is None:  # nothing speaks against those of a source, or of an own loop
+    if tokenizer is None:  # trust the ids of a source, or of a custom loop
         return origin.tokenizer != BYTES and (origin.source is not None or origin.overrides is None)
-    return origin.has_own_tokenizer and tokenizer.eos_token_id in [*eos_ids, None]
+    return origin.has_source_tokenizer and tokenizer.eos_token_id in [*eos_ids, None]
 
 
 def _known(origin: Origin, tokens: Iterable[int]) -> list[int]:
+    """Keep the tokens that are in the model's vocabulary."""
     return [token for token in tokens if token < origin.hf_config.get_text_config().vocab_size]
 
 
 def _extended(field: int | list[int] | None, tokens: list[int]) -> int | list[int] | None:
-    """`tokens` as a field, which keeps its form if it holds just those."""
+    """Return `tokens` as a config field. If `field` holds the same tokens, it is kept as it is written."""
     return field if set(id_list(field)) == set(tokens) else _field(list(dict.fromkeys(tokens)))
 
 

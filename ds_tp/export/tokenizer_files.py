@@ -19,7 +19,7 @@ _PROBE = "It's 12345 o'clock,  naïve\n\n\tworld! 你好 😀 "
 
 
 def stamp_of_files(name: str | None) -> str | None:
-    """None if this node has no files of the tokenizer, as when a hub model trains on token files."""
+    """Return a stamp that changes with the tokenizer's files, or None if this node has none of them."""
     return tokenizer_stamp(name) if name not in (None, BYTES) and hub.tokenizer_files(str(name)) else None
 
 
@@ -28,17 +28,17 @@ def keep_tokenizer(run_dir: Path, provenance: dict[str, Any]) -> None:
     name, stamp = provenance["tokenizer"], provenance["tokenizer_stamp"]
     if stamp is None or (kept := _kept_path(run_dir, stamp)).exists() or stamp_of_files(name) != stamp:
         return
-    staging = outputs.begin_folder(kept)
-    _copy(name, staging)
+    draft = outputs.begin_folder(kept)
+    _copy(name, draft)
     if (folder := hub.local_folder(name)) and (folder / "config.json").is_file():  # it may decide the tokenizer's class
-        shutil.copyfile(folder / "config.json", staging / "config.json")
+        shutil.copyfile(folder / "config.json", draft / "config.json")
     for path in hub.processor_files(name):
-        shutil.copyfile(path, staging / path.name)
-    outputs.commit(staging, kept)
+        shutil.copyfile(path, draft / path.name)
+    outputs.commit(draft, kept)
 
 
 def find_tokenizer(origin: Origin, checkpoint: Path) -> str | None:
-    """Its own name while its files are as they were in training, or else the run's copy."""
+    """Return the tokenizer's original location if its files are unchanged, and otherwise the run's copy."""
     name, stamp = origin.tokenizer, origin.tokenizer_stamp
     if stamp is None or (now := stamp_of_files(name)) == stamp:
         return name
@@ -57,7 +57,7 @@ def write_tokenizer(name: str, tokenizer: Any, folder: Path, say: Callable[[str]
     if not _loads_as(tokenizer, folder):
         _spell_out(tokenizer, folder)
         if not _loads_as(tokenizer, folder):
-            say(f"WARNING: beside this model, transformers reads the tokenizer otherwise. Load it from {name}.")
+            say(f"WARNING: beside this model, transformers loads the tokenizer differently. Load it from {name}.")
 
 
 def _kept_path(run_dir: Path, stamp: str) -> Path:
@@ -71,6 +71,8 @@ def _copy(name: str, folder: Path) -> None:
 
 
 def _loads_as(tokenizer: Any, folder: Path) -> bool:
+    """Whether the tokenizer that loads from `folder` behaves like `tokenizer`."""
+
     def behaviour(tokenizer: Any) -> tuple:
         ends = tokenizer.bos_token_id, tokenizer.eos_token_id
         return tokenizer.encode(_PROBE), tokenizer.get_vocab(), tokenizer.chat_template, ends
@@ -82,7 +84,7 @@ def _loads_as(tokenizer: Any, folder: Path) -> bool:
 
 
 def _spell_out(tokenizer: Any, folder: Path) -> None:
-    """Some files, like GPT-2's, leave the class and its special tokens to the type or name of the model beside them."""
+    """Write out the tokenizer's class and special tokens, which some files, like GPT-2's, leave to the model's type."""
     file = folder / "tokenizer_config.json"
     settings = json.loads(file.read_bytes()) if file.exists() else {}
     if tokenizer.is_fast:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ds_tp import hub
 from ds_tp.checkpoint.provenance import Origin
+from ds_tp.checkpoint.reading import stored_buffers
 from ds_tp.checkpoint.rotation import Found
 from ds_tp.errors import UserError
 from ds_tp.export.config_json import reads_as, write_json
@@ -34,7 +35,7 @@ def stored_form(
     dtype: torch.dtype | None,
     say: Callable[[str], None],
 ) -> tuple[dict[str, Tensor], Callable[[str], Tensor]]:
-    """The files' tensors on the meta device, and what reads them."""
+    """Return the tensors to store, on the meta device, and a function that reads each by its key."""
     source = source_weights(origin.source, model)
     if tower_names(model) and origin.source and source is None:
         say(f"The weights of {origin.source} are not here, so the towers are the checkpoint's. A bf16 run rounds them.")
@@ -47,7 +48,7 @@ def stored_form(
         return form.tensors, form.read
 
     files, keys = pretrained.files, source_keys(form, pretrained, model)
-    entries = {key: form.tensors[own] for key, own in keys.items()}
+    entries = {key: form.tensors[form_key] for key, form_key in keys.items()}
     for key in entries if dtype is None else ():
         if key in files.shapes or entries[key].is_floating_point():
             entries[key] = entries[key].to(files.mapped(key).dtype if key in files.shapes else source_dtype(origin))
@@ -60,8 +61,8 @@ def stored_form(
 def _model_tensors(
     found: Found, model: Any, weights: TensorSource, pretrained: PretrainedWeights | None, dtype: torch.dtype
 ) -> tuple[dict[str, Tensor], Callable[[str], Tensor]]:
-    """The parameters and persistent buffers under the model's names, on the meta device, and what reads them."""
-    buffers, in_fp32 = _buffers(found), kept_in_fp32(model, dtype)
+    """Like `stored_form`, but under the model's names: its parameters and its persistent buffers."""
+    buffers, in_fp32 = stored_buffers(found.directory, found.manifest), kept_in_fp32(model, dtype)
     if pretrained:  # A 16-bit run has rounded some.
         buffers = {name: unrounded(buffer, name, pretrained) for name, buffer in buffers.items()}
     tensors = {name: buffer.to("meta") for name, buffer in buffers.items()}
@@ -89,6 +90,7 @@ def _is_finite(tensor: Tensor) -> bool:
 
 
 def write_weights(entries: dict[str, Tensor], read: Callable[[str], Tensor], folder: Path) -> None:
+    """Write one safetensors file, or several and their index."""
     parts: list[dict[str, Tensor]] = [{}]
     for name, entry in entries.items():
         if parts[-1] and sum(other.nbytes for other in parts[-1].values()) + entry.nbytes > FILE_BYTES:
@@ -106,16 +108,8 @@ def write_weights(entries: dict[str, Tensor], read: Callable[[str], Tensor], fol
     write_json(folder / "model.safetensors.index.json", index)
 
 
-def _buffers(found: Found) -> dict[str, Tensor]:
-    if not found.manifest.buffers:
-        return {}
-    from ds_tp.checkpoint.buffers import stored_buffers  # imports DeepSpeed, which few exports need
-
-    return stored_buffers(found.directory, found.manifest)
-
-
 def _write_file(path: Path, entries: dict[str, Tensor], read: Callable[[str], Tensor]) -> None:
-    """The safetensors library writes only tensors that are all in memory at once, so this streams the format."""
+    """Write a safetensors file one tensor at a time. The library needs all tensors in memory at once."""
     names = sorted(entries, key=lambda name: -entries[name].dtype.itemsize)  # so that each tensor is aligned
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -133,7 +127,7 @@ def _write_file(path: Path, entries: dict[str, Tensor], read: Callable[[str], Te
 
 
 def source_weights(source: str | None, model: Any) -> PretrainedWeights | None:
-    """Nothing is downloaded."""
+    """Open the weights that training started from, if they are on this node. Nothing is downloaded."""
     folder = hub.local_folder(source) if source else None
     if folder is None or not hub.has_weights(folder):
         return None
@@ -144,7 +138,7 @@ def source_weights(source: str | None, model: Any) -> PretrainedWeights | None:
 
 
 def source_dtype(origin: Origin) -> torch.dtype:
-    """The one that the source's config.json declares. It is fp32 if none is, or if the weights began at random."""
+    """Return the dtype that the source's config.json declares. It is fp32 if there is none, or for random weights."""
     blocks = origin.source_config, origin.source_config.get("text_config") or {}
     names = (block.get(key) for block in blocks for key in ("dtype", "torch_dtype"))
     name = next((name for name in names if name in ("float32", "bfloat16", "float16")), None)
@@ -152,7 +146,7 @@ def source_dtype(origin: Origin) -> torch.dtype:
 
 
 def tower_names(model: Any) -> set[str]:
-    """The parameters of a multimodal model that lie outside its text decoder and its head."""
+    """Return the names of a multimodal model's parameters outside its text decoder and its head."""
     if model.config.get_text_config(decoder=True) is model.config:
         return set()
     parts = filter(None, (model.get_decoder(), model.get_output_embeddings()))
@@ -161,10 +155,10 @@ def tower_names(model: Any) -> set[str]:
 
 
 def source_keys(form: StoredForm, source: PretrainedWeights, model: Any) -> dict[str, str]:
-    """For each key that the export gets, the one in `form` that holds its values.
+    """Map each key that the export stores to the key in `form` that holds its values.
 
     The source may leave out a prefix, store a tied weight under each of its names, or not store a table that is
-    computed. If it lacks anything else, transformers' own keys are taken, since a mix of the two may not load.
+    computed. If it lacks anything else, transformers' default keys are taken, since a mix of the two may not load.
     """
     tensors, names = model.state_dict(keep_vars=True), defaultdict(list)
     for name, tensor in tensors.items():
@@ -182,7 +176,7 @@ def source_keys(form: StoredForm, source: PretrainedWeights, model: Any) -> dict
 
 
 def keys_to_copy(source: PretrainedWeights, model: Any, origin: Origin) -> list[str]:
-    """The source's tensors that transformers skips, such as the multi-token prediction that servers use for drafts."""
+    """List the source's tensors that transformers skips but servers may use, such as multi-token prediction layers."""
     if any(source.shapes.get(name, each.shape) != each.shape for name, each in model.named_parameters()):
         return []  # they would not fit the model any more
     if reads_as(origin.source_config, origin.hf_config):
@@ -194,10 +188,10 @@ def keys_to_copy(source: PretrainedWeights, model: Any, origin: Origin) -> list[
 
 
 def unrounded(tensor: Tensor, name: str, source: PretrainedWeights) -> Tensor:
-    """A 16-bit run holds frozen weights in 16 bits only. If `tensor` is the source's, so rounded, that is returned."""
+    """Return the source's tensor if `tensor` is only its 16-bit rounding, as a frozen weight in a 16-bit run is."""
     if not tensor.is_floating_point():
         return tensor
-    sample = tensor.flatten()[:_SAMPLED]  # shows a trained weight, for which the source need not be read
+    sample = tensor.flatten()[:_SAMPLED]  # a trained weight fails this quick test, and the source is not read
     dtypes = [dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(sample.to(dtype).to(sample), sample)]
     if not dtypes or source.shapes.get(name) != tensor.shape:
         return tensor

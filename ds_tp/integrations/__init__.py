@@ -1,4 +1,4 @@
-"""transformers' Trainer, and TRL's, on a parallel model."""
+"""A mixin that lets transformers' Trainer, and TRL's trainers, train a parallel model."""
 
 from ds_tp.engine.loopback import prepare_for_others_to_join
 

@@ -1,4 +1,4 @@
-"""The `Accelerator` of a parallel trainer. To the trainer, the whole job is one process."""
+"""The `Accelerator` of a parallel trainer. It presents all ranks of the job to the trainer as one process."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ class ParallelAccelerator(Accelerator):
 
     Attributes:
         batch_factor: a batch has this many times the rows that the arguments give for a device.
-        keeps_old_order: whether the run began with the order of samples that `old_order` describes.
+        keeps_old_order: whether the run began with an earlier release's order of samples; see `for_one_process`.
     """
 
     keeps_old_order = False
@@ -60,7 +60,7 @@ class ParallelAccelerator(Accelerator):
             )
 
     def drive(self, backend: Backend, optimizer: Optimizer, meter: StepMeter, guard: ModelGuard) -> None:
-        """From now on, `backward` and this optimizer's `step` are the engine's."""
+        """Route `backward`, and this optimizer's `step`, to the engine."""
 
         def step(*_: object) -> None:
             self._check_has_gradients()
@@ -108,13 +108,13 @@ class ParallelAccelerator(Accelerator):
         return super().prepare_data_loader(data_loader, device_placement=True)
 
     def note_batch(self, batch: Any) -> None:
-        """So that the short last batch of a stream weighs by its rows, as it does where Accelerate dispatches it."""
+        """Record a stream's batch size, so that a short last batch is weighted by its rows, as in Accelerate."""
         loader = self.gradient_state.active_dataloader
         if self._would_dispatch_streams and loader is not None and isinstance(loader.dataset, IterableDataset):
             loader.remainder = find_batch_size(batch)
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
-        """The trained model never comes here, so this is one that only scores tokens."""
+        """Shard a reference model, which only scores tokens. The trained model never comes here."""
         self._prepare_reference(model)
         return model
 
@@ -122,14 +122,14 @@ class ParallelAccelerator(Accelerator):
         return optimizer
 
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        """The engine holds only the inside of a `PeftModel`."""
+        """Return the trainer's model for the engine, which holds only the inner model of a `PeftModel`."""
         if hasattr(self, "_backend") and model is self._backend.engine:
             return self._guard.model
         return super().unwrap_model(model, *args, **kwargs)
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        """The engine knows when its ZeRO stage must reduce."""
+        """Do nothing: the engine knows when its ZeRO stage must reduce the gradients."""
         yield
 
     def backward(self, loss: Tensor, **options: Any) -> None:
@@ -142,7 +142,7 @@ class ParallelAccelerator(Accelerator):
             self._guard.hide_gradients(True)
 
     def clip_grad_norm_(self, _parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
-        """The engine clips in its step. That fills in this norm, before the trainer reads it."""
+        """Return a placeholder for the norm. The engine clips in its step, which fills in the placeholder."""
         if norm_type != 2 or max_norm != (self._backend.clip_norm or math.inf):
             raise UserError(
                 f"The script clips gradients to {max_norm}, but the engine clips their 2-norm to the max_grad_norm "
@@ -166,7 +166,7 @@ class ParallelAccelerator(Accelerator):
         return tensor
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """Accelerate joins all ranks' lists of objects, and one rank's is the whole."""
+        """Accelerate joins all ranks' lists of objects. They are equal here, so keep only one."""
         gathered = super().gather_for_metrics(input_data, use_gather_object)
         return gathered[: len(input_data)] if isinstance(gathered, list) else gathered
 

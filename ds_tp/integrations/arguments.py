@@ -12,7 +12,7 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_
 from ds_tp.config import ParallelismConfig, resolve_deepspeed
 from ds_tp.errors import UserError
 
-_NEEDS_LOGITS = "it needs whole logits, which a parallel model does not build beside its loss"
+_NEEDS_LOGITS = "it needs full logits, which a parallel model does not build beside its loss"
 _ONLY_DDP = "it is for DistributedDataParallel, which is not used; ZeRO's settings go in `deepspeed`"
 _FULL_EVAL = "evaluation runs in the precision of training"
 
@@ -33,7 +33,7 @@ _ARGUMENTS = {
     "optim_target_modules": "only low-rank optimizers read it, and they change when a tensor is sharded",
     "parallelism_config": "it is Accelerate's; pass the trainer parallelism=ds_tp.ParallelismConfig(...)",
     "save_on_each_node": "a checkpoint is written in parts, so all nodes must share its folder",
-    "torch_compile": "ds_tp compiles its own elementwise kernels, and no whole layer",
+    "torch_compile": "ds_tp compiles its own elementwise kernels, but never an entire layer",
     "use_liger_kernel": "ds_tp has its own fused layers and loss",
 }
 _TRAINER_ARGUMENTS = {
@@ -91,7 +91,7 @@ def check_layout(parallelism: object) -> None:
 
 
 def completed_layout(layout: ParallelismConfig, args: Any, ranks: int) -> ParallelismConfig:
-    """With dp, and with the arguments' activation checkpointing."""
+    """Return the layout with dp filled in, and with the arguments' activation checkpointing."""
     dp = layout.dp or max(ranks // layout.world_size, 1)
     if (needed := layout.tp * layout.cp * dp) != ranks:
         raise UserError(
@@ -132,6 +132,7 @@ def check_callbacks(callbacks: Iterable[object]) -> None:
 
 
 def check_unchanged(args: Any, built_from: Mapping[str, Any]) -> None:
+    """Refuse arguments that have changed since the engine was built from them."""
     why = "it was changed too late; set it before the trainer first trains, evaluates or saves"
     _refuse({name: why for name, value in built_from.items() if getattr(args, name) != value})
 
@@ -156,14 +157,14 @@ def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
         yield "accelerator_config.gradient_accumulation_kwargs", "set gradient_accumulation_steps"
     for name, value in (_checkpointing(args, "_kwargs") or {}).items():
         if value and name != "use_reentrant":
-            yield f"activation_checkpointing_kwargs.{name}", "every layer is recomputed whole"
+            yield f"activation_checkpointing_kwargs.{name}", "every layer is always recomputed in full"
     for variable, option in _LAUNCHER_MODES.items():
         if os.environ.get(variable, "").lower() == "true":
             yield f"accelerate launch {option}", "ds_tp lays out the ranks itself"
 
 
 def _checkpointing(args: Any, suffix: str) -> Any:
-    """Older versions of transformers have only the second name."""
+    """Read an activation checkpointing argument. Older versions of transformers call it gradient checkpointing."""
     return getattr(args, f"activation_checkpointing{suffix}", getattr(args, f"gradient_checkpointing{suffix}"))
 
 
@@ -178,7 +179,10 @@ def dtype_of(args: Any) -> torch.dtype:
 
 
 def engine_settings(args: Any, model: Any, layout: ParallelismConfig, steps: int | None = None) -> dict[str, Any]:
-    """transformers fills in "auto", and refuses a value that contradicts the arguments. A schedule needs `steps`."""
+    """Derive the engine's config from the arguments and any DeepSpeed config. A schedule needs `steps`.
+
+    transformers fills in each "auto", and refuses a value that contradicts the arguments.
+    """
     given = _FILLED_BY_TRAINER | _given_config(args, layout)
     given |= {precision: {"enabled": "auto"} | given.get(precision, {}) for precision in ("bf16", "fp16")}
     if steps is None:
@@ -208,7 +212,7 @@ def _given_config(args: Any, layout: ParallelismConfig) -> dict[str, Any]:
 
 
 def _as_seen_by_dp(args: Any, layout: ParallelismConfig) -> Any:
-    """The arguments of a job in which only the dp ranks add to the batch."""
+    """Return a copy of the arguments that counts only the dp ranks as processes, as only they add to the batch."""
     view = copy(args)
     view.distributed_state = SimpleNamespace(num_processes=layout.dp)
     view.bf16, view.fp16 = args.mixed_precision == "bf16", args.mixed_precision == "fp16"

@@ -1,4 +1,4 @@
-"""The `checkpoint-N` folders of a trainer. One appears only when it is whole, and before an older one is removed."""
+"""A trainer's `checkpoint-N` folders. Each appears only when it is complete, and before an older one is removed."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from typing import Any
 from ds_tp import outputs
 from ds_tp.checkpoint.loading import check_together
 from ds_tp.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
-from ds_tp.checkpoint.rotation import newest_whole
+from ds_tp.checkpoint.rotation import newest_complete
 from ds_tp.comm.control import on_every_rank, on_first_rank
 
 STATE_FOLDER = "ds_tp"  # in a checkpoint: the fp32 weights and the optimizer's state, free of the layout
@@ -21,13 +21,13 @@ _SCRATCH = "_ds_tp_scratch"
 
 
 def begin(run_dir: Path) -> Path:
-    """An empty folder, for the Trainer to write the next checkpoint into."""
+    """Return an empty folder for the Trainer to write the next checkpoint into."""
     recover(run_dir)
     return _scratch_folder(run_dir)
 
 
 def commit(staged: Path, run_dir: Path) -> None:
-    """Move a checkpoint that is written to its place, over any of the same step."""
+    """Move a written checkpoint into place, replacing any of the same step."""
     target = run_dir / staged.name
     if not (target / TRAINER_STATE).exists():  # a script may put files there ahead of the save
         for path in [path for path in target.glob("[!.]*") if not (staged / path.name).exists()]:
@@ -47,7 +47,7 @@ def recover(run_dir: Path) -> None:
 
 
 def rotate(run_dir: Path, limit: int, protected: set[Path]) -> None:
-    """Keep the `protected` ones, and up to `limit` those written last. Unfinished ones go first."""
+    """Keep the `protected` checkpoints and the newest others, up to `limit` in all. Unfinished ones go first."""
     others = [each for each in _listed(run_dir) if not any(map(each.samefile, protected))]
     others.sort(key=lambda each: ((each / TRAINER_STATE).exists(), each.stat().st_mtime_ns))
     for checkpoint in others[: max(len(others) + len(protected) - limit, 0)]:
@@ -59,7 +59,7 @@ def rotate(run_dir: Path, limit: int, protected: set[Path]) -> None:
 
 
 def newest(run_dir: Path) -> tuple[Path, Manifest] | None:
-    """The newest checkpoint that is whole, or None if there is no checkpoint. All ranks must call it."""
+    """Find the newest complete checkpoint, or return None if there is no checkpoint. All ranks must call it."""
 
     def recovered() -> list[Path]:
         recover(run_dir)
@@ -67,14 +67,14 @@ def newest(run_dir: Path) -> tuple[Path, Manifest] | None:
 
     if not (checkpoints := on_first_rank("Looking for a checkpoint", recovered)):
         return None
-    found = newest_whole(checkpoints, check)
+    found = newest_complete(checkpoints, check)
     for warning in found.warnings:
         warnings.warn(warning.removeprefix("WARNING: "), stacklevel=1)
     return found.directory, found.manifest
 
 
 def check(checkpoint: Path) -> Manifest:
-    """All ranks must call it."""
+    """Verify that a checkpoint is finished and intact, and return its manifest. All ranks must call it."""
 
     def check_finished() -> None:
         if not (checkpoint / STATE_FOLDER / MANIFEST).is_file():
@@ -101,6 +101,6 @@ def _scratch_folder(run_dir: Path) -> Path:
 
 
 def _listed(run_dir: Path) -> list[Path]:
-    """By step."""
+    """List the checkpoints in a folder, by step."""
     found = [path for path in run_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted(filter(Path.is_dir, found), key=lambda path: int(path.name.removeprefix("checkpoint-")))

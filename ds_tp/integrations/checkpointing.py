@@ -19,7 +19,7 @@ from ds_tp.errors import UserError
 from ds_tp.integrations import checkpoint_folders as folders
 from ds_tp.integrations.arguments import dtype_of
 from ds_tp.integrations.checkpoint_folders import STATE_FOLDER, TRAINER_STATE
-from ds_tp.integrations.guards import ModelGuard, guard
+from ds_tp.integrations.guards import ModelGuard, guard_methods
 from ds_tp.integrations.loaders import is_dealt_out
 from ds_tp.integrations.reference_adapter import ReferenceAdapter
 from ds_tp.integrations.skeleton import Skeleton
@@ -46,14 +46,14 @@ class Checkpointing(Trainer):
 
     @cached_property
     def _backend(self) -> Backend:
-        """Built on first use, since TRL and the user's script may change the model until then."""
+        """The engine. It is built on first use, since TRL and the user's script may change the model until then."""
         return self._shard()
 
     def _shard(self) -> Backend:
         raise NotImplementedError
 
     def _before_sharding(self) -> None:
-        """Keep what saving and DPO's reference need of the model as it was given."""
+        """Keep the parts of the original model that saving and DPO's reference need."""
         self._skeleton = Skeleton(self.model, dtype_of(self.args), is_first_rank=self.parallel_context.rank == 0)
         is_its_own_reference = is_peft_model(self.model) and getattr(self, "ref_model", False) is None
         self._reference_adapter = ReferenceAdapter(self.model) if is_its_own_reference else None
@@ -63,7 +63,7 @@ class Checkpointing(Trainer):
         if self._reference_adapter:
             self._reference_adapter.install(self.parallel_context.device)
         if (ref_model := getattr(self, "ref_model", None)) is not None:
-            guard(ref_model, {})  # only now, since TRL hashes its state dict while it sets up
+            guard_methods(ref_model, {})  # only now, since TRL hashes its state dict while it sets up
 
     def get_num_trainable_parameters(self) -> int:
         model = self._skeleton.model if hasattr(self, "_skeleton") else self.model
@@ -72,7 +72,7 @@ class Checkpointing(Trainer):
     # Saving
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """All ranks must call it. The first one writes what the stock trainer would."""
+        """Gather the full model, and have the first rank write what the stock trainer would. All ranks must call it."""
         backend = self._backend
         self._guard.check_structure()
         on_every_rank("Saving the model", self._guard.check_weights)  # an edit may be in one rank's shard alone
@@ -114,7 +114,7 @@ class Checkpointing(Trainer):
         return str(self._staging or super()._get_output_dir(trial))
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        """The upload runs in the background, so it must wait for the folder's final path."""
+        """Upload only once the checkpoint has its final path, because the upload runs in the background."""
         if self._staging is None:
             super()._push_from_checkpoint(checkpoint_folder)
 
@@ -133,7 +133,7 @@ class Checkpointing(Trainer):
             self._resumed = None
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        """`train` only has it checked here, and loads it with the optimizer's state once there is an engine."""
+        """Within `train`, only check the checkpoint. It is loaded with the optimizer, once there is an engine."""
         checkpoint = Path(resume_from_checkpoint)
         if not self.is_in_train:
             self._load_weights(checkpoint)
@@ -155,7 +155,7 @@ class Checkpointing(Trainer):
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str) -> None:
-        """In a larger job, some ranks would find no file, and then draw otherwise than their tp peers."""
+        """Skip this if the job has grown: new ranks would find no file, and draw other numbers than their tp peers."""
         last = self.parallel_context.world_size - 1
         if last == 0 or Path(checkpoint, f"rng_state_{last}.pth").is_file():
             super()._load_rng_state(checkpoint)
@@ -164,12 +164,12 @@ class Checkpointing(Trainer):
         self._load_weights(Path(self.state.best_model_checkpoint))
 
     def _load_weights(self, checkpoint: Path) -> None:
-        """As in the stock trainer, a later `train` goes on with the optimizer's state as it is now."""
+        """Load only the weights. As in the stock trainer, a later `train` keeps the optimizer's current state."""
         restore_model(self._backend, checkpoint / STATE_FOLDER, folders.check(checkpoint))
         self._guard.accept_weights()
 
     def _data_order(self) -> dict[str, int]:
-        """The sizes that decide which samples each step reads."""
+        """Return the sizes that decide which samples each step reads."""
         args = self.args
         micro_batch = self._train_batch_size * self.accelerator.batch_factor
         order = {"samples per step": micro_batch * args.gradient_accumulation_steps}
@@ -186,6 +186,7 @@ class Checkpointing(Trainer):
         return (dp := self.accelerator.batch_factor) > 1 and (is_grouped or is_dealt_out(self.train_dataset, dp))
 
     def _change_of_data_order(self, checkpoint: Path, manifest: Manifest) -> str | None:
+        """Describe how this run would read other samples than the checkpoint's run, or return None."""
         now = self._data_order()
         if (then := manifest.metadata.get("data_order")) is not None:
             changed = (name for name in now if then.get(name, now[name]) != now[name])
@@ -201,7 +202,10 @@ class Checkpointing(Trainer):
 
 
 def _possible_epochs(step: int, samples_per_step: int, dataset_size: int, *, drops_last: bool) -> Iterator[float]:
-    """What the Trainer's `epoch` can be after `step` steps. It is all that an older checkpoint says of its sizes."""
+    """Yield the values that the Trainer's `epoch` can have after `step` steps.
+
+    An older checkpoint records nothing else from which its batch size could be inferred.
+    """
     for accumulation in (each for each in range(1, samples_per_step + 1) if samples_per_step % each == 0):
         batches = max((math.floor if drops_last else math.ceil)(dataset_size * accumulation / samples_per_step), 1)
         epochs, steps = divmod(step, math.ceil(batches / accumulation))

@@ -34,7 +34,10 @@ _NO_PADDING = f"A parallel model does not compute padding. Set the labels to {IG
 
 @dataclass
 class TokenScores(ModelOutput):
-    """What TRL asks for in place of logits: `[batch, length - 1]`, and 0 where the next token is no target."""
+    """The per-token values that TRL asks for in place of logits.
+
+    Each is `[batch, length - 1]`, and 0 where the next token is not a target.
+    """
 
     log_probs: Tensor | None = None
     label_mask: Tensor | None = None
@@ -47,7 +50,10 @@ class TokenScores(ModelOutput):
 
 @dataclass
 class Loss(ModelOutput):
-    """A script that asks for more is told why there is none. Given None, it might leave out a term of its loss."""
+    """An output that holds only the loss.
+
+    Asking for its logits raises. If they were None, a script might silently leave out a term of its loss.
+    """
 
     loss: Tensor | None = None
 
@@ -66,13 +72,13 @@ class Loss(ModelOutput):
 
 
 class LocalRows:
-    """The dp ranks share out a batch's rows, or the documents of its only row, and drop the padding around them.
+    """This dp rank's rows of a batch, without their padding. A batch of one row is divided by its documents.
 
     A rank that gets none runs a row of padding, which has no weight in any loss.
 
     Attributes:
         batch: this rank's tokens.
-        counted: the targets of all ranks.
+        counted: the number of targets on all ranks.
     """
 
     def __init__(self, fields: Mapping[str, Tensor], stage: Stage) -> None:
@@ -95,19 +101,19 @@ class LocalRows:
         )
 
     def gather(self, local: Tensor) -> Tensor:
-        """From a value for each token of this rank's rows to those of the trainer's batch. Padding gets zeros."""
+        """Gather per-token values from all dp ranks, into the shape of the trainer's batch. Padding gets zeros."""
         pg, features = self._topology.dp_pg, local.shape[2:]
         term = local.new_zeros(self._padding + 1, *features)
         term = term.index_copy(0, self._index, scale_gradient(local, pg.size()).flatten(0, 1))
         return leave_parallel(term, pg, "all_reduce")[:-1].view(*self._shape, *features)
 
     def check_padding_is_unused(self, grad: Tensor) -> None:
-        """Takes the gradient of what `gather` returned. After an overflow in fp16, a masked one may be NaN."""
+        """Refuse a gradient of `gather`'s result that is not 0 at padding. NaN passes, as fp16 may overflow."""
         if grad[~self._is_real].nan_to_num().any():
             raise UserError(f"The loss uses the logits of padding. {_NO_PADDING}")
 
     def _local_rows(self, is_real: Tensor, positions: Tensor) -> list[Tensor]:
-        """Each row's tokens, as indices into the flattened batch."""
+        """Return the tokens of each local row, as indices into the flattened batch."""
         tokens, is_one_row = is_real.flatten().nonzero().flatten(), len(is_real) == 1
         starts = (positions[is_real][1:] == 0).nonzero().flatten() + 1 if is_one_row else is_real.sum(1).cumsum(0)[:-1]
         pieces, topology = tokens.tensor_split(starts), self._topology
@@ -122,7 +128,7 @@ class LocalRows:
 
 
 class TrainerForward:
-    """With `fused_lm_head=True`, which is how TRL calls its own head, the result is `TokenScores`."""
+    """Replaces the model's `forward`. With `fused_lm_head=True`, which TRL passes, it returns `TokenScores`."""
 
     def __init__(self, stage: Stage, *, with_statistics: bool) -> None:
         self._stage, self._with_statistics = stage, with_statistics
@@ -157,8 +163,8 @@ class TrainerForward:
         fields = host_fields(stage, {"input_ids": input_ids, "shift_labels": shift_labels, **given}, options)
         if not stage.topology.all_equal(fields, "dp", "cp", "tp"):
             raise UserError(
-                "The ranks gave the model different batches. Under ParallelTrainerMixin every rank gets the whole "
-                "batch, and the model shares out its rows. Build your DataLoader with no DistributedSampler, return "
+                "The ranks gave the model different batches. Under ParallelTrainerMixin every rank gets the full "
+                "batch, and the model splits it over dp. Build your DataLoader with no DistributedSampler, return "
                 "self.accelerator.prepare(loader), and seed any random change to a batch alike on all ranks."
             )
         rows = LocalRows(fields, stage)
@@ -185,7 +191,7 @@ class TrainerForward:
         return CausalLMOutput(logits=kept_logits(gathered, logits_to_keep))
 
     def _scores(self, rows: LocalRows, unscored: int, logits: LazyLogits) -> Any:
-        """`unscored` positions at the end of a row have no next token."""
+        """Compute TRL's scores. The last `unscored` positions of a row have no next token, and are dropped."""
         batch, reports = logits.batch, list[TokenStatistics]()
         if self._with_statistics:
             logits = logits._replace(head=partial(logits.head, report=reports.append))
@@ -204,8 +210,8 @@ class TrainerForward:
         return TokenScores(**scores)
 
 
-def read_beside_the_model(loss: Tensor) -> Iterator[Tensor]:
-    """The weights that a loss depends on other than through the model's outputs."""
+def weights_read_directly(loss: Tensor) -> Iterator[Tensor]:
+    """Yield the weights that a loss depends on directly, and not through the model's outputs."""
     waiting, seen = list[Any]([loss.grad_fn]), set()
     while waiting:
         if (node := waiting.pop()) and node not in seen and _IS_MODEL_OUTPUT not in node.metadata:
@@ -215,6 +221,7 @@ def read_beside_the_model(loss: Tensor) -> Iterator[Tensor]:
 
 
 def _marked(output: Tensor) -> Tensor:
+    """Tag a model output in the autograd graph, so that `weights_read_directly` stops there."""
     node: Any = output.grad_fn
     if node:
         node.metadata[_IS_MODEL_OUTPUT] = True
@@ -232,7 +239,7 @@ def _real_tokens(fields: Mapping[str, Tensor]) -> Tensor:
 
 
 def _targets(fields: Mapping[str, Tensor], is_real: Tensor) -> Tensor:
-    """What each position predicts. The last real one may predict a hidden token, as where the pad token is the EOS."""
+    """Return each position's target. A row's last real token may predict a masked one, as when EOS is the pad token."""
     labels = fields.get("labels", torch.full_like(fields["input_ids"], IGNORE_INDEX))
     targets = fields.get("shift_labels", F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX))
     if (targets[~is_real] != IGNORE_INDEX).any():

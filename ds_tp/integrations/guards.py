@@ -4,7 +4,8 @@ Each thing that a script does to the model either has the effect that it has on 
 Nothing is gathered to answer it, because a script may ask on one rank alone, which would wait for the others forever.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_tp.errors import UserError
-from ds_tp.integrations.forward import read_beside_the_model
+from ds_tp.integrations.forward import weights_read_directly
 from ds_tp.integrations.models import bypassed_modules, transformers_model
 from ds_tp.models import hooks
 from ds_tp.models.lora.peft_model import is_peft_model
@@ -30,7 +31,7 @@ _CHANGES = (
 
 
 class ModelGuard:
-    """Watches a model, which may be a `PeftModel`, from the moment that its engine is built."""
+    """Refuses changes to a model, which may be a `PeftModel`, after its engine has been built."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model, inner = model, transformers_model(model)
@@ -38,17 +39,32 @@ class ModelGuard:
         self._modules, self._parameters = [("", inner), *self._bypassed], list(inner.named_parameters())
         self._structures = [_structure(module) for _, module in self._modules]
         self._is_trained = [parameter.requires_grad for _, parameter in self._parameters]
+        self._is_evaluating = self._has_checked_weights = False
         self.accept_weights()
         inner.register_forward_pre_hook(self._check_call)
 
     def accept_weights(self) -> None:
-        """The engine has set the weights, and until the next update they must stay as they are."""
+        """Record the weights that the engine has just set. They must stay unchanged until the next update."""
         self._norms = self._weight_norms()
 
     def check_weights(self) -> None:
+        """Refuse an edit of the weights. It compares norms, because an edit of `.data` changes no version counter."""
         is_same = self._weight_norms().isclose(self._norms, rtol=0, atol=0, equal_nan=True).tolist()
         if not all(is_same):
             raise UserError(f"{self._parameters[is_same.index(False)][0]} was changed in place. {_EARLIER}")
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Check the weights only at the first call of the model in this block, and at the block's end.
+
+        A check reads all weights and waits for the device, which is too slow for every batch of an evaluation.
+        """
+        self._is_evaluating = True
+        try:
+            yield
+        finally:
+            self._is_evaluating = self._has_checked_weights = False
+        self.check_weights()
 
     def check_structure(self) -> None:
         for (name, module), before in zip(self._modules, self._structures, strict=True):
@@ -58,7 +74,8 @@ class ModelGuard:
                 )
 
     def check_loss(self, loss: Tensor) -> None:
-        for weight in read_beside_the_model(loss):
+        """Refuse a loss that reads a sharded weight directly."""
+        for weight in weights_read_directly(loss):
             placement = placement_of(weight)
             if hasattr(weight, "ds_tensor") or (placement and placement.shape != weight.shape):
                 name = next(name for name, parameter in self._parameters if parameter is weight)
@@ -68,7 +85,7 @@ class ModelGuard:
                 )
 
     def hide_gradients(self, is_hidden: bool) -> None:
-        """Between backward and the update, `grad` is empty or a term of a shard. The engine has the gradient."""
+        """Make `grad` raise between backward and the update, when it is empty or only a partial sum of a shard."""
         before, after = (nn.Parameter, _WithoutGradient) if is_hidden else (_WithoutGradient, nn.Parameter)
         for _, parameter in self._parameters:
             if type(parameter) is before:
@@ -82,8 +99,9 @@ class ModelGuard:
         for (name, parameter), was_trained in zip(self._parameters, self._is_trained, strict=True):
             if parameter.requires_grad != was_trained:
                 raise UserError(f"{name} was {'frozen' if was_trained else 'unfrozen'}. {_EARLIER}")
-        if not model.training:  # in training, once before each update is enough
+        if not (model.training or self._has_checked_weights):  # in training, once before each update is enough
             self.check_weights()
+            self._has_checked_weights = self._is_evaluating
 
     @torch.no_grad()
     def _weight_norms(self) -> Tensor:
@@ -104,7 +122,7 @@ def _refuse_gradient(*_: Any) -> NoReturn:
 
 
 class PendingNorm(Tensor):
-    """What clipping returns. The engine takes the gradient's norm only in the update, which then calls `settle`."""
+    """The placeholder that clipping returns. It raises on use, until the update has computed the norm."""
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
@@ -119,15 +137,18 @@ class _WithoutGradient(nn.Parameter):
     grad = property(_refuse_gradient, _refuse_gradient)
 
 
-def guard(model: nn.Module, twins: Mapping[nn.Module, nn.Module]) -> None:
-    """`twins` has each module's copy from before it was sharded, which knows the full sizes."""
+def guard_methods(model: nn.Module, originals: Mapping[nn.Module, nn.Module]) -> None:
+    """Make a sharded model's methods answer as the full model would, or raise.
+
+    `originals` maps each module to its copy from before sharding, which knows the full sizes.
+    """
     refusals = {name: partial(_refuse_read, name) for name in (*_COUNTS, *_READS)}
     refusals |= {name: partial(_refuse_change, name) for name in _CHANGES}
     has_adapter = is_peft_model(model)  # then even the names differ from peft's
     for module in model.modules():
         for name in [name for name in refusals if name in vars(module) or hasattr(type(module), name)]:
-            is_answered = name in _COUNTS and module in twins
-            vars(module)[name] = getattr(twins[module], name) if is_answered else refusals[name]
+            is_answered = name in _COUNTS and module in originals
+            vars(module)[name] = getattr(originals[module], name) if is_answered else refusals[name]
         # pickle and deepcopy look this up on the object.
         vars(module)["__reduce_ex__"] = partial(_refuse_read, "Pickling or copying a module")
         module.register_load_state_dict_pre_hook(lambda *_: _refuse_change("load_state_dict"))

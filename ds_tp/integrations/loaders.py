@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -27,11 +26,16 @@ from ds_tp.errors import UserError
 
 _READERS: ContextVar[Topology | None] = ContextVar("readers", default=None)
 _DONE = "done"
-_SAME_DATA = "Every rank reads all the data, and the model shares out each batch's rows."
+_SAME_DATA = "Every rank reads all the data, and the model splits each batch over dp."
 
 
 def for_one_process(loader: DataLoader, factor: int, *, in_old_order: bool = False) -> DataLoader:
-    """A copy of the loader whose batches are `factor` times as large."""
+    """Return a copy of the loader whose batches are `factor` times as large.
+
+    `in_old_order` is for a run that began when each dp rank had its own loader, so that it ends on the same samples.
+    That order differs in two cases: samples were grouped by length for one rank's batch, and the shards of a stream
+    were dealt out to the ranks.
+    """
     _check_not_split(loader)
     loader = copy(loader)
     fields = vars(loader)  # DataLoader forbids setting most of them, and Accelerate builds a new one from them
@@ -90,7 +94,7 @@ class _JoinedBatches:
 
 @dataclass(frozen=True)
 class _HostBatch:
-    """A collated batch. Accelerate calls `to` in the rank's main process, which is where ranks can compare batches."""
+    """A collated batch. Accelerate calls `to` in the rank's main process, where the ranks can compare their batches."""
 
     batch: Any
     dataset_length: int | None
@@ -99,13 +103,15 @@ class _HostBatch:
         return replace(self, batch=pin_memory(self.batch))
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Any:
+        from accelerate.utils import send_to_device  # optional, and the mixin says so if it is missing
+
         topology = _READERS.get()
         batch = _agreed(self.dataset_length, self.batch, topology) if topology else self.batch
         return send_to_device(batch, device, non_blocking)
 
 
 def _agreed(length: int | str | None, batch: Any, topology: Topology) -> Any:
-    """The first rank's batch. With datasets of other lengths, the ranks would differ in their steps and schedules."""
+    """Return the first rank's batch. Refuse datasets of different lengths, which would give different step counts."""
     if topology.all_equal((length, batch), "dp", "cp", "tp"):
         return batch
     if len(set(on_every_rank("Reading a batch", lambda: length))) > 1:
@@ -130,7 +136,7 @@ def _collate(collate: Callable[[Any], Any], dataset_length: int | None, samples:
 
 
 def _without_targets_of_left_padding(batch: Any) -> Any:
-    """Padding predicts nothing, so a row's first token is no target. It must go before the Trainer counts them."""
+    """Remove the label that left padding would have to predict, before the Trainer counts the targets."""
     mask, labels = batch.get("attention_mask"), batch.get("labels")
     if isinstance(mask, Tensor) and isinstance(labels, Tensor) and mask.shape == labels.shape and mask.ndim == 2:
         is_first = (mask != 0) & ((mask != 0).cumsum(1) == 1)
@@ -140,11 +146,12 @@ def _without_targets_of_left_padding(batch: Any) -> Any:
 
 
 def is_dealt_out(dataset: Any, ranks: int) -> bool:
+    """Whether an earlier release dealt this stream's shards out to the ranks."""
     return getattr(dataset, "n_shards", 0) >= ranks > 1
 
 
 class DealtOutStream(IterableDataset):
-    """A batch from each rank's shards in turn."""
+    """Yields a batch from each rank's shards in turn."""
 
     def __init__(self, dataset: Any, ranks: int, batch_size: int) -> None:
         self._parts, self._batch_size = [dataset.shard(ranks, rank) for rank in range(ranks)], batch_size

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from ds_tp.comm import host
 from ds_tp.config import ParallelismConfig
-from ds_tp.engine.allocate import is_partitioned, pack, unpartition
+from ds_tp.engine.allocate import pack
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.mpu import ParallelContext, world_size
 from ds_tp.engine.schedule import deepspeed_schedule
-from ds_tp.engine.setup import initialize
+from ds_tp.engine.setup import fused_optimizer, initialize
 from ds_tp.errors import UserError
 from ds_tp.hf.hub_kernels import remove_hub_kernels, without_hub_kernels
 from ds_tp.integrations import arguments, models
@@ -61,7 +61,7 @@ class ParallelTrainerMixin(Checkpointing):
     # Setting up
 
     def create_accelerator_and_postprocess(self) -> None:
-        """The Trainer calls this first, as soon as it has its arguments and its model."""
+        """Set up the ranks. The Trainer calls this first, as soon as it has its arguments and its model."""
         from ds_tp.integrations.accelerator import ParallelAccelerator  # accelerate is optional
 
         args = self.args
@@ -75,9 +75,7 @@ class ParallelTrainerMixin(Checkpointing):
         arguments.check_device(args, context.device)
         host.tune_for_cpu() if context.device.type == "cpu" else host.share_cores()
         if self.model is not None:
-            self._admit(self.model)
-            self._settings = engine_settings(args, self.model, layout)
-            arguments.check_zero_stage(args, self._settings["zero_optimization"]["stage"])
+            self._read_model_and_arguments()
         self._meter = StepMeter(context.device)
         self.accelerator = ParallelAccelerator(args, context, self._prepare_reference)
         self.gather_function = self.accelerator.gather_for_metrics
@@ -85,8 +83,7 @@ class ParallelTrainerMixin(Checkpointing):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         if self.optimizer is None and (block := self._settings.get("optimizer")):
-            trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-            self.optimizer = getattr(torch.optim, block["type"])(trained, **{"fused": True, **block["params"]})
+            self.optimizer = fused_optimizer([each for each in self.model.parameters() if each.requires_grad], block)
         return super().create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
@@ -96,20 +93,24 @@ class ParallelTrainerMixin(Checkpointing):
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
 
-    def _admit(self, model: nn.Module) -> None:
-        if is_partitioned(model):
-            unpartition(model)
-        models.check_model(model)
+    def _read_model_and_arguments(self) -> None:
+        """Check the model, and derive the engine's config.
+
+        This runs when the trainer is made, so that a mistake is refused before TRL prepares the data. It runs again
+        before sharding, because TRL and the script may change the model and the arguments in between.
+        """
+        models.admit(self.model)
+        self._settings = engine_settings(self.args, self.model, self.parallelism)
+        arguments.check_zero_stage(self.args, self._settings["zero_optimization"]["stage"])
 
     def _prepare_reference(self, model: nn.Module) -> None:
-        self._admit(model)
         models.shard_reference(model, self.parallel_context, self.parallelism, dtype_of(self.args))
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """The whole model may not fit there. The engine moves the shards."""
+        """Do nothing: the full model may not fit on the device, and the engine moves the shards."""
 
     def _wrap_model(self, model: nn.Module, training: bool = True, **_: object) -> nn.Module:
-        """The Trainer calls this as it begins to train or to evaluate."""
+        """Return the engine, building it on first use. The Trainer calls this when it begins to train or evaluate."""
         arguments.check_arguments(self.args)
         arguments.check_trainer_arguments(self)
         arguments.check_callbacks(self.callback_handler.callbacks)
@@ -125,8 +126,7 @@ class ParallelTrainerMixin(Checkpointing):
     def _shard(self) -> Backend:
         """Shard the model and build its engine."""
         context = self.parallel_context
-        models.check_model(self.model)
-        self._settings = engine_settings(self.args, self.model, self.parallelism)
+        self._read_model_and_arguments()
         self._set_signature_columns_if_needed()  # it reads the model's own `forward`
         check_optimizer(self.create_optimizer(), self.model)
         given = models.parameters_by_name(self.model)
@@ -163,11 +163,12 @@ class ParallelTrainerMixin(Checkpointing):
             return super().training_step(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer weighs a batch's loss by the size of a device's batch, which here is that of all dp ranks."""
+        """Evaluate with the batch size of all dp ranks together, by which the Trainer weights each batch's loss."""
+        self._wrap_model(self.model, training=False)  # shards the model, if this is its first use
         size = self.args.per_device_eval_batch_size
         self.args.per_device_eval_batch_size *= self.accelerator.batch_factor
         try:
-            with reading_together(self.parallel_context):
+            with reading_together(self.parallel_context), self._guard.evaluating():
                 return super().evaluation_loop(*args, **kwargs)
         finally:
             self.args.per_device_eval_batch_size = size
@@ -177,23 +178,23 @@ class ParallelTrainerMixin(Checkpointing):
         return super().prediction_step(model, inputs, *args, **kwargs)
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
-        """The Trainer would look at the gradients for DTensors."""
+        """Keep the Trainer from searching the gradients for DTensors, since the engine holds them."""
         return False
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return self._train_batch_size * args.gradient_accumulation_steps * self.accelerator.batch_factor
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> float:
-        """This rank's share of the whole model's: the Trainer adds up all ranks'."""
+        """Return this rank's fraction of the full model's FLOPs, because the Trainer sums them over all ranks."""
         return 6 * inputs["input_ids"].numel() * self._parameters_per_rank
 
     @cached_property
     def _parameters_per_rank(self) -> float:
-        whole = self._skeleton.model.num_parameters(exclude_embeddings=True)
-        return whole / self.parallelism.world_size
+        parameters = self._skeleton.model.num_parameters(exclude_embeddings=True)
+        return parameters / self.parallelism.world_size
 
     def _get_learning_rate(self) -> float:
-        """DeepSpeed's schedules do not know their last rate after a resume."""
+        """Read the rate from the optimizer, as DeepSpeed's schedules do not know their last rate after a resume."""
         return float(self.optimizer.param_groups[0]["lr"])
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -208,14 +209,14 @@ class ParallelTrainerMixin(Checkpointing):
         super().log(logs, *args, **kwargs)
 
     def predict(self, *_: object, **__: object) -> NoReturn:
-        raise UserError("predict returns whole logits, which are not built. Use evaluate, or load the saved model.")
+        raise UserError("predict returns full logits, which are not built. Use evaluate, or load the saved model.")
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """DPO's. It calls the model itself, and passes its results on in a file beside the dataset's."""
+        """Run DPO's reference pass, which calls the model directly and stores its results beside the dataset."""
         from datasets import is_caching_enabled
 
         self._wrap_model(self.model, training=self.model.training)
         has_shared_files = is_caching_enabled() and getattr(dataset, "cache_files", None)
         writers = nullcontext() if has_shared_files else self.accelerator.each_as_main_process()
-        with writers, reading_together(self.parallel_context):
+        with writers, reading_together(self.parallel_context), self._guard.evaluating():
             return super()._precompute_ref_logps(dataset, *args, **kwargs)

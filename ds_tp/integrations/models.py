@@ -1,4 +1,4 @@
-"""From the ordinary models that a trainer is given to parallel ones."""
+"""Checking and sharding the ordinary models that a trainer is given."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
-from ds_tp.engine.allocate import pack
+from ds_tp.engine.allocate import is_partitioned, pack, unpartition
 from ds_tp.errors import UserError
 from ds_tp.hf.empty import cast_buffers
 from ds_tp.integrations.forward import TrainerForward
@@ -20,34 +20,38 @@ from ds_tp.models.stage import Stage, stage_of
 from ds_tp.parallelization import parallelize
 
 
-def check_model(model: Any) -> None:
+def admit(model: Any) -> None:
+    """Refuse a model that cannot be sharded. One that was loaded under ZeRO-3 first gets its full weights back."""
+    if is_partitioned(model):
+        unpartition(model)
     inner = transformers_model(model)
     if not (isinstance(inner, PreTrainedModel) and inner.can_generate()):
-        raise UserError(f"ParallelTrainerMixin trains causal language models, and {type(inner).__name__} is none.")
+        raise UserError(f"ParallelTrainerMixin trains causal language models, and {type(inner).__name__} is not one.")
     if stage_of(inner):
         raise UserError("This model is parallelized already. Give the trainer an ordinary one.")
     if any(parameter.is_meta for parameter in model.parameters()):
-        raise UserError("The model has weights on the meta device. Load it whole, with no device_map.")
+        raise UserError("The model has weights on the meta device. Load all its weights, with no device_map.")
     if len(set(getattr(inner, "hf_device_map", {}).values())) > 1:
         raise UserError("The model is spread over several devices. Load it with no device_map.")
     hooks.refuse_attached(hooks.replaced_forwards(model.named_modules()), hooks.module_hooks(bypassed_modules(model)))
 
 
 def bypassed_modules(model: Any) -> list[tuple[str, nn.Module]]:
-    """All but the transformers model itself, which the engine calls with the script's own inputs."""
+    """List the modules whose hooks would not run as usual: all but the transformers model that the engine calls."""
     inner = transformers_model(model)
     shell = [] if model is inner else [("the PeftModel", model)]
     return shell + list(inner.named_modules())[1:]
 
 
 def shard(model: Any, context: Topology, layout: ParallelismConfig, *, with_statistics: bool) -> Stage:
+    """Parallelize the model in place, and give it the `forward` that the trainers expect."""
     stage = stage_of(parallelize(model, context, layout))
     assert stage is not None
     stage.routing.pool_over_dp()
     stage.model.forward = TrainerForward(stage, with_statistics=with_statistics)
     if model is not stage.model:
         model.forward = stage.model.__call__  # with ZeRO-3's hooks
-    # `train` asks for these again, and `layout` has the answer.
+    # `train` calls these, but `layout` has already enabled activation checkpointing.
     stage.model.activation_checkpointing_enable = stage.model.gradient_checkpointing_enable = lambda *_, **__: None
     model.save_pretrained = model.push_to_hub = model.generate = _refuse
     return stage
@@ -58,8 +62,8 @@ def _refuse(*_: object, **__: object) -> NoReturn:
 
 
 def shard_reference(model: Any, context: Topology, layout: ParallelismConfig, dtype: torch.dtype) -> None:
-    """A model that only scores tokens needs no engine."""
-    check_model(model)
+    """Shard a model that only scores tokens. It needs no engine."""
+    admit(model)
     shard(model.requires_grad_(False).eval(), context, layout, with_statistics=False)
     cast_buffers(model, dtype)
     pack(model, context.device, dtype)
@@ -79,9 +83,10 @@ def with_balancing_loss(model: Any) -> Iterator[None]:
 
 
 def parameters_by_name(model: Any) -> dict[str, nn.Parameter]:
-    """Of a model that is not sharded yet, by the names that they will have."""
+    """Return the parameters of an unsharded model, by the names that they will have after sharding."""
     return parameters_of(model) if is_peft_model(model) else dict(model.named_parameters())
 
 
 def transformers_model(model: Any) -> Any:
+    """Return the transformers model inside a `PeftModel`, or else the model itself."""
     return model.get_base_model() if is_peft_model(model) else model

@@ -29,15 +29,15 @@ def check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
     if left_out := [name for name, each in model.named_parameters() if each.requires_grad and each not in given]:
         raise UserError(f"The optimizer lacks {left_out[0]}. Add it, or set its requires_grad to False.")
     if any(each.requires_grad for each in given - set(model.parameters())):
-        raise UserError("The optimizer has a parameter that the model has not, and only the model's are trained.")
+        raise UserError("The optimizer has a parameter that is not the model's, and would not be trained. Remove it.")
 
 
 def hand_over(
     optimizer: Optimizer, successors: Mapping[nn.Parameter, nn.Parameter], trained: list[nn.Parameter]
 ) -> Optimizer:
-    """The engine's copy. Its parameters are in the order of `trained`, and it has no empty group.
+    """Return the engine's copy of the optimizer, with its parameters in the order of `trained` and no empty group.
 
-    `successors` gives the sharded model's parameter for each of the optimizer's: an adapter's are new ones.
+    `successors` maps each original parameter to the sharded model's. They differ for an adapter, which gets new ones.
     """
     inner = copy(optimizer)
     inner.state, inner.param_groups = defaultdict(dict), []
@@ -50,6 +50,7 @@ def hand_over(
 
 
 def copy_settings(optimizer: Optimizer, inner: Optimizer) -> None:
+    """Copy each group's current settings, such as its rate, to the engine's optimizer."""
     for group in inner.param_groups:
         settings = optimizer.param_groups[group[_ORIGIN]]
         group.update({name: settings[name] for name in inner.defaults if name in settings})

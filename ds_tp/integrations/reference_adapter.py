@@ -28,7 +28,7 @@ class ReferenceAdapter:
     """Takes the reference's values out of a `PeftModel` that is about to be sharded."""
 
     def __init__(self, peft_model: Any) -> None:
-        self._shell, self._trained = peft_model, peft_model.active_adapter
+        self._peft_model, self._trained = peft_model, peft_model.active_adapter
         self._config = peft_model.peft_config.get(_NAME) if self._trained != _NAME else None
         self._in_use = ExitStack()
         if self._config is None:
@@ -39,16 +39,16 @@ class ReferenceAdapter:
         values = parameters_of(peft_model, _NAME)
         peft_model.delete_adapter(_NAME)
         self._lora = describe(peft_model)
-        self._full = self._in_our_form(values)
+        self._full = self._from_peft(values)
 
     def install(self, device: torch.device) -> None:
-        """Once the model is sharded, give its shell the method of peft's that TRL will call."""
-        self._model = self._shell.get_base_model()
+        """Once the model is sharded, replace the peft method that TRL calls to switch to the reference."""
+        self._model = self._peft_model.get_base_model()
         self._weights, self._full = _local_weights(self._model, self._full, device), {}
         if self._config is None:
-            self._shell.disable_adapter = self._disable_adapter
+            self._peft_model.disable_adapter = self._disable_adapter
         else:
-            self._shell.peft_config[_NAME], self._shell.set_adapter = self._config, self._set_adapter
+            self._peft_model.peft_config[_NAME], self._peft_model.set_adapter = self._config, self._set_adapter
 
     def resume(self, checkpoint: Path, skeleton: Any, device: torch.device) -> None:
         """Go on with the checkpoint's reference, as peft does, whichever adapter the script has loaded.
@@ -61,9 +61,9 @@ class ReferenceAdapter:
         stored = {name: files.mapped(self._lora.peft_key(name)).clone() for name in self._lora.shapes}
         for name, values in stored.items():
             saved[name].detach().copy_(values)
-        self._weights = _local_weights(self._model, self._in_our_form(stored), device)
+        self._weights = _local_weights(self._model, self._from_peft(stored), device)
 
-    def _in_our_form(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _from_peft(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: from_peft(name, tensors[name].detach(), shape) for name, shape in self._lora.shapes.items()}
 
     @contextmanager
@@ -77,11 +77,11 @@ class ReferenceAdapter:
         self._in_use.close()
         if adapter_name == _NAME:
             self._in_use.enter_context(override_attrs(self._weights))
-        self._shell.active_adapter = adapter_name
+        self._peft_model.active_adapter = adapter_name
 
 
 def _local_weights(model: nn.Module, full: Mapping[str, Tensor], device: torch.device) -> Weights:
-    """Each is split as the parameter that it stands in for. ZeRO does not partition them."""
+    """Shard each tensor like the parameter that it replaces. ZeRO does not partition these tensors."""
     shards = {}
     for name, parameter in model.named_parameters():
         if name in full:

@@ -14,7 +14,7 @@ from ds_tp.checkpoint.lora import lora_of
 from ds_tp.comm.control import on_every_rank
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.optimizers import Fragment
-from ds_tp.integrations.guards import guard
+from ds_tp.integrations.guards import guard_methods
 from ds_tp.integrations.models import parameters_by_name, transformers_model
 from ds_tp.models.lora.peft_model import is_peft_model
 from ds_tp.models.lora.record import Lora, from_peft, parse_factor, to_peft
@@ -24,10 +24,10 @@ _ABSENT = object()
 
 
 class Skeleton:
-    """A copy of a model that is not sharded yet, with its parameters on the meta device.
+    """A copy of the original, unsharded model, with its parameters on the meta device.
 
-    The first rank's keeps those that peft saves but a parallel model lacks: the originals of `modules_to_save`, and
-    DPO's reference adapter.
+    On the first rank it keeps the values that peft saves but a parallel model lacks: the originals of
+    `modules_to_save`, and DPO's reference adapter.
     """
 
     def __init__(self, model: Any, dtype: torch.dtype, *, is_first_rank: bool) -> None:
@@ -39,39 +39,42 @@ class Skeleton:
             device = "cpu" if is_first_rank and each not in sharded else "meta"
             memo[id(each)] = nn.Parameter(each.detach().to(device), each.requires_grad)
         self.model = deepcopy(model, memo)
-        self._twins = dict(zip(model.modules(), self.model.modules(), strict=True))
+        self._copies = dict(zip(model.modules(), self.model.modules(), strict=True))
         self._saved = {name: memo[id(parameters[name])] for name in _saved_names(model, parameters)}
-        self._given = GivenWeights({name: parameters[name] for name in self._saved}, dtype)
+        self._original_weights = OriginalWeights({name: parameters[name] for name in self._saved}, dtype)
 
     def follow(self, backend: Backend) -> None:
-        """The model is now sharded, and in an engine. All ranks must call it."""
-        self._given.hand_over(backend)
+        """Finish setting up, once the model is sharded and has its engine. All ranks must call it."""
+        self._original_weights.hand_over(backend)
         self._sharded_config = deepcopy(transformers_model(self._source).config)
-        guard(self._source, self._twins)
-        del self._twins  # it holds peft's layers
+        guard_methods(self._source, self._copies)
+        del self._copies  # it holds peft's layers
 
     def take_configs(self) -> None:
-        """As the script has edited or replaced them by now."""
-        live, twin = transformers_model(self._source), transformers_model(self.model)
-        twin.config = _edited_config(self._given_config, self._sharded_config, live.config)
-        twin.generation_config = live.generation_config
+        """Copy the model's current configs, which the script may have edited or replaced."""
+        live, original = transformers_model(self._source), transformers_model(self.model)
+        original.config = _edited_config(self._given_config, self._sharded_config, live.config)
+        original.generation_config = live.generation_config
         if is_peft_model(self.model):
             self.model.peft_config = self._source.peft_config
 
     def state_dict(self, backend: Backend) -> dict[str, Tensor]:
-        """What `save_pretrained` needs, whole, and in the dtypes that it came in. Only the first rank gets weights."""
+        """Gather the full tensors for `save_pretrained`, in their original dtypes. Only the first rank gets weights."""
         like = {name: _like(name, each, lora_of(backend)) for name, each in self._saved.items()}
         gathered, held = gather_weights(backend, like), self.model.state_dict(keep_vars=True)
-        full = {self._saved[name]: to_peft(name, self._given.unrounded(name, each)) for name, each in gathered.items()}
+        full = {
+            self._saved[name]: to_peft(name, self._original_weights.unrounded(name, each))
+            for name, each in gathered.items()
+        }
         tensors = {name: full.get(each, each).detach() for name, each in held.items()}
         for name, buffer in () if is_peft_model(self.model) else persistent_buffers(backend).items():
             given = held.get(name, buffer).cpu()
-            tensors[name] = self._given.unless_changed(given, buffer.to(given))
+            tensors[name] = self._original_weights.unless_changed(given, buffer.to(given))
         return {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
 
 
 def _saved_names(model: Any, parameters: dict[str, nn.Parameter]) -> list[str]:
-    """Of a peft model, the embedding and the head are among them, since peft saves those too if they were resized."""
+    """List the parameters to gather. For peft they include the embedding and the head, which it saves if resized."""
     if not is_peft_model(model):
         return list(parameters)
     ends = model.get_input_embeddings(), model.get_output_embeddings()
@@ -81,14 +84,14 @@ def _saved_names(model: Any, parameters: dict[str, nn.Parameter]) -> list[str]:
 
 
 def _like(name: str, parameter: nn.Parameter, lora: Lora | None) -> Tensor:
-    """peft folds the factors of a stack of experts into matrices, and a parallel model does not."""
+    """Return a tensor of the shape to gather. Unlike ds_tp, peft folds stacked experts' factors into matrices."""
     if not (lora and (factor := parse_factor(name))):
         return parameter
     return parameter.new_empty(lora.targets[factor[0]].factor_shape(factor[1]))
 
 
 def _edited_config(given: PreTrainedConfig, sharded: PreTrainedConfig, now: PreTrainedConfig) -> PreTrainedConfig:
-    """`now`, without what sharding changed.
+    """Return the config `now`, with the script's edits but without the changes that sharding made.
 
     A sharded model works on a copy of the config that it was `given`. The script may have edited either since.
     """
@@ -103,11 +106,14 @@ def _edited_config(given: PreTrainedConfig, sharded: PreTrainedConfig, now: PreT
     return edited
 
 
-class GivenWeights:
-    """The optimizer starts from those that train. The first rank keeps the frozen ones, to save them unchanged."""
+class OriginalWeights:
+    """The model's original weights, where the run's precision would round them.
+
+    The optimizer starts from those that are trained. The first rank keeps the frozen ones, to save them unchanged.
+    """
 
     def __init__(self, parameters: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-        """`parameters` are not sharded or rounded yet. Their memory is kept, and not copied."""
+        """`parameters` must not be sharded or rounded yet. They are referenced, not copied."""
         self._dtype = dtype
         given = {name: each.detach() for name, each in parameters.items() if each.dtype != dtype}
         self._tensors = {name: each.cpu() for name, each in given.items() if not self._is_rounded(each, each)}
@@ -131,7 +137,7 @@ class GivenWeights:
         return self.unless_changed(self._tensors[name], current) if name in self._tensors else current
 
     def unless_changed(self, given: Tensor, current: Tensor) -> Tensor:
-        """`given` if the run has only rounded it, and else `current`."""
+        """Return `given` if the run has only rounded it, and otherwise `current`."""
         return given if self._is_rounded(given, current) else current
 
     def _fits(self, fragment: Fragment) -> bool:

@@ -1,1 +1,1 @@
-"""Starting ranks, stopping them, and reporting why one failed. Nothing here imports torch until it must."""
+"""Starting ranks, stopping them, and reporting why one failed. torch is imported only where it is needed."""

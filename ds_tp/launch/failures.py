@@ -1,4 +1,4 @@
-"""Why a rank failed, in one line that names the rank and the cause, with the details apart."""
+"""Describing why a rank failed: one line that names the rank and the cause, and separate details."""
 
 import os
 import re
@@ -17,6 +17,8 @@ _NCCL_TIMEOUT = re.compile(r"Watchdog caught collective operation timeout.*")  #
 
 
 class Failure(NamedTuple):
+    """One rank's failure. Failures sort by time, so that the least is the likeliest cause of the others."""
+
     time: float
     rank: int
     summary: str
@@ -26,7 +28,7 @@ class Failure(NamedTuple):
     @classmethod
     def of_error(cls, error: BaseException, rank: int) -> "Failure":
         now = time.time()
-        if isinstance(error, UserError):  # a mistake is every rank's, unless rank 0 did not meet it
+        if isinstance(error, UserError):  # name the rank only if rank 0 did not meet the mistake too
             return cls(now, rank, f"rank {rank}: {error}" if rank else str(error), status=2)
         if isinstance(error, RunError):
             backend = error.__cause__ if isinstance(error, CollectiveError) else None
@@ -37,7 +39,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of_exit(cls, returncode: int | None, rank: int, stderr: str = "") -> "Failure":
-        """For a rank that left no message. It sorts first, because the errors of the others may only echo it."""
+        """Describe a rank that left no message. It sorts first, because the others' errors may only follow from it."""
         if returncode is None:
             how = "ended without a message; its launcher has its exit code or signal."
         elif returncode >= 0:
@@ -52,7 +54,7 @@ class Failure(NamedTuple):
         return cls(0, rank, f"rank {rank} {how}")
 
     def with_log(self, path: str = "", start: int = 0) -> "Failure":
-        """With the end of the rank's log before the details. What lies before `start` belongs to an earlier run."""
+        """Put the end of the rank's log before the details. The log's first `start` bytes are an earlier run's."""
         if self.status == 2 or not (lines := _tail(Path(path), start)):
             return self
         tail = "\n  ".join([f"The end of {path}:", *lines])
@@ -67,7 +69,7 @@ class Failure(NamedTuple):
 
 
 def leave_progress_bar() -> None:
-    """Rank 0 hides the terminal's cursor behind its progress bar, and leaves it so when it is killed."""
+    """Show the terminal's cursor again. Rank 0's progress bar hides it, and cannot restore it when killed."""
     if os.isatty(2):
         os.write(2, b"\x1b[?25h\n")
 

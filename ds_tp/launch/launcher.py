@@ -1,6 +1,8 @@
 """Starting this node's ranks, and ending them all as soon as one fails.
 
 DeepSpeed's launcher does not say which rank failed, and gives each of the others 30 s in turn to answer SIGTERM.
+torch's elastic also waits 30 s after a failure, for ranks that are blocked in a collective and cannot answer, and its
+ranks outlive a launcher that is killed.
 """
 
 import json
@@ -33,7 +35,7 @@ _KEPT_STDERR_BYTES = 1 << 16
 class Job(NamedTuple):
     arguments: Sequence[str]
     ranks: int
-    name: str = ""  # for its failure
+    name: str = ""  # shown in the message if it fails
 
 
 def launch_with_config(module: str, config: Config, arguments: Sequence[str] = ()) -> None:
@@ -50,7 +52,7 @@ def launch(module: str, arguments: Sequence[str], ranks: int) -> None:
 
 
 def launch_together(module: str, jobs: Sequence[Job]) -> bool:
-    """Several jobs at once. If one fails, all end. Returns whether a signal asked them to stop."""
+    """Run several jobs at once, and end all if one fails. Return whether a signal asked them to stop."""
     check_ranks_fit(max(job.ranks for job in jobs))
     started: list[_Rank] = []
     with _passing_signals_to(started) as signals, ExitStack() as stack:
@@ -77,7 +79,7 @@ def launch_together(module: str, jobs: Sequence[Job]) -> bool:
 
 @contextmanager
 def folder_for_logs() -> Iterator[Path]:
-    """A temporary folder for a job with no output folder. It is kept if the job fails and has logged something."""
+    """Yield a temporary folder for a job that has no output folder. It is kept if the job fails and has logs."""
     folder, keep = Path(tempfile.mkdtemp(prefix="ds_tp-")), False
     try:
         yield folder
@@ -90,20 +92,20 @@ def folder_for_logs() -> Iterator[Path]:
 
 
 class _Rank:
-    """A rank's process. Its standard error passes through a file, so that its last words can be told from others'."""
+    """A rank's process. Its standard error goes through a file, which keeps its last output apart from the others'."""
 
     def __init__(self, number: int, command: list[str], variables: dict[str, str], folder: Path) -> None:
-        self.number, self._notes, self._last_words = number, folder / f"{number}.notes", b""
+        self.number, self._status_file, self._stderr_tail = number, folder / f"{number}.status", b""
         stderr_path = folder / f"{number}.stderr"
-        with self._notes.open("ab") as channel, stderr_path.open("ab") as stderr:
-            own = {
+        with self._status_file.open("ab") as channel, stderr_path.open("ab") as stderr:
+            of_rank = {
                 "RANK": str(number),
                 "LOCAL_RANK": str(number),
                 rank_status.DESCRIPTOR_VARIABLE: str(channel.fileno()),
             }
             self.process = subprocess.Popen(
                 command,
-                env={**os.environ, **variables, **own},
+                env={**os.environ, **variables, **of_rank},
                 stderr=stderr,
                 pass_fds=[channel.fileno()],
                 start_new_session=True,  # Ctrl-C must reach a rank once, from us
@@ -113,17 +115,17 @@ class _Rank:
 
     def relay_stderr(self) -> None:
         if data := self._stderr.read():
-            self._last_words = (self._last_words + data)[-_KEPT_STDERR_BYTES:]
+            self._stderr_tail = (self._stderr_tail + data)[-_KEPT_STDERR_BYTES:]
             with suppress(OSError):
                 print(data.decode(errors="replace"), end="", file=sys.stderr, flush=True)
 
     def failure(self) -> Failure:
-        told = rank_status.parse(self._notes.read_bytes())
-        if "failure" in told:
-            return Failure(*told["failure"])
+        status = rank_status.parse(self._status_file.read_bytes())
+        if "failure" in status:
+            return Failure(*status["failure"])
         self.relay_stderr()
-        stderr = self._last_words.decode(errors="replace")
-        return Failure.of_exit(self.process.returncode, self.number, stderr).with_log(*told.get("log", ()))
+        stderr = self._stderr_tail.decode(errors="replace")
+        return Failure.of_exit(self.process.returncode, self.number, stderr).with_log(*status.get("log", ()))
 
     def close(self) -> None:
         self.process.kill()
@@ -133,7 +135,7 @@ class _Rank:
 
 
 def _wait_for_failure(ranks: list[_Rank]) -> list[_Rank]:
-    """The ranks that failed by themselves, or none when all have finished. It leaves no rank running."""
+    """Wait until all ranks finish or one fails, kill the rest, and return those that failed by themselves."""
     while True:
         codes = [rank.process.poll() for rank in ranks]
         if None not in codes:
@@ -157,6 +159,7 @@ class _Signals(list[int]):
         return signal.SIGKILL if self.count(signal.SIGINT) > 1 else signal.SIGTERM
 
     def explain(self, returncode: int) -> bool:
+        """Whether a rank's exit code comes from a signal that the command passed on."""
         return bool(self) and -returncode in (self.for_ranks, *STOP_SIGNALS)
 
 

@@ -35,7 +35,7 @@ _STDIN = 0
 
 
 class ExitStatus:
-    """Make it while the process lives."""
+    """Reads how a process ended without being its parent. It works only on Linux. Create it before the process ends."""
 
     def __init__(self, pid: int) -> None:
         self._pid, self._pidfd = pid, -1
@@ -43,7 +43,7 @@ class ExitStatus:
             self._pidfd = os.pidfd_open(pid)
 
     def read(self) -> int | None:
-        """As `Popen.returncode`, once the process has ended. Before Linux 6.15, None after its parent has reaped it."""
+        """Return the ended process's code as `Popen.returncode` gives it. Before Linux 6.15, it is None once reaped."""
         with suppress(OSError, IndexError):
             fields = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].split()
             return os.waitstatus_to_exitcode(int(fields[_EXIT_CODE_FIELD]))
@@ -84,7 +84,7 @@ class Links:
         return None
 
     def send(self, failure: Failure) -> None:
-        """To every monitor that has connected and has not been told yet."""
+        """Send the failure to every monitor that has connected and has not been told yet."""
         while self._listener in self.sockets and wait([self._listener], 0):
             self.receive(self._listener)
         message = f"{self._token} {json.dumps(failure._replace(details=''))}\n".encode()
@@ -106,15 +106,15 @@ def main(rank: int, local_size: int, pid: int, launcher_pid: int, listener: int)
     if not _spread_until_end(failure, links, process, _GRACE_SECONDS):
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    speaks_for_node = rank % local_size == 0 and failure.rank // local_size != rank // local_size
-    if launcher and (failure.rank == rank or speaks_for_node):
+    prints_for_node = rank % local_size == 0 and failure.rank // local_size != rank // local_size
+    if launcher and (failure.rank == rank or prints_for_node):
         _spread_until_end(failure, links, launcher, _LAUNCHER_SECONDS)
         leave_progress_bar()
         _say(failure.last_line)
 
 
 def _wait_for_failure(rank: int, process: psutil.Process, status: ExitStatus, links: Links) -> Failure | None:
-    """The first failure that this monitor learns of, or None if its rank ends well."""
+    """Return the first failure that this monitor learns of, or None if its rank ends normally."""
     told = b""
     while True:
         has_ended = _has_ended(process)  # a child of the rank may hold the pipe open
@@ -148,7 +148,7 @@ def _has_ended(process: psutil.Process) -> bool:
 
 
 def _spread_until_end(failure: Failure, links: Links, process: psutil.Process, seconds: float) -> bool:
-    """Whether the process ends in time. Other monitors may still be connecting meanwhile."""
+    """Keep sending the failure, as monitors may still connect, until `process` ends. Return whether it did in time."""
     deadline = time.monotonic() + seconds
     while True:
         links.send(failure)

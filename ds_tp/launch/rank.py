@@ -57,7 +57,7 @@ def _has_joined() -> bool:
 
 
 def _fail(error: BaseException, *, aloud: bool) -> NoReturn:
-    failure = own_failure(error)
+    failure = failure_to_report(error)
     with suppress(OSError):
         sys.stdout.flush()
     report(failure, aloud=aloud)
@@ -76,8 +76,12 @@ def note_log(path: str, size: int) -> None:
     rank_status.tell(log=_log)
 
 
-def own_failure(error: BaseException) -> Failure:
-    """If the error may be another rank's too, or the echo of one, it first waits to be ended for that."""
+def failure_to_report(error: BaseException) -> Failure:
+    """Describe this rank's error.
+
+    If other ranks probably have the same error, or caused this one, wait first. The job is then usually ended for their
+    failure, and prints only that.
+    """
     launch = read_launch() or Launch(0, 1, 0, 1)
     if isinstance(error, CollectiveError):
         defers = "timed out" not in str(error)
@@ -89,6 +93,7 @@ def own_failure(error: BaseException) -> Failure:
 
 
 def report(failure: Failure, *, aloud: bool) -> None:
+    """Tell the launcher or the monitor about a failure. With `aloud`, also print it."""
     if aloud:
         with suppress(OSError):
             print(f"{failure}\n", end="", file=sys.stderr, flush=True)  # one write, as other ranks may print too
@@ -97,7 +102,7 @@ def report(failure: Failure, *, aloud: bool) -> None:
 
 @cache
 def start_monitor() -> tuple[int, str] | None:
-    """Start this rank's monitor, if another's launcher started it. Returns the monitor's port and token."""
+    """Start this rank's monitor, unless `ds-tp` launched it. Return the monitor's port and the job's token."""
     launch = read_launch()
     outlives_ranks = is_under_deepspeed_or_torchrun()
     if rank_status.is_watched() or not launch or not (outlives_ranks or "SLURM_STEP_NUM_TASKS" in os.environ):
@@ -123,7 +128,7 @@ def start_monitor() -> tuple[int, str] | None:
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """From here on, one rank's failure ends all the others, on every node. All ranks must enter it."""
+    """Inside this block, one rank's failure ends all the others, on every node. All ranks must enter it."""
     import torch.distributed as dist
 
     from ds_tp.comm.control import on_first_rank
@@ -140,7 +145,7 @@ def failing_together() -> Iterator[None]:
 
 
 def _listener(launch: Launch) -> socket.socket:
-    """Only rank 0 of a job on several nodes can be reached from outside."""
+    """Open the monitor's socket. It is reachable from other nodes only on rank 0 of a job that has several."""
     if launch.rank > 0 or launch.local_size == launch.world_size:
         return socket.create_server((LOOPBACK, 0))
     dual = socket.has_dualstack_ipv6()
@@ -149,11 +154,11 @@ def _listener(launch: Launch) -> socket.socket:
 
 
 def _report_uncaught_errors() -> None:
-    """For a user's script, which `run_rank` does not frame."""
+    """Report the errors of a user's script too, which does not run inside `run_rank`."""
     print_traceback = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        failure = own_failure(error) if isinstance(error, Exception) else None
+        failure = failure_to_report(error) if isinstance(error, Exception) else None
         print_traceback(kind, error, traceback)
         if failure:
             report(failure._replace(details=""), aloud=True)
@@ -168,7 +173,10 @@ def signal_when_parent_dies(number: signal.Signals) -> None:
 
 @contextmanager
 def catching_stop_signals(requested: threading.Event) -> Iterator[None]:
-    """All ranks of a job must enter it. A launcher's SIGTERM cannot end them in here, so a failure has to."""
+    """Set `requested` on a stop signal, instead of ending. All ranks of a job must enter this block.
+
+    A launcher's SIGTERM can then no longer end the ranks after a failure, so `failing_together` does.
+    """
     names = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     previous = {name: signal.signal(name, lambda *_: requested.set()) for name in names}
     try:
@@ -180,6 +188,7 @@ def catching_stop_signals(requested: threading.Event) -> Iterator[None]:
 
 
 def rank_log(folder: Path) -> Path:
+    """Return the path of this rank's log file in `folder`."""
     launch = read_launch()
     return folder / f"rank-{launch.rank if launch else 0}.log"
 

@@ -25,15 +25,15 @@ def is_watched() -> bool:
     return _descriptor is not None
 
 
-def tell(**notes: Unpack[RankStatus]) -> None:
+def tell(**status: Unpack[RankStatus]) -> None:
     if _descriptor is not None:
         with suppress(OSError):  # a run does not depend on its watcher
-            os.write(_descriptor, json.dumps(notes).encode() + b"\n")
+            os.write(_descriptor, json.dumps(status).encode() + b"\n")
 
 
 def parse(data: bytes) -> RankStatus:
-    """The newest value of each note. A line that is not whole yet is left out."""
-    notes: RankStatus = {}
+    """Return the newest value of each field. An incomplete last line is ignored."""
+    status: RankStatus = {}
     for line in data.split(b"\n")[:-1]:
-        notes.update(json.loads(line))
-    return notes
+        status.update(json.loads(line))
+    return status

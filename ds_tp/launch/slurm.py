@@ -25,7 +25,7 @@ _INHERITED = {
     "reservation": "SLURM_JOB_RESERVATION",
 }
 SAVE_SECONDS = 120
-_MOST_SAVE_SECONDS = 65535
+_MAX_SAVE_SECONDS = 65535
 _USABLE_MEMORY = 0.9  # of a node's: sites keep some for the system
 _BODY = Path(__file__).with_name("slurm_job.sh")
 
@@ -37,7 +37,7 @@ class Allocation(NamedTuple):
 
     @property
     def task_options(self) -> list[str]:
-        """What both sbatch and srun are told. Some releases of srun do not inherit --cpus-per-task."""
+        """The options for both sbatch and srun. Some releases of srun do not inherit --cpus-per-task."""
         options = [f"--ntasks={self.ranks}", f"--cpus-per-task={self.cpus_per_rank}"]
         if self.gpus_per_node:
             options += [f"--nodes={self.ranks // self.gpus_per_node}", f"--ntasks-per-node={self.gpus_per_node}"]
@@ -50,13 +50,13 @@ class Allocation(NamedTuple):
 
 
 def ranks_per_node(ranks: int, tp: int, gpus: int) -> int:
-    """The most that fill all nodes alike and, if a node can hold one, split no tp group. 0 without GPUs."""
+    """Return the most ranks that fill all nodes equally, splitting no tp group if possible. It is 0 without GPUs."""
     even = [count for count in range(1, gpus + 1) if ranks % count == 0]
     return max([count for count in even if count % tp == 0] or even, default=0)
 
 
 def in_this_job(layout: ParallelismConfig, wants_gpus: bool) -> Allocation | None:
-    """The layout within the running batch job's allocation, or None if that is too small."""
+    """Place the layout's ranks in the running batch job's allocation. Return None if that is too small."""
     env, ranks = os.environ, layout.world_size
     nodes, gpus = int(env["SLURM_JOB_NUM_NODES"]), int(env.get("SLURM_GPUS_ON_NODE", 0))
     if not wants_gpus:
@@ -80,8 +80,13 @@ class Node(NamedTuple):
 
 
 def usual_node(partition: str | None) -> Node:
-    """What most of a partition's GPU nodes have; no GPUs if it has none. Without a name, of the default partition."""
-    rows = [line.split(maxsplit=2) for line in _ask("sinfo", "--all", "--Node", "-h", "-o", "%P %m %G").splitlines()]
+    """Return the most common kind of GPU node in a partition, or a CPU node if it has none.
+
+    Without a name, the default partition is used.
+    """
+    rows = [
+        line.split(maxsplit=2) for line in _run_command("sinfo", "--all", "--Node", "-h", "-o", "%P %m %G").splitlines()
+    ]
     wanted = partition.split(",") if partition else [name.rstrip("*") for name, *_ in rows if name.endswith("*")]
     nodes = [
         Node(sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", resources))), int(megabytes))
@@ -97,17 +102,17 @@ def usual_node(partition: str | None) -> Node:
 
 
 def options_of_this_job() -> dict[str, str]:
-    """The sbatch options that a job submitted in place of the running one takes over from it."""
+    """Return the sbatch options that a job inherits when it is submitted in place of the running one."""
     options = {name: value for name, variable in _INHERITED.items() if (value := os.environ.get(variable))}
-    return options | {"time": _ask("squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-o", "%l")}
+    return options | {"time": _run_command("squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-o", "%l")}
 
 
 def submit(script: Path, options: Sequence[str]) -> str:
-    """Returns the job's id. The script's options are given again, as SBATCH_* variables would outrank them there."""
-    return _ask("sbatch", "--parsable", *options, str(script)).partition(";")[0]
+    """Submit the script and return the job's id. Its options are repeated, or SBATCH_* variables override them."""
+    return _run_command("sbatch", "--parsable", *options, str(script)).partition(";")[0]
 
 
-def _ask(*command: str) -> str:
+def _run_command(*command: str) -> str:
     # A surrounding job's variables would pass into the new job, and its srun would take them for options.
     env = {key: value for key, value in os.environ.items() if not key.startswith("SLURM_") or key in _CLIENT_VARIABLES}
     try:
@@ -119,7 +124,7 @@ def _ask(*command: str) -> str:
 
 
 def long_option(text: str) -> str:
-    """`qos=high` or `--qos=high` as the latter."""
+    """Normalise `qos=high` or `--qos=high` to the latter."""
     if not re.fullmatch(r"(--)?[a-z][a-z-]+(=.*)?", text, re.DOTALL):
         raise UserError(f"--sbatch-option is {text!r}; give one long option as NAME or NAME=VALUE, such as qos=high.")
     return "--" + text.removeprefix("--")
@@ -130,7 +135,7 @@ def signal_option(time: str | None, save_seconds: int | None) -> str:
     limit = _seconds(time) if time else math.inf
     if save_seconds is None:
         save_seconds = int(min(SAVE_SECONDS, limit / 4))
-    elif not 0 < save_seconds < min(limit, _MOST_SAVE_SECONDS):
+    elif not 0 < save_seconds < min(limit, _MAX_SAVE_SECONDS):
         raise UserError(f"--save-seconds is {save_seconds}; it must be above 0, and below --time and 65535.")
     return f"--signal=B:USR1@{save_seconds}"
 
@@ -145,6 +150,7 @@ def memory_options(node: Node, gpus: int, given: Sequence[str]) -> list[str]:
 
 
 def directive(option: str) -> str:
+    """Write an option as an #SBATCH line."""
     if not option.isprintable():
         raise UserError(f"A job script cannot hold {option!r}: it has a line break or another control character.")
     # sbatch reads quotes as a shell does, but takes a backslash as an escape inside them too.
@@ -165,18 +171,21 @@ def _seconds(time: str) -> float:
 
 
 class JobScript:
-    """`options` are sbatch's, and win over ours."""
+    """A job's files: its script, which is a header followed by slurm_job.sh, and the config that it reads.
 
-    def __init__(self, config: Config, placement: Allocation, options: Sequence[str] = ()) -> None:
+    `options` are passed to sbatch, and override the defaults here.
+    """
+
+    def __init__(self, config: Config, allocation: Allocation, options: Sequence[str] = ()) -> None:
         run_dir = Path(config.train.output_dir).absolute()
         if "\\" in str(run_dir):
             raise UserError(f"train.output_dir: SLURM cannot write its log under {run_dir}, which has a backslash.")
         settings = json.dumps(config.to_dict(), indent=2) + "\n"
         # Named by content, so that a later submission cannot change what a waiting job will read.
-        digest = hashlib.sha256(repr((settings, placement, options)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((settings, allocation, options)).encode()).hexdigest()
         self.path = run_dir / "slurm" / f"job-{digest[:8]}.sh"
         self.options = [
-            *placement.job_options,
+            *allocation.job_options,
             f"--output={str(self.path.parent).replace('%', '%%')}/%j.out",
             "--open-mode=append",
             "--requeue",
@@ -192,6 +201,6 @@ class JobScript:
         }
         header = ["#!/bin/bash", *map(directive, self.options), ""]
         header += [f"{name}={shlex.quote(str(value))}" for name, value in variables.items()]
-        header += [f"tasks=({shlex.join(placement.task_options)})", ""]
+        header += [f"tasks=({shlex.join(allocation.task_options)})", ""]
         self.text = "\n".join([*header, _BODY.read_text(encoding="utf-8")])
         self.files = {self.path.with_suffix(".json"): settings, self.path: self.text}

@@ -1,1 +1,1 @@
-"""The parts of a training run around the engine: its inputs, its folder, its metrics and its processes."""
+"""The `Trainer` and its parts: inputs, output folder, resuming, stopping, saving and metrics."""

@@ -1,13 +1,11 @@
-"""Whether all ranks run the same job. Each reads its own config, data and model, and nodes may hold different ones."""
+"""Checking that all ranks run the same job. Each reads the config, data and model itself, and nodes may differ."""
 
-import uuid
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from ds_tp import __version__
-from ds_tp.comm.control import on_every_rank, on_first_rank
+from ds_tp.comm.control import on_every_rank
 from ds_tp.config import Config
 from ds_tp.errors import UserError
 from ds_tp.hf.config import meta_model
@@ -15,7 +13,7 @@ from ds_tp.models.weights import weights_fingerprint
 from ds_tp.probe.source_code import code_hash
 from ds_tp.training.inputs import Inputs
 
-# A node may keep its copies anywhere, since what they hold is compared. Only rank 0 talks to W&B.
+# Paths may differ between nodes, because their contents are compared. Only rank 0 talks to W&B.
 _MAY_DIFFER = {"data.cache_dir", "data.path", "data.eval_path", "model.name_or_path", "model.tokenizer", "wandb"}
 _MAY_DIFFER |= {"data.sources", "model.adapter", "the model's _name_or_path", "the model's transformers_version"}
 
@@ -23,7 +21,10 @@ WEIGHTS = "the weights of model.name_or_path"
 
 
 def describe_job(config: Config, inputs: Inputs, *, resumes: bool, extras: bool = False) -> dict[str, Any]:
-    """What must be equal on all ranks, by the name that a message gives it. `extras`: a loss reads further fields."""
+    """Collect what must be equal on all ranks, keyed by the name that an error message gives it.
+
+    `extras` says whether a `loss_fn` reads the rows' extra fields, which must then be equal too.
+    """
     fields = inputs.dataset.extras_fingerprints if extras else {}
     weights = "those of a checkpoint" if resumes else weights_fingerprint(config.model)
     return {
@@ -50,25 +51,6 @@ def check_same_job(job: dict[str, Any]) -> None:
                 + "Give every node the same command, packages, config, data, model and train.output_dir, "
                 + "and no file that is still being written."
             )
-
-
-def check_shared_folder(folder: Path) -> None:
-    """Refuse an output folder in which some rank cannot see what rank 0 writes. All ranks must call it."""
-    task = "Checking that the output folder is shared"
-
-    def write_probe() -> str:
-        name = f".probe-{uuid.uuid4().hex}"  # a new name, as NFS remembers which ones it did not find
-        (folder / name).touch()
-        return name
-
-    probe = folder / on_first_rank(task, write_probe)
-    seen = on_every_rank(task, probe.exists)
-    on_first_rank(task, probe.unlink)
-    if not all(seen):
-        raise UserError(
-            f"train.output_dir: rank {seen.index(False)} cannot see what rank 0 writes in {folder}. "
-            "All ranks write into one checkpoint, so name a folder that all nodes share."
-        )
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""A user's own code, run between a `Trainer`'s steps."""
+"""Callbacks: a user's code that runs between a `Trainer`'s steps."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,17 +17,17 @@ class Callback:
     """
 
     def on_step_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        """After each step, a skipped one too."""
+        """Called after each step, even a skipped one."""
 
     def on_evaluate(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        """After each evaluation. `metrics` has the step's and the `eval/` ones."""
+        """Called after each evaluation. `metrics` holds the step's metrics and the `eval/` ones."""
 
     def on_save(self, trainer: "Trainer", directory: Path) -> None:
-        """Once the checkpoint in `directory` is whole."""
+        """Called once the checkpoint in `directory` is complete."""
 
 
 class Callbacks(Callback):
-    """Calls several in turn."""
+    """Checks a list of callbacks, and calls them in order."""
 
     def __init__(self, callbacks: Iterable[Callback]) -> None:
         self._callbacks = list(callbacks)
@@ -55,7 +55,7 @@ class Callbacks(Callback):
 
 
 def _add_metrics(method: Any, trainer: "Trainer", metrics: dict[str, float]) -> None:
-    """A report or a resume relies on the metrics that are there, and on all being plain numbers."""
+    """Call `method`, and let it only add numbers to `metrics`: reports and resumes rely on the existing ones."""
     seen = dict(metrics)
     seen |= method(trainer, seen) or {}
     for name, value in seen.items():
@@ -67,5 +67,5 @@ def _add_metrics(method: Any, trainer: "Trainer", metrics: dict[str, float]) -> 
             metrics[str(name)] = float(value)
         except (TypeError, ValueError, RuntimeError):
             raise UserError(
-                f"{method.__qualname__} set the metric {name!r} to {value!r}, which is no number."
+                f"{method.__qualname__} set the metric {name!r} to {value!r}, which is not a number."
             ) from None

@@ -16,18 +16,19 @@ from ds_tp.engine.backend import Backend
 def evaluate(
     backend: Backend, dataset: Dataset, limit: int | None, should_stop: Callable[[], bool] = lambda: False
 ) -> dict[str, float]:
-    """Over the first `limit` samples, each exactly once, whatever the layout. All ranks must call it.
+    """Compute the loss of the first `limit` samples, counting each once in any layout. All ranks must call it.
 
-    `should_stop` is asked before each batch, and must answer alike on all ranks. If it says so, there is no result.
+    `should_stop` is called before each batch, and must give the same answer on all ranks. If it returns true, the
+    result is empty.
     """
     context = backend.context
     count = min(limit or len(dataset), len(dataset))
-    own_size = backend.samples_per_step
+    local_size = backend.samples_per_step
     totals = torch.zeros(2, dtype=torch.float64, device=context.device)
-    for start in range(0, count, own_size * context.data_parallel_size):
+    for start in range(0, count, local_size * context.data_parallel_size):
         if should_stop():
             return {}
-        indices = start + context.dp_rank * own_size + np.arange(own_size)
+        indices = start + context.dp_rank * local_size + np.arange(local_size)
         samples = _read_together(dataset, indices % count)
         samples["labels"][indices >= count] = IGNORE_INDEX  # fillers, so that all dp ranks run in step
         totals[0] -= backend.token_logprobs(samples).double().sum()
@@ -38,7 +39,7 @@ def evaluate(
 
 
 def _read_together(dataset: Dataset, indices: np.ndarray) -> dict[str, np.ndarray]:
-    """If one rank cannot read its samples, all raise, so that none is left waiting in the model."""
+    """Read samples, and raise on all ranks if any cannot, so that none is left waiting in a collective."""
     samples: dict[str, np.ndarray] = {}
     on_every_rank("Reading the held-out data", lambda: samples.update(dataset.read(indices)))
     return samples

@@ -1,14 +1,14 @@
-"""A run's output folder: who may write there, and where the run goes on from."""
+"""A run's output folder: its lock, and the files of an earlier attempt that it may hold."""
 
-from contextlib import ExitStack, suppress
+import uuid
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from filelock import Timeout
 
 from ds_tp import outputs
 from ds_tp.checkpoint import rotation
-from ds_tp.checkpoint.manifest import read_manifest
+from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.config import Config
 from ds_tp.errors import UserError
 from ds_tp.locks import acquire_lock
@@ -18,24 +18,16 @@ _LOCK_FILE = ".lock"
 _LOCK_WAIT_SECONDS = 3  # for the ranks of a job that has just been killed
 
 
-def resumed_metadata(config: Config) -> dict[str, Any]:
-    """What the checkpoint that the run would go on from records of it. Empty if there is none."""
-    resume = config.train.resume
-    with suppress(UserError):  # Resuming says what is wrong with the checkpoints.
-        if resume != "never":
-            checkpoints = rotation.candidates(Path(config.train.output_dir if resume == "auto" else resume))
-            return rotation.newest_whole(checkpoints, read_manifest).manifest.metadata
-    return {}
-
-
 class RunFolder:
+    """The folder `train.output_dir`. Only rank 0 locks or changes it."""
+
     def __init__(self, config: Config) -> None:
         self.path = Path(config.train.output_dir)
-        self._resume, self._keep_last = config.train.resume, config.train.keep_last
+        self._keep_last = config.train.keep_last
         self._lock, self._is_claimed = ExitStack(), False
 
     def claim(self) -> None:
-        """Lock the folder for this process. The lock goes when the process does, however it ends."""
+        """Lock the folder for this process. The lock is released when the process ends, even if it is killed."""
         if self._is_claimed:
             return
         is_a_run = any(self.path.glob(f"{METRICS_FILE}*")) or rotation.list_checkpoints(self.path)
@@ -54,46 +46,41 @@ class RunFolder:
         self._lock.close()
         self._is_claimed = False
 
-    def resumes(self) -> bool:
-        """Whether the weights are to come from a checkpoint. It needs no lock, and refuses nothing."""
-        return bool(rotation.list_checkpoints(self.path)) if self._resume == "auto" else self._resume != "never"
+    def check_is_shared(self) -> None:
+        """Refuse an output folder in which some rank cannot see what rank 0 writes. All ranks must call it."""
+        task = "Checking that the output folder is shared"
 
-    def resume_candidates(self) -> list[Path]:
-        """The checkpoints that `train.resume` allows, oldest first; none for a fresh start."""
-        own = rotation.list_checkpoints(self.path)
-        if self._resume == "auto":
-            return own
-        if self._resume == "never":
-            if own or self._has_metrics():
-                raise UserError(
-                    f"train.resume is never, but {self.path} holds a run. "
-                    "Set train.resume=auto to go on with it, or name another train.output_dir."
-                )
-            return []
-        named = rotation.candidates(Path(self._resume))
-        if own and own[-1].resolve() != named[-1].resolve():
+        def write_probe() -> str:
+            name = f".probe-{uuid.uuid4().hex}"  # a new name, as NFS remembers which ones it did not find
+            (self.path / name).touch()
+            return name
+
+        probe = self.path / on_first_rank(task, write_probe)
+        seen = on_every_rank(task, probe.exists)
+        on_first_rank(task, probe.unlink)
+        if not all(seen):
             raise UserError(
-                f"train.resume names {named[-1]}, but {self.path} has gone on to {own[-1].name}. "
-                "Set train.resume=auto to continue from there, or name another train.output_dir."
+                f"train.output_dir: rank {seen.index(False)} cannot see what rank 0 writes in {self.path}. "
+                "All ranks write into one checkpoint, so name a folder that all nodes share."
             )
-        return named
 
     def holds(self, checkpoint: Path) -> bool:
+        """Whether `checkpoint` is in this folder."""
         return checkpoint.resolve() == rotation.checkpoint_path(self.path, 0).with_name(checkpoint.name).resolve()
 
     def tidy(self, found: rotation.Found | None) -> list[str]:
-        """Move aside whatever this run would otherwise write over, and say so."""
+        """Rename the damaged checkpoints and old metrics that this run would overwrite. Return a notice for each."""
         moved = [outputs.set_aside(path, "damaged") for path in (found.damaged if found else ()) if self.holds(path)]
-        if not (found and self.holds(found.directory)) and self._has_metrics():
+        if not (found and self.holds(found.directory)) and self.has_metrics():
             moved.append(outputs.set_aside(self.path / METRICS_FILE, "old"))
         return [f"Kept aside: {path}" for path in moved]
 
     def prune(self) -> list[str]:
-        """Remove all but the newest checkpoints. A failure to is no reason to end the run, so it gives a notice."""
+        """Remove all but the newest checkpoints. A failure must not end the run, so it is returned as a warning."""
         return [
             f"WARNING: an old checkpoint was not removed: {error}"
             for error in rotation.prune(self.path, self._keep_last)
         ]
 
-    def _has_metrics(self) -> bool:
+    def has_metrics(self) -> bool:
         return (self.path / METRICS_FILE).exists() and (self.path / METRICS_FILE).stat().st_size > 0

@@ -1,7 +1,6 @@
-"""Everything that a run reads, opened and checked without starting a rank."""
+"""Opening and checking a run's model config and data, which needs no ranks."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from ds_tp import hub
@@ -9,7 +8,6 @@ from ds_tp.checkpoint.provenance import stored_config
 from ds_tp.config import Config
 from ds_tp.config.deepspeed.block import check_zero_with_experts
 from ds_tp.data import Dataset, open_dataset
-from ds_tp.data.cache.entries import FORMAT
 from ds_tp.data.sources.hf_datasets import Revisions
 from ds_tp.export.tokenizer_files import stamp_of_files
 from ds_tp.hf.config import read_generation_settings
@@ -17,8 +15,11 @@ from ds_tp.hf.config_checks import check_length
 from ds_tp.hf.fields import HfConfig
 from ds_tp.models.measure import shape_of
 from ds_tp.sharding.shape import ModelShape, check_fit
-from ds_tp.training.folder import resumed_metadata
-from ds_tp.training.resume import config_as_trained, old_format, open_as_evaluated, open_as_trained
+from ds_tp.training.resume import (
+    config_as_trained,
+    open_datasets,
+    resumed_metadata,
+)
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,7 @@ class Inputs:
 
 
 def load_inputs(config: Config) -> Inputs:
-    notices, held_out = list(config.notices), None
-    resumed = resumed_metadata(config)
+    notices, resumed = list(config.notices), resumed_metadata(config)
     hf_config = config_as_trained(config.model, resumed, notices)
     shape = shape_of(hf_config)
     check_fit(shape, config.parallelism)
@@ -48,15 +48,7 @@ def load_inputs(config: Config) -> Inputs:
         model: dict[str, Any] = {"tokenizer": tokenizer_name(config), "vocab_size": shape.vocab}
         return open_dataset(config.data, **model, path=path, cache_format=cache_format, revisions=revisions)
 
-    if earlier := old_format(resumed, config):
-        fingerprint = resumed["data_fingerprint"]
-        training, cache_format = open_as_trained(partial(dataset, config.data.path), earlier, fingerprint, notices)
-    else:
-        training, cache_format = dataset(config.data.path, FORMAT), FORMAT
-    if config.data.eval_path and earlier and cache_format == FORMAT:
-        held_out, cache_format = open_as_evaluated(partial(dataset, config.data.eval_path), earlier, notices)
-    elif config.data.eval_path:
-        held_out = dataset(config.data.eval_path, cache_format)
+    training, held_out, cache_format = open_datasets(dataset, config, resumed, notices)
     notices += dict.fromkeys([*training.notices, *(held_out.notices if held_out else ())])
     return Inputs(hf_config, shape, training, held_out, notices + too_long, cache_format, revisions)
 
@@ -66,7 +58,7 @@ def tokenizer_name(config: Config) -> str | None:
 
 
 def provenance(config: Config, inputs: Inputs) -> dict[str, Any]:
-    """What a checkpoint records of its run, for a resume to compare and for an export to rebuild."""
+    """Describe a run for its checkpoints. A resume compares this, and an export rebuilds the model from it."""
     tokenizer = tokenizer_name(config)
     return {
         "config": config.to_dict(),

@@ -1,4 +1,4 @@
-"""Steps whose loss or gradient is not finite: which samples did it, and whether the run goes on."""
+"""Steps with a non-finite loss or gradient: finding the samples that caused it, and deciding whether to go on."""
 
 import math
 from contextlib import suppress
@@ -10,23 +10,22 @@ from torch import Tensor
 
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.config import Config
-from ds_tp.data import Dataset
 from ds_tp.engine.backend import Backend
 from ds_tp.errors import RunError
 from ds_tp.models.objective import LossFunction
 from ds_tp.outputs import replace_file
-from ds_tp.training.samples import DataStart, step_order
+from ds_tp.training.samples import StepSamples
 
 _TASK = "Finding the non-finite samples"
 _ROWS_SHOWN = 32
-_OTHER_CURES = (
-    "To go on with mended rows, give this run as train.resume, and another train.output_dir.\n"
+_OTHER_FIXES = (
+    "To go on with corrected rows, give this run as train.resume, and another train.output_dir.\n"
     "If the model has diverged, resume from an earlier checkpoint into another train.output_dir, at a lower rate."
 )
 
 
 class NonFiniteStep(RunError):
-    """One more in a row than `train.max_skipped_steps` allows."""
+    """Raised when more steps in a row are non-finite than `train.max_skipped_steps` allows."""
 
     def __init__(self, result: str, details: str) -> None:
         super().__init__(f"{result}\n{details}")
@@ -34,22 +33,22 @@ class NonFiniteStep(RunError):
 
 
 class NonFiniteSteps:
-    """The engine has left the weights as they were. This counts such steps, and explains them."""
+    """Counts and explains the non-finite steps. The engine has already skipped their updates."""
 
-    def __init__(self, config: Config, dataset: Dataset, start: DataStart, loss_fn: LossFunction | None) -> None:
+    def __init__(self, config: Config, samples: StepSamples, loss_fn: LossFunction | None) -> None:
         self.in_a_row = 0
-        self._config, self._dataset, self._start, self._loss_fn = config, dataset, start, loss_fn
+        self._config, self._samples, self._loss_fn = config, samples, loss_fn
         self._losses: list[Tensor] = []  # of this step's micro-batches, on the last stage
 
     def begin_step(self, backend: Backend) -> LossFunction | None:
-        """Returns the `loss_fn` to train with."""
+        """Remember the state that `rewind` restores, and return the `loss_fn` to train this step with."""
         self._losses, self._random_state, self._progress = [], torch.get_rng_state(), backend.progress
         self._scale, self._scale_can_fall = backend.loss_scale, bool(backend.scaler and backend.scaler.can_fall)
         return self._loss_fn and self._recorded_loss
 
     def skip(self, backend: Backend, loss: float, grad_norm: float) -> str:
         """Count the step just taken, and return a notice or raise `NonFiniteStep`. All ranks must call it."""
-        if self._scale_can_fall and math.isfinite(loss):  # no fault: this is how the scale finds its level
+        if self._scale_can_fall and math.isfinite(loss):  # expected while fp16's loss scale falls to its level
             return f"Step {backend.step} overflowed fp16 at a loss scale of {self._scale:,.0f}, and was skipped."
         self.in_a_row += 1
         limit = self._config.train.max_skipped_steps
@@ -60,8 +59,8 @@ class NonFiniteSteps:
         samples = self._describe_samples(backend, stops)
         if stops:
             streak = f", after {self.in_a_row - 1} skipped in a row" if self.in_a_row > 1 else ""
-            cure = f"To skip it, run again with train.max_skipped_steps={self.in_a_row}."
-            raise NonFiniteStep(f"{result}{streak}. {cure}", f"{samples}\n{_OTHER_CURES}")
+            fix = f"To skip it, run again with train.max_skipped_steps={self.in_a_row}."
+            raise NonFiniteStep(f"{result}{streak}. {fix}", f"{samples}\n{_OTHER_FIXES}")
         return f"WARNING: {result}, and was skipped ({self.in_a_row} in a row, of at most {limit}). {samples}"
 
     def rewind(self, backend: Backend) -> None:
@@ -77,13 +76,12 @@ class NonFiniteSteps:
         return loss
 
     def _describe_samples(self, backend: Backend, stops: bool) -> str:
-        context, step = backend.context, backend.step
-        order = step_order(self._config, self._dataset, step, self._start)
-        own = order.reshape(context.data_parallel_size, -1)[context.dp_rank]
-        is_guilty = self._non_finite_samples(backend, self._dataset.read(own, extras=bool(self._loss_fn)), stops)
-        guilty = np.concatenate(on_every_rank(_TASK, lambda: own[is_guilty]))
-        suspects = order[np.isin(order, guilty)] if len(guilty) else order
-        if len(guilty):
+        step = backend.step
+        order, local = self._samples.indices(step)
+        is_non_finite = self._non_finite_samples(backend, self._samples.read(step), stops)
+        non_finite = np.concatenate(on_every_rank(_TASK, lambda: local[is_non_finite]))
+        suspects = order[np.isin(order, non_finite)] if len(non_finite) else order
+        if len(non_finite):
             finding = f"The loss is non-finite in {len(suspects)} of its {len(order)} samples, which hold these rows:"
         else:
             finding = f"Each of its {len(order)} samples has a finite loss, so the cause may be in any of their rows:"
@@ -102,17 +100,18 @@ class NonFiniteSteps:
 
     @torch.no_grad()
     def _non_finite_alone(self, logprobs: Tensor, samples: dict[str, np.ndarray]) -> Tensor:
+        """Call `loss_fn` on each sample by itself, and return which give a non-finite loss."""
         assert self._loss_fn is not None
         fields = {name: torch.as_tensor(values, device=logprobs.device) for name, values in samples.items()}
         found = logprobs.new_zeros(len(logprobs), dtype=torch.bool)
-        with suppress(Exception):  # a loss over pairs, for one, takes no single sample
+        with suppress(Exception):  # a loss over pairs, for example, cannot take a single sample
             for row in range(len(logprobs)):
                 alone = {name: values[row : row + 1] for name, values in fields.items()}
                 found[row] = not self._loss_fn(logprobs[row : row + 1], alone).isfinite()
         return found
 
     def _list_rows(self, samples: np.ndarray, step: int) -> str:
-        rows = list(dict.fromkeys(row for index in samples for row in self._dataset.locate(int(index))))
+        rows = list(dict.fromkeys(row for index in samples for row in self._samples.dataset.locate(int(index))))
         if len(rows) > _ROWS_SHOWN:
             path = Path(self._config.train.output_dir, "logs", f"non-finite-step-{step}.txt")
             replace_file(path, (f"{row}\n" for row in rows))

@@ -15,7 +15,7 @@ NAMES = [kind.value for kind in SchedulerType if kind.value not in _BY_EVALUATIO
 
 
 def schedule_of(config: Config) -> Schedule | None:
-    """The one that `train` asks for. None leaves the rate to `deepspeed.scheduler`, or constant."""
+    """Build the schedule that `train` asks for. With None, the rate follows `deepspeed.scheduler` or is constant."""
     train, steps = config.train, config.steps
     name = train.lr_scheduler_type or ("constant_with_warmup" if train.has_warmup else None)
     if name is None or "scheduler" in config.deepspeed:

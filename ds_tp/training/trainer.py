@@ -2,11 +2,10 @@
 
 import math
 import socket
-import threading
 import time
-import uuid
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TextIO
 
@@ -15,7 +14,6 @@ import torch
 from ds_tp.checkpoint import rotation
 from ds_tp.checkpoint.loading import check_together, restore
 from ds_tp.checkpoint.reading import stored_tensors
-from ds_tp.checkpoint.saving import save_checkpoint
 from ds_tp.comm import host
 from ds_tp.comm.control import on_every_rank, on_first_rank
 from ds_tp.config import Config
@@ -26,11 +24,9 @@ from ds_tp.engine.backend import Backend
 from ds_tp.engine.config_check import check_with_deepspeed
 from ds_tp.engine.mpu import context_of, join_job, world_size
 from ds_tp.engine.setup import DTYPES, initialize
-from ds_tp.environment import read_launch
-from ds_tp.errors import CollectiveError, RunError, UserError
-from ds_tp.export.tokenizer_files import keep_tokenizer
+from ds_tp.errors import RunError, UserError
 from ds_tp.kernels import choice
-from ds_tp.launch.rank import catching_stop_signals, redirect_output
+from ds_tp.launch.rank import rank_log, redirect_output
 from ds_tp.models.lora.sources import TrainedWeights
 from ds_tp.models.objective import LossFunction
 from ds_tp.models.recurrence import describe_recurrence
@@ -41,22 +37,26 @@ from ds_tp.probe.admission import describe_tiers, known_to_pipeline
 from ds_tp.report import RunLog
 from ds_tp.report.files import Facts
 from ds_tp.sharding.source import TensorSource
-from ds_tp.training.agreement import WEIGHTS, check_same_job, check_shared_folder, describe_job
+from ds_tp.training.agreement import WEIGHTS, check_same_job, describe_job
 from ds_tp.training.callbacks import Callback, Callbacks
-from ds_tp.training.checkpointer import SaveClock
+from ds_tp.training.checkpointer import Checkpointer, SaveClock
 from ds_tp.training.evaluation import evaluate
 from ds_tp.training.folder import RunFolder
 from ds_tp.training.inputs import load_inputs, provenance
 from ds_tp.training.metrics.step import StepMonitor, dense_weights
 from ds_tp.training.metrics.traces import tracing
 from ds_tp.training.non_finite import NonFiniteStep, NonFiniteSteps
-from ds_tp.training.resume import course_from, rate_notices
+from ds_tp.training.resume import ResumePlan, plan_resume, rate_notices, resume_candidates, will_resume
 from ds_tp.training.samples import StepSamples
 from ds_tp.training.schedule import schedule_of
+from ds_tp.training.stopping import StopController
 
 
 class Trainer:
-    """Every rank builds one from the same config. `loss_fn` replaces the cross-entropy, as in `train_step`."""
+    """Trains the model that a config describes. Every rank builds one from the same config.
+
+    `loss_fn` replaces the cross-entropy, as in `ds_tp.train_step`.
+    """
 
     def __init__(
         self, config: Config, *, loss_fn: LossFunction | None = None, callbacks: Iterable[Callback] = ()
@@ -67,28 +67,23 @@ class Trainer:
         self._inputs = load_inputs(config)
         self._provenance = provenance(config, self._inputs)
         self._notices = self._inputs.notices
-        self._folder = RunFolder(config)
-        self._saved: dict[int, Path] = {}  # the checkpoints that this process has read or written, by step
-        self._stop_requested, self._stopping = threading.Event(), False
-        self._stop_called = False
-        self._data_problem: str | None = None
-        self._save_clock, self._is_time_to_save = SaveClock(0), False  # `train` starts the clock
+        self._folder, self._stop = RunFolder(config), StopController()
+        self._is_time_to_save = False  # whether the save clock of any rank was due after the last step
         self._last_rate: float | None = None
         if loss_fn:
             self._notices += self._inputs.dataset.extras_notices()
         # This may download the weights, so it comes before the ranks meet: NCCL aborts those that wait for long.
-        job = describe_job(config, self._inputs, resumes=self._folder.resumes(), extras=bool(loss_fn))
+        job = describe_job(config, self._inputs, resumes=will_resume(config), extras=bool(loss_fn))
         choice.configure(compile=config.train.compile, deterministic=config.train.deterministic)
-        with self._quiet():
+        with self._logging_to_file():
             join_job(config)
             check_same_job(job | {"the number of callbacks": len(self._callbacks)})
-            self.parallel_context = context_of(config)
+            self.parallel_context = context = context_of(config)
             try:
-                self._first_weights = job[WEIGHTS]
-                found, dataset = self._find_checkpoint(), self._inputs.dataset
-                self._samples = StepSamples(config, dataset, self._start, self.parallel_context, extras=bool(loss_fn))
-                self._non_finite = NonFiniteSteps(config, dataset, self._start, loss_fn)
-                self._build(found)
+                self._plan = plan = self._open_folder(job[WEIGHTS])
+                self._samples = StepSamples(config, self._inputs.dataset, plan.start, context, extras=bool(loss_fn))
+                self._non_finite = NonFiniteSteps(config, self._samples, loss_fn)
+                self._build(plan.checkpoint)
             except BaseException:
                 self._folder.release()
                 raise
@@ -100,61 +95,35 @@ class Trainer:
 
     def train(self, *, save: bool = True) -> None:
         """Run to the last step, or to the one in which a signal or a callback asks for a stop, and save it."""
-        settings, steps = self.config.train, self.config.steps
+        steps, stop = self.config.steps, self._stop
         with ExitStack() as stack:
             stack.callback(self._folder.release)
             on_first_rank("Claiming the output folder", self._folder.claim)
             check_same_job({"save (--no-save)": save})
             if save:
-                check_shared_folder(self._folder.path)
-            terminal = stack.enter_context(self._quiet())
-            self._stop_requested.clear()
-            stack.enter_context(catching_stop_signals(self._stop_requested))
+                self._folder.check_is_shared()
+            terminal = stack.enter_context(self._logging_to_file())
+            stack.enter_context(stop.watching())
             log = None
             if self.parallel_context.rank == 0:
-                first_step, facts = self.step + 1, self._facts()
-                log = RunLog(self.config, run_id=self._run_id, first_step=first_step, stream=terminal, facts=facts)
+                run_id, facts = self._plan.run_id, self._facts()
+                log = RunLog(self.config, run_id=run_id, first_step=self.step + 1, stream=terminal, facts=facts)
                 self._announce(stack.enter_context(log))
-            self._stopping = self._stop_called = False
-            self._save_clock = SaveClock(settings.save_minutes if save else 0)
-            while self.step < steps and not (self._stopping or self._stop_called):
-                try:
-                    row = self.train_step()
-                except NonFiniteStep as error:
-                    self._non_finite.rewind(self._backend)
-                    saved = self._save_last_good_state() if save else "This run saves nothing."
-                    if log:
-                        log.say(error.details)  # a command cuts its last line short
-                    raise RunError(f"{error.result} {saved}\n{error.details}") from None
-                self._call_back(self._callbacks.on_step_end, row)
-                # After a signal, the time that is left belongs to the save.
-                if self._inputs.held_out is not None and self._is_due(settings.eval_every) and not self._stopping:
-                    self._evaluate_into(row, self._inputs.held_out)
-                if log:
-                    log.log(row)
-                if save and (self._stopping or self._is_time_to_save or self._is_due(settings.save_every)):
-                    start = time.perf_counter()
-                    self._save()
-                    self._save_clock.restart(seconds := time.perf_counter() - start)
-                    if log:
-                        log.note_save(seconds)
-                    self._call_back(self._callbacks.on_save, self._saved[self.step])
-                    self._notices += on_first_rank("Removing old checkpoints", self._folder.prune)
-                    self._poll_stop()
-                self._say_notices(log)
-            if self._stopping:
-                self._raise_any_data_problem(save)
+            self._checkpointer.clock = SaveClock(self.config.train.save_minutes if save else 0)
+            while self.step < steps and not stop.should_stop:
+                self._run_step(log, save=save)
+            stop.raise_data_problem(saved_step=self.step if save else None)
             if log:
-                if self._stopping:
+                if stop.is_interrupted:
                     log.hurry()
                 log.summarize()
                 if save and self.step < steps:
-                    cause = "a signal" if self._stopping else "a callback"
+                    cause = "a signal" if stop.is_interrupted else "a callback"
                     log.say(f"Stopped by {cause}, and saved at step {self.step}. train.resume=auto goes on from there.")
 
     def stop(self) -> None:
-        """For a callback, on any rank: make this step the last, which is evaluated and saved."""
-        self._stop_called = True
+        """Make the current step the last, which is then evaluated and saved. A callback may call this on any rank."""
+        self._stop.is_requested = True
 
     def train_step(self) -> dict[str, float]:
         """Take one step and return its metrics, without logging or saving. A step that raises still counts."""
@@ -163,8 +132,38 @@ class Trainer:
         with tracing(self._folder.path, self.step + 1, self.parallel_context, self._monitor.slowest, self._notices):
             return self._measured_step()
 
+    def evaluate(self) -> dict[str, float]:
+        """Return `eval/loss` and `eval/perplexity` on `data.eval_path`."""
+        if self._inputs.held_out is None:
+            raise UserError("There is nothing to evaluate: the config has no data.eval_path.")
+        return evaluate(self._backend, self._inputs.held_out, self.config.train.eval_samples)
+
+    # One step of the loop
+
+    def _run_step(self, log: RunLog | None, *, save: bool) -> None:
+        """Take one step, and then run the callbacks, evaluate, log and save, as far as each is due."""
+        settings, stop = self.config.train, self._stop
+        try:
+            row = self.train_step()
+        except NonFiniteStep as error:
+            self._non_finite.rewind(self._backend)
+            saved = self._checkpointer.save_last_good_state() if save else "This run saves nothing."
+            if log:
+                log.say(error.details)  # a command shortens its last line, which would lose these
+            raise RunError(f"{error.result} {saved}\n{error.details}") from None
+        self._call_back(self._callbacks.on_step_end, row)
+        # After a signal, the time that is left is needed for the save.
+        if self._inputs.held_out is not None and self._is_due(settings.eval_every) and not stop.is_interrupted:
+            self._evaluate_into(row, self._inputs.held_out)
+        if log:
+            log.log(row)
+        if save and (stop.is_interrupted or self._is_time_to_save or self._is_due(settings.save_every)):
+            self._notices += self._checkpointer.save(partial(self._on_saved, log))
+            stop.poll()
+        self._say_notices(log)
+
     def _measured_step(self) -> dict[str, float]:
-        monitor, rates = self._monitor, {"lr": self._backend.learning_rate}
+        monitor, stop, rates = self._monitor, self._stop, {"lr": self._backend.learning_rate}
         if self._backend.scaler:
             rates["loss_scale"] = self._backend.loss_scale
         monitor.begin()
@@ -173,13 +172,12 @@ class Trainer:
         with monitor.computing(samples):
             result = self._backend.train_step(samples, self._non_finite.begin_step(self._backend))
         loss, grad_norm = float(result.loss), float(result.grad_norm)
-        save = self._save_clock.is_due()  # the ranks' clocks differ, so this is only a vote
+        save = self._checkpointer.clock.is_due()  # the ranks' clocks differ, so this is only a vote
         with monitor.reading():
-            self._data_problem = self._samples.problem(in_any_file=save or self._is_due(self.config.train.save_every))
-        stop = self._stop_requested.is_set() or bool(self._data_problem)
-        measured, self._stopping, self._is_time_to_save = monitor.end(stop=stop, save=save)
+            stop.data_problem = self._samples.problem(in_any_file=save or self._is_due(self.config.train.save_every))
+        measured, stop.is_interrupted, self._is_time_to_save = monitor.end(stop=stop.vote, save=save)
         row = {"step": self.step, "loss": loss, "grad_norm": grad_norm} | rates | self._backend.step_metrics()
-        row["epoch"] = self._samples_seen() / len(self._inputs.dataset)
+        row["epoch"] = self._plan.samples_seen(self.step) / len(self._inputs.dataset)
         if math.isfinite(loss) and math.isfinite(grad_norm):
             self._non_finite.in_a_row = 0
         else:
@@ -188,58 +186,53 @@ class Trainer:
         self._last_rate = rates["lr"]
         return row | measured
 
-    def evaluate(self) -> dict[str, float]:
-        """`eval/loss` and `eval/perplexity` on `data.eval_path`."""
-        if self._inputs.held_out is None:
-            raise UserError("There is nothing to evaluate: the config has no data.eval_path.")
-        return evaluate(self._backend, self._inputs.held_out, self.config.train.eval_samples)
-
     def _evaluate_into(self, row: dict[str, float], held_out: Dataset) -> None:
-        start = time.perf_counter()
+        start, stop = time.perf_counter(), self._stop
         try:
-            row |= evaluate(self._backend, held_out, self.config.train.eval_samples, self._poll_stop)
-        except DataFileError as error:
-            self._data_problem, self._stopping = str(error), True
-        self._poll_stop()
+            row |= evaluate(self._backend, held_out, self.config.train.eval_samples, stop.poll)
+        except DataFileError as error:  # all ranks raise it
+            stop.data_problem, stop.is_interrupted = str(error), True
+        stop.poll()
         if "eval/loss" in row:
             row["eval_seconds"] = time.perf_counter() - start
             self._call_back(self._callbacks.on_evaluate, row)
 
+    def _on_saved(self, log: RunLog | None, directory: Path, seconds: float) -> None:
+        if log:
+            log.note_save(seconds)
+        self._call_back(self._callbacks.on_save, directory)
+
     def _call_back(self, event: Callable[[Self, Any], None], subject: object) -> None:
         if self._callbacks:
             event(self, subject)
-            self._stop_called = any(on_every_rank("Running the callbacks", lambda: self._stop_called))
+            self._stop.share_request()
 
-    def _poll_stop(self) -> bool:
-        """Whether any rank has been signalled. A step finds that out with its metrics; other long work asks here."""
-        self._stopping |= any(on_every_rank("Looking for a signal", self._stop_requested.is_set))
-        return self._stopping
+    def _is_due(self, every: int | None) -> bool:
+        """Whether something that runs every `every` steps, and after the last, is due now."""
+        is_last = self.step == self.config.steps or self._stop.is_requested
+        return is_last or (every is not None and self.step % every == 0)
 
-    def _raise_any_data_problem(self, is_saved: bool) -> None:
-        if problem := next(filter(None, on_every_rank("Checking the data", lambda: self._data_problem)), None):
-            raise RunError(f"{problem} Step {self.step} is saved." if is_saved else problem)
+    def _checkpoint_metadata(self) -> dict[str, Any]:
+        state = {"last_rate": self._last_rate, "next_rate": self._backend.learning_rate}
+        state["skipped_in_a_row"] = self._non_finite.in_a_row
+        return self._provenance | self._plan.metadata(self.step) | state
 
-    def _quiet(self) -> AbstractContextManager[TextIO]:
-        launch = read_launch()
-        return redirect_output(self._folder.path / "logs" / f"rank-{launch.rank if launch else 0}.log")
+    # Setting up
 
-    def _find_checkpoint(self) -> rotation.Found | None:
+    def _open_folder(self, weights: str) -> ResumePlan:
+        """Lock the output folder, and find where the run starts. `weights` is the fingerprint of a new run's."""
         task = "Opening the output folder"
         on_first_rank(task, self._folder.claim)
-        candidates = on_first_rank(task, self._folder.resume_candidates)
-        found = rotation.newest_whole(candidates, check_together) if candidates else None
-        continues = bool(found and self._folder.holds(found.directory))
-        course = course_from(found, self.config, self._inputs.dataset, self._provenance, is_own=continues)
-        self._notices += [*(notice for notice in course.config.notices if notice not in self._notices), *course.notices]
-        self.config, self._start, self._schedule = course.config, course.start, schedule_of(course.config)
-        if found:
-            self._first_weights = found.manifest.metadata.get("first_weights") if continues else None
-            self._notices += [*found.warnings, f"Resuming after step {found.manifest.step}, from {found.directory}."]
+        candidates = on_first_rank(task, lambda: resume_candidates(self.config))
+        found = rotation.newest_complete(candidates, check_together) if candidates else None
+        plan = plan_resume(found, self.config, self._inputs.dataset, self._provenance, weights)
+        self._notices += [*(notice for notice in plan.config.notices if notice not in self._notices), *plan.notices]
+        self.config, self._schedule = plan.config, schedule_of(plan.config)
         self._notices += on_first_rank(task, lambda: self._folder.tidy(found))
-        self._run_id = found.manifest.metadata["run_id"] if found and continues else uuid.uuid4().hex[:12]
-        return found
+        return plan
 
     def _build(self, found: rotation.Found | None) -> None:
+        """Build this rank's part of the model and its engine, and restore the checkpoint `found`."""
         config, context, hf_config = self.config, self.parallel_context, self._inputs.hf_config
         if context.device.type == "cpu":
             host.tune_for_cpu()
@@ -257,7 +250,7 @@ class Trainer:
         model = select_trained(model, config.model)
         self._trained_parameters = trained_parameters(model)
         self.model = parallelize(model, context, config.parallelism, seq_len=config.data.seq_len)
-        copy_weights = dense_weights(self.model)
+        local_weights = dense_weights(self.model)
         if found:
             weights: TensorSource = stored_tensors(found.directory, found.manifest)
             if lora := found.manifest.lora:
@@ -276,9 +269,10 @@ class Trainer:
         if found:
             restore(self._backend, found.directory, found.manifest, has_weights=True)
             self._non_finite.in_a_row = found.manifest.metadata.get("skipped_in_a_row", 0)
-            self._saved[self.step] = found.directory
             self._notices += rate_notices(found.manifest, self._backend.learning_rate)
-        sizes = {"trained_parameters": self._trained_parameters, "dense_weights": copy_weights}
+        resumed_from = found.directory if found else None
+        self._checkpointer = Checkpointer(self._backend, self._folder, self._checkpoint_metadata, resumed_from)
+        sizes = {"trained_parameters": self._trained_parameters, "dense_weights": local_weights}
         self._monitor = StepMonitor(config, self._backend, self._inputs.shape, **sizes)
         self._hosts, tp = on_every_rank("Starting", socket.gethostname), config.parallelism.tp
         if any(len(set(self._hosts[first : first + tp])) > 1 for first in range(0, len(self._hosts), tp)):
@@ -286,6 +280,11 @@ class Trainer:
                 f"WARNING: a tp group of {tp} ranks spans nodes, so every layer will wait on the network. "
                 "Make tp divide the number of GPUs in a node."
             )
+
+    # Output
+
+    def _logging_to_file(self) -> AbstractContextManager[TextIO]:
+        return redirect_output(rank_log(self._folder.path / "logs"))
 
     def _announce(self, log: RunLog) -> None:
         inputs = self._inputs
@@ -321,32 +320,3 @@ class Trainer:
             can_pipeline=known_to_pipeline(self._inputs.hf_config),
             reads_token_files=any(isinstance(corpus.tokens, TokenFile) for corpus in corpora),
         )
-
-    def _is_due(self, every: int | None) -> bool:
-        is_last = self.step == self.config.steps or self._stop_called
-        return is_last or (every is not None and self.step % every == 0)
-
-    def _samples_seen(self) -> int:
-        return self._start.samples_seen(self.step, self.config.batch_size)
-
-    def _save(self) -> None:
-        directory = rotation.checkpoint_path(self._folder.path, self.step)
-        position = {"run_id": self._run_id, "samples_seen": self._samples_seen(), "data_start": self._start}
-        position |= {"skipped_in_a_row": self._non_finite.in_a_row, "first_weights": self._first_weights}
-        position |= {"last_rate": self._last_rate, "next_rate": self._backend.learning_rate}
-        save_checkpoint(self.engine, directory, self._provenance | position)
-        self._saved[self.step] = directory
-        on_first_rank("Keeping the tokenizer", lambda: keep_tokenizer(self._folder.path, self._provenance))
-
-    def _save_last_good_state(self) -> str:
-        """Says where it is. No older checkpoint is removed, since the model may have begun to diverge before."""
-        if self.step == 0:
-            return "No step was done before it, so there is nothing to save."
-        try:
-            if self.step not in self._saved:
-                self._save()
-        except CollectiveError:
-            raise
-        except (RunError, UserError) as error:
-            return f"The state after step {self.step} could not be saved: {error}"
-        return f"The state after step {self.step} is saved in {self._saved[self.step]}."

@@ -208,7 +208,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(finished, damaged, name):
 def test_a_run_with_no_whole_checkpoint_is_not_started_afresh(workspace, run):
     for checkpoint in rotation.list_checkpoints(run):
         (checkpoint / "manifest.json").write_text("{")
-    assert "no whole checkpoint" in run_ranks(1, _refusal, run_config(workspace, run))[0]
+    assert "no complete checkpoint" in run_ranks(1, _refusal, run_config(workspace, run))[0]
     assert len(read_metrics(run)) == 3
 
 

@@ -153,7 +153,7 @@ def test_a_model_made_from_overrides_names_its_class_and_stops_where_its_data_di
 
 
 GEMMA_LIKE = {"bos_token": "<bos>", "chat_template": TEMPLATE}  # a turn does not end with the EOS token
-OWN = {"source": "base", "has_own_tokenizer": True}
+OWN = {"source": "base", "has_source_tokenizer": True}
 IDS = {  # the origin, the ids in its config and the tokenizer's settings; then the config's ids and the stops
     "own ids survive": (OWN | {"generation": {"eos_token_id": [YES, EOS]}}, (7, 8, EOS), {}, (7, 8, EOS), [YES, EOS]),
     "taught turn end": (OWN | {"stop_tokens": (END,)}, (1, 5, EOS), GEMMA_LIKE, (1, 5, [EOS, END]), [EOS, END]),
@@ -181,7 +181,13 @@ def test_token_ids_agree_with_the_tokenizer_and_the_data(tmp_path, case):
     facts, ids, settings, wanted, stops = IDS[case]
     names = "bos_token_id", "pad_token_id", "eos_token_id"
     hf_config = AutoConfig.for_model(**SIZES, **dict(zip(names, ids, strict=True)))
-    defaults = {"source": None, "tokenizer": "words", "has_own_tokenizer": False, "source_config": {}, "overrides": {}}
+    defaults = {
+        "source": None,
+        "tokenizer": "words",
+        "has_source_tokenizer": False,
+        "source_config": {},
+        "overrides": {},
+    }
     tokenizer = None if settings is None else load_tokenizer(str(write_tokenizer(tmp_path, **settings)))
     tokens = special_tokens(Origin(hf_config, **defaults | facts), tokenizer)
     assert (tuple(tokens.config[name] for name in names), tokens.generation["eos_token_id"]) == (wanted, stops)

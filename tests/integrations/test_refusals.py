@@ -93,7 +93,7 @@ def _refused_uses(model, output):
         return Script(model, extras=lambda _: extras)
 
     for name in ("compute_metrics", "compute_loss_func", "preprocess_logits_for_metrics"):
-        with pytest.raises(ds_tp.UserError, match=f"{name}: it needs whole logits"):
+        with pytest.raises(ds_tp.UserError, match=f"{name}: it needs full logits"):
             build(given(**{name: print}), output, TP_CP)
     for script, layout, message in (
         (given(), {"pp": 2}, "pp is 2.*`ds-tp train`"),
@@ -101,7 +101,7 @@ def _refused_uses(model, output):
         (given(), {"tp": 2, "ep": 3}, "ep.*should divide"),
         (given(parallelism={"tp": 2}), {}, "must be a ds_tp.ParallelismConfig"),
         (given(model=None, model_init=lambda: tiny_model()), TP_CP, "model_init"),
-        (given(model=torch.nn.Linear(2, 2)), TP_CP, "causal language models, and Linear is none"),
+        (given(model=torch.nn.Linear(2, 2)), TP_CP, "causal language models, and Linear is not one"),
         (given(model=tiny_model().to("meta")), TP_CP, "meta device"),
         (given(model=ds_tp.parallelize(tiny_model(), shared_context(TP_CP))), TP_CP, "parallelized already"),
     ):
@@ -116,7 +116,7 @@ def _refused_uses(model, output):
                 Script(model, extras=lambda model, make=make: {"optimizers": (make(model), None)}), output, TP_CP
             ).train()
     trainer = build(given(), output, TP_CP)
-    with pytest.raises(ds_tp.UserError, match="predict returns whole logits"):
+    with pytest.raises(ds_tp.UserError, match="predict returns full logits"):
         trainer.predict(trainer.eval_dataset)
     with pytest.raises(ds_tp.UserError, match=r"has no ds_tp/manifest.json.*from_pretrained"):
         trainer.train(resume_from_checkpoint=str(model))

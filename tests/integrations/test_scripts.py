@@ -241,7 +241,7 @@ AFTER = [
     (lambda trainer: setattr(trainer.args, "max_grad_norm", 2.0), "clips gradients to 2.0"),
     (lambda trainer: setattr(trainer.args, "learning_rate", 0.5), "learning_rate: it was changed too late"),
     (lambda trainer: setattr(trainer.args, "gradient_accumulation_steps", 2), "accumulation_steps: it was changed"),
-    (lambda trainer: setattr(trainer, "compute_metrics", print), "compute_metrics: it needs whole logits"),
+    (lambda trainer: setattr(trainer, "compute_metrics", print), "compute_metrics: it needs full logits"),
     (lambda trainer: setattr(trainer, "optimizer", None), "optimizer was replaced"),
 ]
 
@@ -267,6 +267,14 @@ def _refused_beside_training(model, output):
     assert trainer.accelerator.unwrap_model(trainer.model_wrapped) is trainer.model
     with trainer.model.register_forward_hook(_nothing), pytest.raises(ds_tp.UserError, match="PeftModel has a hook"):
         trainer.evaluate()
+    head = trainer.model.get_output_embeddings().weight.data
+    original, editor = head.clone(), transformers.TrainerCallback()
+    editor.on_prediction_step = lambda *_, **__: _halve_the_head(trainer.model)
+    trainer.add_callback(editor)
+    with pytest.raises(ds_tp.UserError, match="changed in place"):  # after the first batch's check
+        trainer.evaluate()
+    trainer.remove_callback(editor)
+    head.copy_(original)
     if trainer.args.process_index == 1:
         trainer.model.get_output_embeddings().weight.data.zero_()
     with pytest.raises(ds_tp.UserError, match="changed in place"):
@@ -283,7 +291,7 @@ def test_a_hook_on_a_peft_model_an_edit_before_saving_and_a_logger_that_saves_al
 def _refused_models(model, output):
     stray = torch.nn.Parameter(torch.ones(1))
     script = Script(model, extras=lambda model: {"optimizers": (torch.optim.SGD([*model.parameters(), stray]), None)})
-    with pytest.raises(ds_tp.UserError, match="a parameter that the model has not"):
+    with pytest.raises(ds_tp.UserError, match="a parameter that is not the model's"):
         build(script, output, TP_DP).train()
     gpt2 = replace(script, extras=lambda model: {"model": tiny_model(model_type="gpt2")} | _with_token_types(model))
     with pytest.raises(ds_tp.UserError, match="cannot honour token_type_ids"):  # it embeds them, zeros too

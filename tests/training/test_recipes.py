@@ -250,7 +250,7 @@ def _refusal_of(config, callback):
         (Witness, "must be an instance"),
         (NeverCalled(), "NeverCalled.on_train_begin would never be called"),
         (Adds(loss=0.0), "changed the metric 'loss'"),
-        (Adds(note="fine"), "which is no number"),
+        (Adds(note="fine"), "which is not a number"),
     ],
 )
 def test_a_callback_that_cannot_work_is_refused(workspace, tmp_path, callback, message):

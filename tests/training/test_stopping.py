@@ -9,13 +9,13 @@ import ds_tp
 from ds_tp.checkpoint.rotation import list_checkpoints, step_of
 from ds_tp.engine.backend import Backend
 from ds_tp.report import RunLog
-from ds_tp.training import trainer
+from ds_tp.training import checkpointer
 from tests.support.ranks import run_ranks
 from tests.support.tiny import column, read_metrics, run_config
 
 # Where rank 1 is signalled, and at which call. An evaluation has three batches.
 MOMENTS = {
-    "save": (trainer, "save_checkpoint", 1),
+    "save": (checkpointer, "save_checkpoint", 1),
     "first batch": (Backend, "token_logprobs", 1),
     "last batch": (Backend, "token_logprobs", 3),
 }

@@ -17,7 +17,7 @@ _FIELDS = [field.name for field in fields(Cost)]
 
 
 def communication(costs: Mapping[Key, Cost], device: torch.device) -> dict[str, float]:
-    """All ranks must call it."""
+    """Average the ranks' costs, by axis and by operation. All ranks must call it."""
     table = np.zeros((len(_KEYS), len(_FIELDS)))
     for key, cost in costs.items():
         table[_KEYS[key]] = tuple(vars(cost).values())
@@ -41,7 +41,10 @@ def _named(table: np.ndarray) -> dict[str, float]:
 
 
 class StepMeter:
-    """A step is measured in parts, so that callbacks, evaluation and saving stay out of it."""
+    """Meters the communication of the steps between two logs of a transformers trainer.
+
+    A step is recorded in parts, so that callbacks, evaluation and saving are left out.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._meter, self._steps = device, Meter(device), 0
@@ -56,7 +59,7 @@ class StepMeter:
         _ = self._meter.costs  # reading them frees the record of each transfer
 
     def take(self) -> dict[str, float]:
-        """Per step and per rank, for each axis that had traffic. All ranks must call it."""
+        """Return each used axis's mean cost per step and rank, and start again. All ranks must call it."""
         metrics = communication(self._meter.costs, self._device)
         steps, self._meter, self._steps = max(self._steps, 1), Meter(self._device), 0
         return {

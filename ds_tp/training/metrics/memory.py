@@ -14,13 +14,14 @@ from ds_tp.comm.meter import in_autograd
 
 
 def peak_memory(device: torch.device) -> int:
+    """Return the peak bytes that this process has held on its device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator raises a plain `RuntimeError`."""
+    """Whether an allocation failed. The CPU's allocator raises a plain `RuntimeError`, so its text is checked."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
@@ -30,7 +31,7 @@ class _Saved:
 
 
 class ActivationMeter:
-    """The peak of what autograd has saved inside a `with` block: each storage once, and no weights."""
+    """Measures the peak bytes that autograd saves inside a `with` block. Each storage counts once; weights do not."""
 
     def __init__(self) -> None:
         self.peak_bytes = 0

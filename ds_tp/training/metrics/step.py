@@ -30,7 +30,7 @@ _SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 
 
 class StepMonitor:
-    """For each step: `begin`, then `reading` and `computing` around its parts, then `end`."""
+    """Measures steps. Call `begin`, wrap the step's parts in `reading` and `computing`, and then call `end`."""
 
     def __init__(
         self, config: Config, backend: Backend, shape: ModelShape, *, trained_parameters: int, dense_weights: int
@@ -69,10 +69,10 @@ class StepMonitor:
         self._held = self._held or self._memory(activations)
 
     def end(self, *, stop: bool, save: bool) -> tuple[dict[str, float], bool, bool]:
-        """The step's metrics, and whether any rank wants to stop, and to save. All ranks must call it."""
-        own_seconds = time.perf_counter() - self._start
-        own = {"seconds": own_seconds, "stop": stop, "save": save, "peak": peak_memory(self._device)}
-        seen = ranks.gather({**own, **self._held, **self._tokens, **self._timeline(own_seconds)}, self._device)
+        """Return the step's metrics, and whether any rank voted to stop, and to save. All ranks must call it."""
+        local_seconds = time.perf_counter() - self._start
+        local = {"seconds": local_seconds, "stop": stop, "save": save, "peak": peak_memory(self._device)}
+        seen = ranks.gather({**local, **self._held, **self._tokens, **self._timeline(local_seconds)}, self._device)
         layout, seconds = self._config.parallelism, float(seen["seconds"].max())
         row = self._throughput(seen, seconds) | ranks.time_parts(seen, layout) | ranks.slowest_rank(seen)
         row |= {key: float(seen[key].max()) for key in MEMORY_PARTS} | {"memory/peak_bytes": float(seen["peak"].max())}
@@ -115,7 +115,7 @@ class StepMonitor:
 
 
 def count_tokens(samples: Mapping[str, np.ndarray], flops_per_token: Callable[[int], float]) -> dict[str, float]:
-    """What is in the samples besides padding. `flops_per_token` takes the length of a document."""
+    """Count the samples' tokens and FLOPs, without padding. `flops_per_token` takes a document's length."""
     is_real = real_tokens(torch.from_numpy(samples["input_ids"]), torch.from_numpy(samples["labels"])).numpy()
     starts = samples["position_ids"] == 0
     starts[:, 0] = True
@@ -128,7 +128,7 @@ def count_tokens(samples: Mapping[str, np.ndarray], flops_per_token: Callable[[i
 
 
 def dense_weights(model: nn.Module) -> int:
-    """The elements of this rank's matrices by which every token is multiplied. Count before ZeRO-3 takes them away."""
+    """Count the local weights that every token is multiplied by. Call it before ZeRO-3 partitions them."""
     return sum(
         weight.numel()
         for module in model.modules()
@@ -144,6 +144,7 @@ def known_peak_tflops(device: torch.device, bf16: bool) -> float | None:
 
 
 def shares_cores(device: torch.device) -> bool:
+    """Whether this node has more CPU ranks than cores, and Linux reports how long a thread waits for one."""
     launch = read_launch()
     if device.type != "cpu" or launch is None or not _SCHEDULER_STATISTICS.exists():
         return False
@@ -151,13 +152,13 @@ def shares_cores(device: torch.device) -> bool:
 
 
 class CoreClock:
-    """The kernel may favour some of the ranks for a long time, and that should not pass for a slow device."""
+    """Measures the time spent waiting for a core, so that a rank that the kernel starves does not seem slow."""
 
     def __init__(self) -> None:
         self._running, self._queued = time.thread_time(), _queued_seconds()
 
     def without_queueing(self, compute_seconds: float) -> float:
-        """Some of the queueing was not in compute, but compute took at least the time on a core."""
+        """Subtract the queueing. Not all of it fell in compute, so the time on a core is a lower bound."""
         return max(time.thread_time() - self._running, compute_seconds - (_queued_seconds() - self._queued))
 
 

@@ -14,13 +14,13 @@ _MOST_RANKS = 4
 
 
 def traced_ranks(world_size: int, slowest: int) -> set[int]:
-    """A few from the first to the last, and the one that was slowest in the step before."""
+    """Choose a few ranks, evenly spaced, and the one that was slowest in the previous step."""
     return {*np.linspace(0, world_size - 1, _MOST_RANKS).round().astype(int).tolist(), slowest}
 
 
 @contextmanager
 def tracing(output_dir: Path, step: int, topology: Topology, slowest: int, notices: list[str]) -> Iterator[None]:
-    """All ranks must enter it. They start and leave together, so that no step pays for the profiler's work."""
+    """Profile a block. All ranks must enter it: they start and leave together, so that no step waits for a profiler."""
     folder, is_traced = output_dir / "profile", topology.rank in traced_ranks(topology.world_size, slowest)
     profiler = torch.profiler.profile(record_shapes=True)
 
