@@ -125,9 +125,7 @@ def describe_tiers(model: Any, layout: ParallelismConfig) -> tuple[str, list[str
         costs.append("The head is replicated: every tp rank holds all of it, and all its logits.")
     if not findings.sharding:
         alike = f" All {layout.cp} cp ranks run every document, so cp saves little but ZeRO's state." * (layout.cp > 1)
-        costs.append(
-            f"The model's code cannot take packed or sharded rows, so it runs a document at a time.{alike}"
-        )
+        costs.append(f"The model's code cannot take packed or sharded rows, so it runs a document at a time.{alike}")
     elif findings.sharding < Sharding.LAYERS and splits_sequence(layout.tp_mode) and layout.tp > 1:
         costs.append("The model's layers cannot take a shard of the sequence, so they run as in all_reduce mode.")
     if unused := sum(p.numel() for name, p in model.named_parameters() if spec.is_unused(name)):

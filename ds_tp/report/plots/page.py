@@ -90,7 +90,7 @@ def write_report(runs: Sequence[Run], path: str | Path, comparison: Comparison |
     path = Path(path)
     if path.exists() and not _is_report(path):
         raise UserError(f"{path} exists and is not an earlier report. Remove it, or choose another name.")
-    from ds_tp.report import charts  # a training run should not wait for matplotlib
+    from ds_tp.report.plots import charts  # a training run should not wait for matplotlib
 
     segments = [segment for run in runs for segment in run.segments]
     advice: dict[tuple[tuple[str, str], ...], list[int]] = {}
