@@ -158,7 +158,7 @@ def test_a_model_with_only_bin_files_is_downloaded_once(hub, tmp_path, shards):
     ds_tp.open_model("lab/pickled")
     assert sorted(hub.downloads) == sorted(published)
     hub.status, hub.requests = 503, []
-    head = ds_tp.open_model("lab/pickled")[1].read("lm_head.weight", (101, 32), Box.whole((101, 32)))
+    head = ds_tp.open_model("lab/pickled")[1].read("lm_head.weight", (101, 32), Box.full((101, 32)))
     assert torch.equal(head, model.lm_head.weight) and hub.requests == []
 
 

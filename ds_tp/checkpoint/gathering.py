@@ -45,7 +45,7 @@ def gather_weights(backend: Backend, like: Mapping[str, Tensor]) -> dict[str, Te
 
 
 def _buffer_boxes(template: Tensor) -> list[Box]:
-    rows, columns = Box.whole(tuple(template.shape))
+    rows, columns = Box.full(tuple(template.shape))
     height = max(1, _BUFFER_BYTES // (len(columns) * template.itemsize))
     return [Box(rows[start : start + height], columns) for start in range(0, len(rows), height)]
 

@@ -34,8 +34,8 @@ class Batch:
     split: SequenceSplit
     counted: int  # targets in the full sequences, all cp ranks together
     length: int  # of the full sequences, before padding
-    whole_input_ids: Tensor = _NOT_GIVEN  # of all cp ranks, padded, on the host
-    whole_position_ids: Tensor = _NOT_GIVEN
+    full_input_ids: Tensor = _NOT_GIVEN  # of all cp ranks, padded, on the host
+    full_position_ids: Tensor = _NOT_GIVEN
     real_lengths: Tensor = _NOT_GIVEN  # of each sequence without its padding, on the host
 
 

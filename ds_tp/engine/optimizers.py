@@ -47,7 +47,7 @@ class Fragment:
             values = flat[start : start + box.size].view(box.shape)
             for section in self.sections:
                 if (part := box.intersect(section.local)).size:
-                    yield section.to_whole(part), values[part.within(box)]
+                    yield section.to_full(part), values[part.within(box)]
             start += box.size
 
     def fill(self, like_master: Tensor, source: TensorSource) -> None:

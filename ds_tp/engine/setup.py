@@ -53,7 +53,7 @@ def initialize(
     schedule: Schedule | None = None,
     no_decay: Collection[str] = (),
 ) -> deepspeed.DeepSpeedEngine:
-    """DeepSpeed's engine for a parallel model: its pipeline engine when pp is above 1.
+    """Build DeepSpeed's engine for a parallel model, or its pipeline engine when pp is above 1.
 
     `config` holds DeepSpeed's keys, with `train_batch_size` = micro x accumulation x dp, whatever cp is.
     `optimizer` replaces the config's; it must work element by element. A model on the meta device needs `weights`.
@@ -63,53 +63,52 @@ def initialize(
     context = parallel_context
     stage = None if isinstance(model, PipelineModule) else stage_for(model, context)
     is_transformers_stage = stage is not None and not stage.spec.has_plan
-    model = stage.model if stage else model  # not a PeftModel's shell
+    model = stage.model if stage else model  # without a PeftModel's wrapper
     ep, pp_engine = (stage.ep, stage.layout.pp_engine) if stage else (0, "1f1b")
     layout = ParallelismConfig(**context.sizes, pp_engine=pp_engine)
-    settings = resolve_deepspeed(config, layout, needs_optimizer=optimizer is None)
-    check_with_deepspeed(settings)
-    if optimizer is not None and "optimizer" in settings:
-        raise UserError("There is an optimizer both in the config and in the arguments. Give one.")
-    if schedule is not None and "scheduler" in settings:
-        raise UserError("There is a schedule both in the config and in the arguments. Give one.")
+    settings = _checked_settings(config, layout, has_optimizer=optimizer is not None, has_schedule=schedule is not None)
+    zero = settings["zero_optimization"]
     if layout.pp > 1 and stage is None and not isinstance(model, PipelineModule):
         raise UserError("With pp above 1, pass a model from ds_tp.parallelize or a ds_tp.pipeline_module.")
-    is_zero_3 = settings["zero_optimization"]["stage"] == 3
+    is_zero_3 = zero["stage"] == 3
     for block in stage.irregular_blocks() if stage and is_zero_3 else ():
         _make_leaf(block)
     if ep:
-        check_zero_with_experts(settings["zero_optimization"])
+        check_zero_with_experts(zero)
         mark_experts(model.parameters(), context, ep)
     meter_deepspeed(context)
     elements = sum(parameter.numel() for parameter in model.parameters())
     dtype = DTYPES[precision_of(settings)]
     spared = spared_parameters(model, no_decay)
-    dtypes = engine_dtypes(model, dtype, settings["zero_optimization"], layout.pp)
-    own_kinds = {(ep_of(each), each in spared, dtypes[each]) for each in dtypes if each.requires_grad}  # of groups
-    kinds = own_kinds.union(*on_every_rank("Building the engine", lambda: own_kinds)) if layout.pp > 1 else own_kinds
+    dtypes = engine_dtypes(model, dtype, zero, layout.pp)
+    # Every stage needs the same kinds of optimizer group. A placeholder weight fills each kind that this one lacks.
+    local_kinds = {(ep_of(each), each in spared, dtypes[each]) for each in dtypes if each.requires_grad}
+    kinds = (
+        local_kinds.union(*on_every_rank("Building the engine", lambda: local_kinds)) if layout.pp > 1 else local_kinds
+    )
     if not kinds:
         raise UserError("The model has nothing to train: none of its parameters requires a gradient.")
     if weights is not None:
         load_buffers(model, weights)
     if is_transformers_stage:
         cast_buffers(model, dtype)
-    _place(model, context, dtypes, settings["zero_optimization"], has_weights=weights is not None)
+    _place(model, context, dtypes, zero, has_weights=weights is not None)
     if stage is not None and layout.pp > 1:
         model = staged_module(stage)
-    for its_ep, is_spared, its_dtype in sorted(kinds - own_kinds, key=str):
-        placeholder = add_placeholder(model, context, its_dtype, its_ep)
+    for kind_ep, is_spared, kind_dtype in sorted(kinds - local_kinds, key=str):
+        placeholder = add_placeholder(model, context, kind_dtype, kind_ep)
         spared.update([placeholder] * is_spared)
     if layout.pp > 1 and context.pp_rank == 0:  # a later stage's input needs a gradient already
         keep_backward_going(model)
     trained = fusable_order(parameter for parameter in model.parameters() if parameter.requires_grad)
     basic_optimizer = optimizer(trained) if optimizer else fused_optimizer(trained, settings["optimizer"])
     separate_groups(basic_optimizer, spared, ep)
-    trains_experts = any(its_ep for its_ep, *_ in kinds)
+    trains_experts = any(kind_ep for kind_ep, *_ in kinds)
     announcing = announcing_experts(model) if trains_experts and not is_zero_3 else nullcontext()
     with (
         announcing,
         allowing_fp16(),
-        allowing_fp32_accumulation(settings["zero_optimization"]),
+        allowing_fp32_accumulation(zero),
         without_casting(),
         checking_duplicates_quickly(),
         without_memory_reports(),
@@ -123,7 +122,7 @@ def initialize(
         )
     engine.parallel_context = context  # public, and the one attribute that we add
     if is_zero_3:
-        _gather_blocks_whole(model)
+        _register_weight_readers(model)
     apply_workarounds(engine, context, ep)
     mark_phases(engine)
     if weights is not None:
@@ -131,9 +130,22 @@ def initialize(
     return engine
 
 
+def _checked_settings(
+    config: Mapping[str, Any] | str | Path, layout: ParallelismConfig, *, has_optimizer: bool, has_schedule: bool
+) -> dict[str, Any]:
+    settings = resolve_deepspeed(config, layout, needs_optimizer=not has_optimizer)
+    check_with_deepspeed(settings)
+    if has_optimizer and "optimizer" in settings:
+        raise UserError("There is an optimizer both in the config and in the arguments. Give one.")
+    if has_schedule and "scheduler" in settings:
+        raise UserError("There is a schedule both in the config and in the arguments. Give one.")
+    return settings
+
+
 def _place(
     model: nn.Module, context: ParallelContext, dtypes: Dtypes, zero: Mapping[str, Any], *, has_weights: bool
 ) -> None:
+    """Put the parameters on the device in their dtypes. Those on the meta device get zeroed memory."""
     on_meta = [parameter.is_meta for parameter in model.parameters()]
     if not any(on_meta):
         # DeepSpeed makes the data ranks agree, but not the tp ranks' copies of a weight.
@@ -143,7 +155,9 @@ def _place(
                 collectives.broadcast(parameter.data, 0, context.tp_pg)
         _copy_from_owners(model, context)
     elif not (has_weights and all(on_meta)):
-        raise UserError("A model on the meta device must be so wholly, and needs `weights`: see ds_tp.open_model.")
+        raise UserError(
+            "Parameters are on the meta device. Put all of them there, and pass `weights` from open_model."
+        )
     elif zero["stage"] == 3:
         allocate_partitioned(model, context, dtypes, zero.get("offload_param"))
         for module in model.modules():  # DeepSpeed does not move a model that is partitioned already
@@ -154,19 +168,19 @@ def _place(
 
 
 def _copy_from_owners(model: nn.Module, context: ParallelContext) -> None:
-    """For slices that several tp ranks hold, such as a kv head's."""
-    slices = {name: place for name, each in model.named_parameters() if (place := placement_of(each)) and not place.ep}
-    copied = on_every_rank("Building the engine", lambda: {name for name in slices if not slices[name].owner})
-    for name in sorted(slices.keys() & set().union(*copied)):
-        own, place = model.get_parameter(name).data, slices[name]
-        whole = own.new_zeros(place.shape)
+    """Make the replicas of a shard that several tp ranks hold, such as a kv head's, equal to the owner's."""
+    shards = {name: place for name, each in model.named_parameters() if (place := placement_of(each)) and not place.ep}
+    copied = on_every_rank("Building the engine", lambda: {name for name in shards if not shards[name].owner})
+    for name in sorted(shards.keys() & set().union(*copied)):
+        local, place = model.get_parameter(name).data, shards[name]
+        full = local.new_zeros(place.shape)
         if place.owner:
-            whole.index_copy_(place.dim, torch.tensor([*chain(*place.spans)], device=own.device), own)
-        own.copy_(place.take(collectives.all_reduce(whole, context.tp_pg)()))
+            full.index_copy_(place.dim, torch.tensor([*chain(*place.spans)], device=local.device), local)
+        local.copy_(place.take(collectives.all_reduce(full, context.tp_pg)()))
 
 
-def _gather_blocks_whole(model: nn.Module) -> None:
-    """These modules read their children's weights themselves, and one gather then serves a whole layer."""
+def _register_weight_readers(model: nn.Module) -> None:
+    """Tell ZeRO-3 which modules read their children's weights, so that one gather serves an entire layer."""
     stage = stage_of(model)
     mlps = {module: list(module.parameters()) for module in model.modules() if isinstance(module, TensorParallelMLP)}
     for reader, parameters in (mlps | (stage.weight_readers() if stage else {})).items():
@@ -175,9 +189,9 @@ def _gather_blocks_whole(model: nn.Module) -> None:
 
 
 def _make_leaf(block: nn.Module) -> None:
-    """ZeRO-3 gathers a leaf once, however its parts are called.
+    """Make ZeRO-3 gather the block once, however its parts are called.
 
-    It takes a leaf's gradients when those of its positional inputs are ready, so there must be one that needs it.
+    ZeRO-3 takes a leaf's gradients when those of its positional inputs are ready, so one of those must need a gradient.
     """
     first = first_argument(block)
 
@@ -192,26 +206,26 @@ def _make_leaf(block: nn.Module) -> None:
 
 
 def fused_optimizer(parameters: list[nn.Parameter], block: Mapping[str, Any]) -> Optimizer:
-    """torch's fused kernels, which unlike DeepSpeed's need no compiler."""
+    """Build torch's fused optimizer, which unlike DeepSpeed's needs no compiler."""
     return getattr(torch.optim, block["type"])(parameters, **{"fused": True, **block["params"]})
 
 
 def _engine_config(
     settings: Mapping[str, Any], context: ParallelContext, elements: int, *, has_stage: bool
 ) -> dict[str, Any]:
+    """The config for `deepspeed.initialize`: the user's settings, and those that our layouts need."""
     # DeepSpeed works out its own batch size, in which it counts cp ranks as data ranks.
     config = {key: value for key, value in settings.items() if key not in ("train_batch_size", "optimizer")}
     gradients = gradient_format(settings, settings["gradient_accumulation_steps"], context.dp_cp_pg.size())
-    # The default bucket is allocated whole, however small the model is.
+    # The default bucket is allocated in full, however small the model is.
     bucket = {"reduce_bucket_size": min(gradients.default_bucket, max(elements, 4 * context.world_size))}
-    # By default ZeRO-3 takes some mixtures of experts for leaves. A stage names its own.
+    # By default ZeRO-3 treats some mixtures of experts as leaves. A stage names its leaves itself.
     leaves: dict[str, Any] = (
         {"leaf_module": {"classes": []}} if has_stage and settings["zero_optimization"]["stage"] == 3 else {}
     )
     if has_stage and "fp16" in config:
-        config["fp16"] = config["fp16"] | {
-            "auto_cast": False
-        }  # a stage takes token ids, in a tuple that it would break
+        # A stage takes token ids, in a tuple that auto_cast would break.
+        config["fp16"] = config["fp16"] | {"auto_cast": False}
     return config | {
         "zero_optimization": bucket | leaves | settings["zero_optimization"],
         "data_types": {"grad_accum_dtype": gradients.accumulated, "keep_in_fp32_modules": []},

@@ -24,7 +24,7 @@ from ds_tp.models.lora.sources import WEIGHTS_FILE, MergedWeights, TrainedWeight
 from ds_tp.models.lora.text_names import renamed_key, renamed_options, text_names
 from ds_tp.models.weights import base_weights
 from ds_tp.sharding.placement import Box
-from ds_tp.sharding.source import TensorSource, read_whole
+from ds_tp.sharding.source import TensorSource, read_full
 
 BASE_CONFIG = "base_config"  # the folder, in an adapter's, with the config that its base model needs
 
@@ -34,7 +34,7 @@ def write_adapter(
 ) -> None:
     stored = stored_tensors(directory, manifest)
     tensors = {
-        lora.peft_key(name): to_peft(name, read_whole(stored, name, shape)).to(dtype).contiguous()
+        lora.peft_key(name): to_peft(name, read_full(stored, name, shape)).to(dtype).contiguous()
         for name, shape in lora.shapes.items()
     }
     tensors |= {lora.peft_key(second): tensors[lora.peft_key(first)].clone() for second, first in lora.ties.items()}
@@ -84,7 +84,7 @@ def merged_model(
         if lora.saved.keys() & set(chain(*model.all_tied_weights_keys.items())):
             model = meta_model(hf_config)
         frozen = {name: tuple(each.shape) for name, each in model.named_parameters()}
-        boxes = ((name, shape, Box.whole(shape)) for name, shape in frozen.items() if name not in lora.saved)
+        boxes = ((name, shape, Box.full(shape)) for name, shape in frozen.items() if name not in lora.saved)
         now = fingerprint((name, box, base.read(name, shape, box).to(torch.float32)) for name, shape, box in boxes)
         check_same_base(manifest.base_fingerprint or {}, now, directory, lora.base)
     trained = TrainedWeights(base, stored_tensors(directory, manifest), lora, manifest.buffers or ())

@@ -20,7 +20,7 @@ from ds_tp.hf.conversion import StoredForm
 from ds_tp.hf.empty import kept_in_fp32
 from ds_tp.models.spec import find_layers
 from ds_tp.models.weights import PretrainedWeights, open_files
-from ds_tp.sharding.source import SAFETENSORS_DTYPES, TensorSource, read_whole
+from ds_tp.sharding.source import SAFETENSORS_DTYPES, TensorSource, read_full
 
 _SAFETENSORS_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
 FILE_BYTES = 5 * 10**9
@@ -72,7 +72,7 @@ def _model_tensors(
     def read(name: str) -> Tensor:
         if name in buffers:
             return buffers[name]
-        tensor = read_whole(weights, name, tuple(tensors[name].shape))
+        tensor = read_full(weights, name, tuple(tensors[name].shape))
         return _cast(unrounded(tensor, name, pretrained) if pretrained else tensor, tensors[name], name)
 
     return tensors, read
@@ -195,5 +195,5 @@ def unrounded(tensor: Tensor, name: str, source: PretrainedWeights) -> Tensor:
     dtypes = [dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(sample.to(dtype).to(sample), sample)]
     if not dtypes or source.shapes.get(name) != tensor.shape:
         return tensor
-    original = read_whole(source, name, tuple(tensor.shape))
+    original = read_full(source, name, tuple(tensor.shape))
     return original if any(torch.equal(original.to(dtype).to(tensor), tensor) for dtype in dtypes) else tensor

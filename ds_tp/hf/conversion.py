@@ -95,7 +95,7 @@ class _Conversion:
             keys = sorted(group.keys, key=lambda pair: group.converter.source_patterns.index(pair[0]))
             ends = list(accumulate((self._stored[key][0] for _, key in keys), initial=0))
             return ((range(ends[at], ends[at + 1]), (pair,)) for at, pair in enumerate(keys))
-        return [(Box.whole(group.shapes[name]).rows, group.keys)]
+        return [(Box.full(group.shapes[name]).rows, group.keys)]
 
 
 class ConvertedSource:
@@ -136,7 +136,7 @@ class ConvertedSource:
             return self.files.read(self._conversion.renamed[name], shape, box)
         parts = []
         for rows, keys in self._conversion.row_blocks(name):
-            block = Box(rows, Box.whole(shape).columns)
+            block = Box(rows, Box.full(shape).columns)
             if (shared := block.intersect(box)).size:
                 values = self._convert(self._conversion.converted[name], keys)[name]
                 parts.append(values.reshape(block.shape)[shared.within(block)].clone())
@@ -207,7 +207,7 @@ class GrownWeights:
         if name not in self.grown:
             return self._source.read(name, shape, box)
         stored = self._source.shapes[name]
-        old = box.intersect(Box.whole(stored))
+        old = box.intersect(Box.full(stored))
         parts = [self._source.read(name, stored, old).float()] if old.size else []
         if added := len(box.rows) - len(old.rows):
             parts.append(self._mean_row(name)[box.columns.start : box.columns.stop].expand(added, -1))
@@ -215,6 +215,6 @@ class GrownWeights:
 
     def _mean(self, name: str) -> Tensor:
         stored = self._source.shapes[name]
-        rows, columns = Box.whole(stored)
+        rows, columns = Box.full(stored)
         blocks = (self._source.read(name, stored, Box(rows[top : top + _ROWS], columns)) for top in rows[::_ROWS])
         return (torch.stack([block.sum(0, dtype=torch.float64) for block in blocks]).sum(0) / len(rows)).float()

@@ -10,7 +10,7 @@ from ds_tp.errors import UserError
 from ds_tp.hf.config import build_model, meta_model
 from ds_tp.hf.fields import HfConfig
 from ds_tp.sharding.random import seeded
-from ds_tp.sharding.source import TensorSource, read_whole
+from ds_tp.sharding.source import TensorSource, read_full
 
 # Tokens are routed by the small differences between these. Some models, such as Laguna, do not ask fp32 for theirs.
 _ROUTING_BIASES = ("e_score_correction_bias", "expert_bias")
@@ -40,7 +40,7 @@ def load_buffers(model: nn.Module, weights: TensorSource) -> None:
     """Fill the buffers that are on the meta device."""
 
     def loaded(name: str, buffer: Tensor) -> Tensor:
-        return read_whole(weights, name, tuple(buffer.shape)).to(buffer.dtype) if buffer.is_meta else buffer
+        return read_full(weights, name, tuple(buffer.shape)).to(buffer.dtype) if buffer.is_meta else buffer
 
     _replace_buffers(model, loaded)
 

@@ -107,7 +107,7 @@ class RandomWeights:
 
 def _draw(normal: _Normal, seed: int, shape: tuple[int, ...], box: Box) -> Tensor:
     values = normal_box(seed, shape, box).mul_(normal.std).add_(normal.mean)
-    for part in (part for elements in normal.zeroed for part in Box.whole(shape).cut(elements)):
+    for part in (part for elements in normal.zeroed for part in Box.full(shape).cut(elements)):
         if (shared := part.intersect(box)).size:
             values[shared.within(box)] = 0
     return values

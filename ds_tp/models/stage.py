@@ -152,16 +152,16 @@ class Stage:
         results, done = [], 0
         for number, (row, tokens) in enumerate(batch.split.documents()):
             document = row, slice(tokens.start, min(tokens.stop, batch.length))
-            ids = to_device(batch.whole_input_ids[document], self.topology.device)
+            ids = to_device(batch.full_input_ids[document], self.topology.device)
             length = math.ceil(ids.shape[1] / self.spec.document_shards)
-            forward = partial(self._forward_document, number, ids, batch.whole_position_ids[document])
+            forward = partial(self._forward_document, number, ids, batch.full_position_ids[document])
             results.append(
                 self._cut.run(forward, None if received is None else received[:, done : done + length], chunk)
             )
             done += length
         if not chunk.is_last:  # Padded, since stages expect one shape of hidden states for one shape of batch.
             joined = torch.cat(results, 1).movedim(1, -1)
-            return F.pad(joined, (0, batch.whole_input_ids.numel() - done)).movedim(-1, 1).contiguous()
+            return F.pad(joined, (0, batch.full_input_ids.numel() - done)).movedim(-1, 1).contiguous()
         rows = torch.cat(results).unflatten(0, (-1, batch.length))
         return batch.split.take(F.pad(rows, (0, 0, 0, batch.split.length - batch.length))).flatten(0, 1)
 

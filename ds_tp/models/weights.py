@@ -108,7 +108,7 @@ class PretrainedWeights(ConvertedSource):
         if not (stored := [name for name in names if name in self.shapes]):
             return
         first, shape = stored[0], self.shapes[stored[0]]
-        rows, columns = Box.whole(shape)
+        rows, columns = Box.full(shape)
         boxes = [Box(rows[top : top + _COMPARED_ROWS], columns) for top in rows[::_COMPARED_ROWS]]
         for name in stored[1:]:
             if not all(torch.equal(self.read(first, shape, box), self.read(name, shape, box)) for box in boxes):

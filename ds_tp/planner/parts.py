@@ -54,7 +54,7 @@ class Part:
         default_factory=Counter
     )  # elements, by the number of tp ranks that sum their gradients
     norms: int = 0  # of the hidden states
-    own_tokens: Cost = field(default_factory=Cost)
+    local_tokens: Cost = field(default_factory=Cost)
     all_tokens: Cost = field(default_factory=Cost)  # in blocks that every cp rank runs on every document
     cp_gathered: float = 0  # the inputs of those blocks
     dispatched: float = 0  # the copies of the hidden states that this rank sends to experts
@@ -65,13 +65,13 @@ class Part:
     attention: list[AttentionCall] = field(default_factory=list)
 
     def flops(self, cp: int) -> float:
-        return self.own_tokens.flops + cp * self.all_tokens.flops
+        return self.local_tokens.flops + cp * self.all_tokens.flops
 
     def saved(self, cp: int) -> float:
-        return self.own_tokens.saved + cp * self.all_tokens.saved
+        return self.local_tokens.saved + cp * self.all_tokens.saved
 
     def largest_saved(self, cp: int) -> float:
-        return max(self.own_tokens.largest_saved, cp * self.all_tokens.largest_saved)
+        return max(self.local_tokens.largest_saved, cp * self.all_tokens.largest_saved)
 
 
 @dataclass(eq=False)  # hashed by identity, which keeps the caches cheap

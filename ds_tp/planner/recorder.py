@@ -41,7 +41,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, tokens: int, first: Part) -> None:
         super().__init__()
         self.summed: dict[Tensor, int] = {}
-        self._tokens, self._account = tokens, Account(first, first.own_tokens)
+        self._tokens, self._account = tokens, Account(first, first.local_tokens)
         self._accounts, self._first_nodes = [self._account], [0]
         self._savers: defaultdict[UntypedStorage, list[Account]] = defaultdict(list)
         self._in_flight = 0

@@ -51,7 +51,7 @@ class _Tracer:
         group = RecordingGroup(range(layout.tp), rank)
         self._recorder = group.recorder = Recorder(tokens, self._embedding)
         topology = SimulatedTopology(group, device=torch.device("meta"))
-        self._stage = self._in_place(topology, subject.findings)
+        self._stage = self._sharded_stage(topology, subject.findings)
         self._experts = {each for block in self._stage.spec.dispatched_blocks() for each in block.experts.parameters()}
 
     def trace(self) -> Trace:
@@ -70,21 +70,21 @@ class _Tracer:
         tied = 0 if stage.tied_weight is None else stage.tied_weight.numel()
         return Trace(self._tokens, self._embedding, layers, self._head, vocab, hidden_bytes, tied, shared, failure)
 
-    def _in_place(self, topology: Any, findings: ProbeResult) -> Stage:
-        """Our wrappers go on first, so that they see what the model's own code is given."""
+    def _sharded_stage(self, topology: Any, findings: ProbeResult) -> Stage:
+        """Shard the model. Our wrappers go on first, so that they see the inputs of the model's original code."""
         spec = ModelSpec.of(self._subject.model, findings, self._layout.tp, topology.tp_pg.rank())
         attach(spec.model, self._subject.adapters)
         for module in untraceable(spec):
             wrap_forward(module, partial(self._estimated, module))
         for block in (block for block in spec.all_blocks if block.runs_by_document):
             wrap_forward(block.module, self._on_all_tokens)
-        self._book_layers()
+        self._charge_layers()
         stage = Stage(spec, topology, self._layout, [Chunk(range(len(spec.layers)))])
         for block in spec.dispatched_blocks():
-            block.experts.register_forward_pre_hook(self._book_dispatch, with_kwargs=True)
+            block.experts.register_forward_pre_hook(self._charge_dispatch, with_kwargs=True)
         return stage
 
-    def _book_dispatch(self, experts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _charge_dispatch(self, experts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         hidden_states, choices, _ = *args, *kwargs.values()
         if not in_autograd():
             part = self._recorder.account.part
@@ -93,12 +93,12 @@ class _Tracer:
             part.dispatched_flops += 2 * one_expert * choices.numel() / self._tokens
             part.counted_experts += len(experts.down_proj)
 
-    def _book_layers(self) -> None:
+    def _charge_layers(self) -> None:
         for layer, part in zip(self._layers, self._parts, strict=True):
-            wrap_forward(layer, partial(self._booked, _account(part), _account(self._head)))
+            wrap_forward(layer, partial(self._charged, _account(part), _account(self._head)))
 
-    def _booked(self, own: Account, after: Account, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._recorder.open(own)
+    def _charged(self, account: Account, after: Account, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._recorder.open(account)
         output = forward(*args, **kwargs)
         self._recorder.open(after)
         return output
@@ -106,7 +106,7 @@ class _Tracer:
     def _on_all_tokens(self, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         layer = self._recorder.account
         layer.part.cp_gathered += hidden_states.nbytes / self._tokens
-        return self._booked(Account(layer.part, layer.part.all_tokens), layer, forward, hidden_states, *args, **kwargs)
+        return self._charged(Account(layer.part, layer.part.all_tokens), layer, forward, hidden_states, *args, **kwargs)
 
     def _estimated(self, block: nn.Module, _forward: object, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         add_estimate(self._recorder.account.work, block, self._subject.active_share)
@@ -125,20 +125,20 @@ class _Tracer:
         """
         shape, share = self._subject.shape, self._subject.active_share
         self._embedding, self._head, self._parts = Part(), Part(), [Part() for _ in self._layers]
-        self._called, whole = list(spec.layers.modules()), shape.hidden * self._dtype.itemsize
-        self._head.own_tokens.flops = 6 * shape.hidden * (len(self._stage.head.vocabulary.span) or shape.vocab)
+        self._called, full_bytes = list(spec.layers.modules()), shape.hidden * self._dtype.itemsize
+        self._head.local_tokens.flops = 6 * shape.hidden * (len(self._stage.head.vocabulary.span) or shape.vocab)
         for layer, blocks, part in zip(spec.layers, spec.blocks, self._parts, strict=True):
             for block in blocks:
                 if block.sums_over_tp:
-                    part.exchanges += [Exchange(back, all_reduces=1, all_reduced=whole) for back in (False, True)]
+                    part.exchanges += [Exchange(back, all_reduces=1, all_reduced=full_bytes) for back in (False, True)]
                 if block.runs_by_document:
                     add_estimate(part.all_tokens, block.module, share)
-                    part.cp_gathered += whole
+                    part.cp_gathered += full_bytes
                 if shape.heads and spec.findings.sharding and (heads := block.local_heads(shape.heads, shape.kv_heads)):
                     part.attention.append(AttentionCall(*heads, shape.head_dim, None, 0))
-            add_estimate(part.own_tokens, layer, share)
-            part.own_tokens.flops -= part.all_tokens.flops
-            part.own_tokens.saved -= part.all_tokens.saved
+            add_estimate(part.local_tokens, layer, share)
+            part.local_tokens.flops -= part.all_tokens.flops
+            part.local_tokens.saved -= part.all_tokens.saved
 
     def _count_parameters(self) -> None:
         model, shape, findings, *_ = self._subject
@@ -174,7 +174,7 @@ class _Tracer:
 
 
 def _account(part: Part) -> Account:
-    return Account(part, part.own_tokens)
+    return Account(part, part.local_tokens)
 
 
 def untraceable(spec: ModelSpec) -> Iterator[nn.Module]:

@@ -23,7 +23,7 @@ class Box(NamedTuple):
     columns: range
 
     @classmethod
-    def whole(cls, shape: tuple[int, ...]) -> "Box":
+    def full(cls, shape: tuple[int, ...]) -> "Box":
         return cls(range(shape[0] if shape else 1), range(math.prod(shape[1:])))
 
     @property
@@ -45,10 +45,10 @@ class Box(NamedTuple):
             slice(self.columns.start - left, self.columns.stop - left),
         )
 
-    def of(self, whole: Tensor) -> Tensor:
+    def of(self, full: Tensor) -> Tensor:
         """A view of this box in the full tensor."""
-        outer = Box.whole(tuple(whole.shape))
-        return whole.view(outer.shape)[self.within(outer)]
+        outer = Box.full(tuple(full.shape))
+        return full.view(outer.shape)[self.within(outer)]
 
     def cut(self, elements: range) -> Iterator["Box"]:
         """The boxes, three at most, that a contiguous range of this box's elements covers, in row-major order."""
@@ -65,12 +65,12 @@ class Box(NamedTuple):
 class Section(NamedTuple):
     """A box of the full tensor, and where it lies in the rank's local tensor."""
 
-    whole: Box
+    full: Box
     local: Box
 
-    def to_whole(self, part: Box) -> Box:
+    def to_full(self, part: Box) -> Box:
         rows, columns = part.within(self.local)
-        return Box(self.whole.rows[rows], self.whole.columns[columns])
+        return Box(self.full.rows[rows], self.full.columns[columns])
 
 
 @dataclass(frozen=True)
@@ -93,15 +93,15 @@ class Placement:
 
     @property
     def sections(self) -> list[Section]:
-        whole, axis = Box.whole(self.shape), Box._fields[self.dim]
+        full, axis = Box.full(self.shape), Box._fields[self.dim]
         starts = accumulate(map(len, self.spans), initial=0)
         return [
-            Section(whole._replace(**{axis: span}), whole._replace(**{axis: range(start, start + len(span))}))
+            Section(full._replace(**{axis: span}), full._replace(**{axis: range(start, start + len(span))}))
             for span, start in zip(self.spans, starts, strict=False)
         ]
 
-    def take(self, whole: Tensor) -> Tensor:
-        return torch.cat([whole.narrow(self.dim, span.start, len(span)) for span in self.spans], self.dim)
+    def take(self, full: Tensor) -> Tensor:
+        return torch.cat([full.narrow(self.dim, span.start, len(span)) for span in self.spans], self.dim)
 
     def tag(self, parameter: nn.Parameter) -> None:
         # DeepSpeed counts a flagged parameter in the gradient norm on every tp rank, others on tp rank 0 alone.
@@ -118,7 +118,7 @@ def sections_of(parameter: Tensor, shape: Sequence[int] | None = None) -> tuple[
     if placement := placement_of(parameter):
         return placement.shape, placement.sections
     shape = tuple(parameter.shape if shape is None else shape)
-    return shape, [Section(Box.whole(shape), Box.whole(shape))]
+    return shape, [Section(Box.full(shape), Box.full(shape))]
 
 
 def local_box(sections: Sequence[Section]) -> Box:

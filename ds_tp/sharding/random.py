@@ -33,7 +33,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 def normal_box(seed: int, shape: tuple[int, ...], box: Box) -> Tensor:
     """Draw one box of a standard normal tensor. Each tile of the tensor has a separate seed."""
-    full = Box.whole(shape)
+    full = Box.full(shape)
     values = np.empty(box.shape, dtype=np.float32)
     for top in range(box.rows.start // _TILE * _TILE, box.rows.stop, _TILE):
         for left in range(box.columns.start // _TILE * _TILE, box.columns.stop, _TILE):
@@ -50,4 +50,4 @@ def init_normal(parameter: Tensor, std: float) -> None:
     shard = placement_of(parameter)
     assert shard is not None
     if not parameter.is_meta:
-        parameter.copy_(normal_box(draw_seed(), shard.shape, shard.sections[0].whole).mul_(std).view(parameter.shape))
+        parameter.copy_(normal_box(draw_seed(), shard.shape, shard.sections[0].full).mul_(std).view(parameter.shape))

@@ -30,8 +30,8 @@ class TensorSource(Protocol):
         """Read one box of the tensor `name`, whose full shape must be `shape`."""
 
 
-def read_whole(source: TensorSource, name: str, shape: tuple[int, ...]) -> Tensor:
-    return source.read(name, shape, Box.whole(shape)).view(shape)
+def read_full(source: TensorSource, name: str, shape: tuple[int, ...]) -> Tensor:
+    return source.read(name, shape, Box.full(shape)).view(shape)
 
 
 def read_into(parameter: Tensor, name: str, source: TensorSource) -> None:
@@ -39,7 +39,7 @@ def read_into(parameter: Tensor, name: str, source: TensorSource) -> None:
     shape, sections = sections_of(parameter)
     local = local_box(sections)
     for section in sections:
-        parameter.detach().view(local.shape)[section.local.within(local)] = source.read(name, shape, section.whole)
+        parameter.detach().view(local.shape)[section.local.within(local)] = source.read(name, shape, section.full)
 
 
 def check_stored(name: str, shape: tuple[int, ...], stored: tuple[int, ...] | None, origin: str) -> None:
@@ -74,7 +74,7 @@ class FileSource(ABC):
                     top, left = map(int, corner.split(","))
                     box = Box(range(top, top + shape[0]), range(left, left + shape[1]))
                 else:
-                    self.shapes[name], box = shape, Box.whole(shape)
+                    self.shapes[name], box = shape, Box.full(shape)
                 self._pieces[name].append(_StoredBox(file, key, box))
 
     @abstractmethod

@@ -27,7 +27,7 @@ from ds_tp.models.recurrence import torch_form
 from ds_tp.models.reference import documents_of, fields_of, logits_of
 from ds_tp.models.trainable import select_trained
 from ds_tp.sharding.placement import Box
-from ds_tp.sharding.source import TensorSource, read_whole
+from ds_tp.sharding.source import TensorSource, read_full
 from ds_tp.verification.result import relative
 
 Step = Callable[[Any, Samples], Tensor]
@@ -52,7 +52,7 @@ def untouched_model(model: ModelConfig, hf_config: HfConfig, weights: TensorSour
     if model.has_lora:
         parameters = parameters_of(reference)
         for name, shape in describe(reference).shapes.items():
-            from_peft(name, parameters[name].detach(), shape).copy_(read_whole(weights, name, shape))
+            from_peft(name, parameters[name].detach(), shape).copy_(read_full(weights, name, shape))
     return reference
 
 
@@ -69,7 +69,7 @@ def _base_model(model: ModelConfig, hf_config: HfConfig, weights: TensorSource, 
         missing = reference.state_dict().keys()
     for name, tensor in reference.state_dict().items():
         if name in missing:
-            tensor.copy_(read_whole(weights, name, tuple(tensor.shape)))
+            tensor.copy_(read_full(weights, name, tuple(tensor.shape)))
     return reference
 
 

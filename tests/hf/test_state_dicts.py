@@ -50,7 +50,7 @@ def test_the_file_is_mapped_and_its_pages_are_let_go(tmp_path, monkeypatch):
     shape = 1024, 1024
     torch.save({str(number): torch.ones(shape) for number in range(8)}, tmp_path / "big.bin")
     weights = source.StateDictSource([tmp_path / "big.bin"], "big")
-    assert all(weights.read(name, shape, Box.whole(shape)).all() for name in weights.shapes)
+    assert all(weights.read(name, shape, Box.full(shape)).all() for name in weights.shapes)
     assert 4096 <= resident_kilobytes() < 3 * 4096
 
 

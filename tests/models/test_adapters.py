@@ -15,7 +15,7 @@ from ds_tp.generation.source import open_source
 from ds_tp.hf.config import build_model, read_hf_config
 from ds_tp.models.lora.peft_model import describe
 from ds_tp.models.lora.sources import MergedWeights
-from ds_tp.sharding.source import read_whole
+from ds_tp.sharding.source import read_full
 from tests.support.exports import exported, read_json, tune
 from tests.support.tiny import tiny_model
 from tests.support.zoo import zoo_model
@@ -50,7 +50,7 @@ def _opened_logits(folder, adapter="adapter"):
     hf_config.tie_word_embeddings &= not lora.unties
     model = build_model(hf_config).eval()
     for name, parameter in model.named_parameters():
-        parameter.detach().copy_(read_whole(MergedWeights(weights, lora), name, tuple(parameter.shape)))
+        parameter.detach().copy_(read_full(MergedWeights(weights, lora), name, tuple(parameter.shape)))
     return model(IDS).logits
 
 
@@ -126,7 +126,7 @@ def test_generate_reads_the_buffers_that_an_adapter_was_trained_with(tmp_path):
     trained_with = base.get_buffer(name := "model.layers.0.mlp.gate.e_score_correction_bias").clone()
     base.get_buffer(name).add_(1)
     base.save_pretrained(tmp_path / "model")
-    assert torch.equal(read_whole(open_source(str(candidates(run)[-1]), []).weights, name, (4,)), trained_with)
+    assert torch.equal(read_full(open_source(str(candidates(run)[-1]), []).weights, name, (4,)), trained_with)
 
 
 def test_an_adapter_from_trl_s_chat_template_path_trains_on_and_is_exported(tmp_path):

@@ -22,7 +22,7 @@ from ds_tp.hf.initialization import RandomWeights
 from ds_tp.models.weights import PretrainedWeights, open_files, weights_fingerprint
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.random import derive_seed, normal_box
-from ds_tp.sharding.source import SAFETENSORS_DTYPES, SafetensorsSource, read_whole
+from ds_tp.sharding.source import SAFETENSORS_DTYPES, SafetensorsSource, read_full
 from tests.support.families import FAMILIES
 from tests.support.tiny import tiny_model
 from tests.support.zoo import TYPES, zoo_config
@@ -56,7 +56,7 @@ def _source(hf_config, folder):
 def _assert_holds(source, model):
     source.check_complete()
     for name, tensor in model.state_dict().items():
-        whole = Box.whole(shape := tuple(tensor.shape))
+        whole = Box.full(shape := tuple(tensor.shape))
         for box in (whole, Box(whole.rows[len(whole.rows) // 3 :], whole.columns[-3:])):
             assert torch.equal(source.read(name, shape, box), box.of(tensor.contiguous())), name
 
@@ -89,7 +89,7 @@ def test_an_empty_model_and_its_random_weights_are_the_model_s_own(model_type):
     assert all(torch.equal(empty.get_buffer(name), buffer) for name, buffer in model.named_non_persistent_buffers())
     weights = RandomWeights(hf_config, seed=0)
     for name, own in model.state_dict().items():
-        drawn = read_whole(weights, name, tuple(own.shape))
+        drawn = read_full(weights, name, tuple(own.shape))
         if torch.equal(own, other[name]):
             assert torch.equal(drawn, own), name
         elif own.numel() >= 256 and own.is_floating_point():
@@ -102,11 +102,11 @@ def test_random_weights_do_not_depend_on_what_else_is_read(model_type):
     hf_config = zoo_config(model_type)
     shapes = {name: tuple(tensor.shape) for name, tensor in meta_model(hf_config).state_dict().items()}
     first, second, state = RandomWeights(hf_config, 5), RandomWeights(hf_config, 5), torch.get_rng_state()
-    wholes = {name: read_whole(first, name, shape) for name, shape in shapes.items()}
+    wholes = {name: read_full(first, name, shape) for name, shape in shapes.items()}
     assert torch.equal(torch.get_rng_state(), state)
     torch.manual_seed(1)
     for name, shape in reversed(shapes.items()):
-        box = Box(Box.whole(shape).rows[1:], Box.whole(shape).columns[-2:])
+        box = Box(Box.full(shape).rows[1:], Box.full(shape).columns[-2:])
         assert torch.equal(second.read(name, shape, box), box.of(wholes[name])), name
 
 
@@ -119,9 +119,9 @@ def test_a_seed_gives_the_fused_families_the_weights_that_it_always_has(family):
         if len(shape) == 1:
             expected = torch.full(shape, float(name.endswith(".weight") and family != "gemma3_text"))
         else:
-            expected = normal_box(derive_seed(7, name), shape, Box.whole(shape)) * model.config.initializer_range
+            expected = normal_box(derive_seed(7, name), shape, Box.full(shape)) * model.config.initializer_range
             expected[3] *= "embed_tokens" not in name
-        assert torch.equal(read_whole(weights, name, shape), expected), name
+        assert torch.equal(read_full(weights, name, shape), expected), name
 
 
 def test_a_box_reads_only_its_own_experts(tmp_path):
@@ -176,7 +176,7 @@ def test_quantised_weights_are_refused_even_if_the_config_hides_it(tmp_path):
     _rewrite(tmp_path, lambda tensors: {key: tensor.to(torch.float8_e4m3fn) for key, tensor in tensors.items()})
     source = _source(hf_config, tmp_path)
     with pytest.raises(ds_tp.UserError, match="Start from unquantised weights"):
-        read_whole(source, "lm_head.weight", source.shapes["lm_head.weight"])
+        read_full(source, "lm_head.weight", source.shapes["lm_head.weight"])
     with pytest.raises(ds_tp.UserError, match="Start from unquantised weights"):
         source.check_complete()  # before any rank starts
 

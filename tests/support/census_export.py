@@ -16,7 +16,7 @@ from ds_tp.models.recurrence import torch_form
 from ds_tp.models.reference import logits_of
 from ds_tp.models.weights import open_model
 from ds_tp.probe.trial import undisturbed
-from ds_tp.sharding.source import read_whole
+from ds_tp.sharding.source import read_full
 from tests.support.zoo import model_of
 
 
@@ -54,10 +54,10 @@ def _write_source(hf_config, folder):
 def _write_checkpoint(source, trained, folder):
     model, weights = open_model(str(source))
     persistent = model.state_dict()
-    parameters = {name: read_whole(weights, name, tuple(each.shape)).float() for name, each in model.named_parameters()}
+    parameters = {name: read_full(weights, name, tuple(each.shape)).float() for name, each in model.named_parameters()}
     parameters |= {name: parameters[name].roll(1) for name in trained}
     buffers = {
-        name: read_whole(weights, name, tuple(each.shape)) for name, each in model.named_buffers() if name in persistent
+        name: read_full(weights, name, tuple(each.shape)) for name, each in model.named_buffers() if name in persistent
     }
     folder.mkdir()
     files = {}

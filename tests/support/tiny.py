@@ -156,7 +156,7 @@ def stored(run_dir, kind="weights"):
     """The whole tensors of a run's newest checkpoint."""
     checkpoint = candidates(Path(run_dir))[-1]
     source = stored_tensors(checkpoint, read_manifest(checkpoint), kind)
-    return {name: source.read(name, shape, Box.whole(shape)).view(shape) for name, shape in source.shapes.items()}
+    return {name: source.read(name, shape, Box.full(shape)).view(shape) for name, shape in source.shapes.items()}
 
 
 def read_rows(path):

@@ -271,7 +271,7 @@ def test_dropout_masks_differ_across_shards_and_agree_across_replicas():
 
 def test_a_run_of_elements_is_cut_into_at_most_three_boxes():
     whole, box = torch.arange(80).view(8, 10), Box(range(2, 6), range(3, 8))
-    outer = Box.whole((8, 10))
+    outer = Box.full((8, 10))
     for start, stop in itertools.combinations(range(box.size + 1), 2):
         parts = [whole[part.within(outer)].flatten() for part in box.cut(range(start, stop))]
         assert len(parts) <= 3

@@ -19,7 +19,7 @@ from ds_tp.cli import main
 from ds_tp.generation.source import open_source
 from ds_tp.models.reference import per_document_loss
 from ds_tp.planner.model import TracedModel
-from ds_tp.sharding.source import read_whole
+from ds_tp.sharding.source import read_full
 from ds_tp.training.preflight import preflight
 from tests.support.experts import MOE
 from tests.support.ranks import SHARED
@@ -101,7 +101,7 @@ def test_peft_s_adapter_trains_on_resumes_in_another_layout_and_goes_back_to_pef
     source = open_source(str(candidates(run)[-1]), [])  # what `generate` reads
     assert source.hf_config.tie_word_embeddings is False
     for name, parameter in merged.named_parameters():
-        assert_close(read_whole(source.weights, name, tuple(parameter.shape)), parameter.detach())
+        assert_close(read_full(source.weights, name, tuple(parameter.shape)), parameter.detach())
 
 
 @pytest.fixture(scope="module")

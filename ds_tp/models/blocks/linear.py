@@ -46,7 +46,7 @@ class SplitBlock(Block):
         replace_forward(row, partial(row_forward, row, tp))
         # The row layer takes its bias's gradient from the full sequence.
         complete = {row.bias, *map(module.get_parameter, split.placements)}
-        complete |= set(() if tp.sequence_parallel else lora.whole_factors(row, fused))
+        complete |= set(() if tp.sequence_parallel else lora.replicated_factors(row, fused))
         partial_grads = partial_grads_of(module, tp.pg, but=complete)
         for name, ranks in split.copies.items():
             path, _, attribute = name.rpartition(".")

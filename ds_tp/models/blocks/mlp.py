@@ -47,7 +47,7 @@ class MLP(SplitBlock):
         if not tp.sequence_parallel:
             return Applied(delayed_wgrads=self.delayed(tp, [row]))
         partial_grads = partial_grads_of(
-            module, tp.pg, but=set(module.parameters()) - set(lora.whole_factors(row, columns))
+            module, tp.pg, but=set(module.parameters()) - set(lora.replicated_factors(row, columns))
         )
         # Gradients are gathered here too, which frees the columns' wgrads to hide attention's gather.
         return Applied([], partial_grads, self.delayed(tp, [row, *columns]))

@@ -53,9 +53,9 @@ def rotate_by_document(model: nn.Module) -> None:
 
 def _long_rope(limit: int, forward: Any, like: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     batch = current_state().batch
-    is_long = torch.zeros_like(batch.whole_position_ids, dtype=torch.bool)
+    is_long = torch.zeros_like(batch.full_position_ids, dtype=torch.bool)
     for document in batch.split.documents():
-        is_long[document] = batch.whole_position_ids[document].max() >= limit
+        is_long[document] = batch.full_position_ids[document].max() >= limit
     is_long = to_device(batch.split.take(is_long).view(1, -1, 1), position_ids.device)
     short = forward(like, position_ids.clamp(max=limit - 1), *args, **kwargs)
     long = forward(like, nn.functional.pad(position_ids, (0, 1), value=limit), *args, **kwargs)
@@ -63,6 +63,6 @@ def _long_rope(limit: int, forward: Any, like: Tensor, position_ids: Tensor, *ar
 
 
 def _dynamic_rope(limit: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
-    if current_state().batch.whole_position_ids.max() >= limit:
+    if current_state().batch.full_position_ids.max() >= limit:
         raise UserError(f"With dynamic rope, a document may have at most max_position_embeddings ({limit}) tokens.")
     return forward(*args, **kwargs)

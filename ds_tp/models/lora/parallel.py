@@ -40,7 +40,7 @@ def with_adapters(block: nn.Module, split: Split) -> Split:
     return replace(split, placements=placements, copies=copies)
 
 
-def whole_factors(row: nn.Module, fused_columns: Sequence[nn.Module]) -> list[nn.Parameter]:
+def replicated_factors(row: nn.Module, fused_columns: Sequence[nn.Module]) -> list[nn.Parameter]:
     """The replicated factors that are applied outside the parallel region, to the same tokens as the norms."""
     factors = [adapter.A for adapter in map(adapter_of, fused_columns) if adapter]
     return factors + [adapter.B for adapter in [adapter_of(row)] if adapter]

@@ -14,7 +14,7 @@ from ds_tp.models.lora.record import Lora, factor_name, from_peft, parse_factor,
 from ds_tp.models.lora.text_names import TextNames, renamed_key
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.random import derive_seed, normal_box
-from ds_tp.sharding.source import FileSource, SafetensorsSource, StateDictSource, TensorSource, check_stored, read_whole
+from ds_tp.sharding.source import FileSource, SafetensorsSource, StateDictSource, TensorSource, check_stored, read_full
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 _COPIES = re.compile(r"\.(original_module|modules_to_save)\.")  # stored with the embeddings, beside the trained one
@@ -85,12 +85,12 @@ class MergedWeights:
             return self._with_rows(values, module, box)
         if (target := self._lora.targets.get(name)) is None:
             return values
-        A, B = (read_whole(self._weights, factor_name(name, each), target.factor_shape(each)).float() for each in "AB")
+        A, B = (read_full(self._weights, factor_name(name, each), target.factor_shape(each)).float() for each in "AB")
         return values.float() + box.of(target.delta(A, B).contiguous())
 
     def _with_rows(self, values: Tensor, module: str, box: Box) -> Tensor:
         name, values = self._lora.rows_name(module), values.to(torch.float32, copy=True)
-        rows = read_whole(self._weights, name, tuple(self._lora.rows[name]))
+        rows = read_full(self._weights, name, tuple(self._lora.rows[name]))
         for token, row in zip(self._lora.tokens[module], rows, strict=True):
             if token in box.rows:
                 values[token - box.rows.start] = row[box.columns.start : box.columns.stop]
