@@ -155,9 +155,7 @@ def _place(
                 collectives.broadcast(parameter.data, 0, context.tp_pg)
         _copy_from_owners(model, context)
     elif not (has_weights and all(on_meta)):
-        raise UserError(
-            "Parameters are on the meta device. Put all of them there, and pass `weights` from open_model."
-        )
+        raise UserError("Parameters are on the meta device. Put all of them there, and pass `weights` from open_model.")
     elif zero["stage"] == 3:
         allocate_partitioned(model, context, dtypes, zero.get("offload_param"))
         for module in model.modules():  # DeepSpeed does not move a model that is partitioned already

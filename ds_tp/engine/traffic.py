@@ -54,13 +54,13 @@ def meter_deepspeed(topology: Topology) -> None:
 def _collective(
     name: str, axis_of: Callable[[ProcessGroup], str], method: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Work | None:
-    operation, holder, parameters = METERED[name]
+    operation, full_name, parameters = METERED[name]
     given = dict(zip(parameters.split(), args, strict=False)) | kwargs
     group, overlap = given.get("group") or dist.group.WORLD, given.get("async_op", False)
     assert group is not None
     if group.size() == 1:
         return method(*args, **kwargs)
-    full = given[holder]
+    full = given[full_name]
     sums = given.get("op", deepspeed_comm.ReduceOp.SUM) == deepspeed_comm.ReduceOp.SUM
     if name == "reduce_scatter_tensor" and collectives.is_gloo(group) and sums and not overlap:
         collectives.reduce_scatter(full, group, out=given["output_tensor"])()  # ours sends half the bytes

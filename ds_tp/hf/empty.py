@@ -71,7 +71,7 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
         return set()
     try:
         twin = meta_model(model.config, dtype=dtype)
-    except UserError:  # not a language model, but a part of the user's own
+    except UserError:  # it is a part of the user's module, and not a language model
         return _named_for_fp32(model, dtype)
     built_in_fp32 = {name for name, tensor in twin.state_dict().items() if tensor.dtype == torch.float32}
     return built_in_fp32 | _named_for_fp32(twin, dtype)

@@ -125,7 +125,7 @@ def recognize(
             result = function(features.clone())
             grad = torch.linspace(1, 2, result.numel(), dtype=result.dtype).view_as(result)
             (features_grad,) = torch.autograd.grad(result, features, grad)
-        except Exception:  # it needs its own width, device or dtype, so it is none of ours
+        except Exception:  # it needs a particular width, device or dtype, so it is none of our formulas
             return None
         features = features.detach()
         for formula in _candidates(is_gated, limit, alpha):

@@ -13,7 +13,6 @@ from ds_tp.config import Config, ParallelismConfig, TensorParallelLinearMode
 from ds_tp.errors import UserError
 from ds_tp.hf.config import meta_model, read_hf_config
 from ds_tp.hf.config_checks import check_length
-from ds_tp.models.blocks.base import REPLICATED, SPLIT
 from ds_tp.models.lora.peft_model import unwrap
 from ds_tp.models.measure import shape_of
 from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, find_layers
@@ -80,8 +79,7 @@ class TracedModel:
         model, findings = self._subject.model, self._subject.findings
         spec = ModelSpec.of(model, findings, max(tp, 2))
         tiers = dict.fromkeys(f"{block.class_name} {block.tier}" for block in spec.all_blocks if block.has_matrices)
-        head = SPLIT if findings.splits_vocabulary else REPLICATED
-        yield f"At tp {max(tp, 2)}: {'; '.join([*tiers, f'embedding and head {head}'])}."
+        yield f"At tp {max(tp, 2)}: {'; '.join([*tiers, f'embedding and head {spec.head.tier}'])}."
         if self.runs_by_document:
             yield "The model runs one document at a time, so every cp rank does all the work, and ZeRO-3 is left out."
         if self.shares_experts:

@@ -15,7 +15,7 @@ class Exchange:
     all_reduces: int = 0
     all_reduced: float = 0
     beside_flops: float = 0  # of the matmuls that run before they are waited for
-    own_flops: float = 0  # of the matmuls that read or write their tensors, and can be cut into pieces with them
+    cuttable_flops: float = 0  # of the matmuls that read or write their tensors, and can be cut into pieces with them
 
 
 class AttentionCall(NamedTuple):

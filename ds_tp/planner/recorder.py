@@ -86,7 +86,7 @@ class Recorder(TorchDispatchMode):
         if operation == "all_gather":
             self._gathered[full.untyped_storage()] = exchange, node
         elif last and last.result is full.untyped_storage() and last.node is node:
-            exchange.own_flops += last.flops
+            exchange.cuttable_flops += last.flops
         self._in_flight += 1
         pending = [exchange]
 
@@ -124,7 +124,7 @@ class Recorder(TorchDispatchMode):
         self._last_matmul = _Matmul(flops, result.untyped_storage(), node)
         exchange, launched_in = self._gathered.pop(factors[0].untyped_storage(), (None, None))
         if exchange and launched_in is node:
-            exchange.own_flops += flops
+            exchange.cuttable_flops += flops
 
     @contextmanager
     def _saving(self) -> Iterator[None]:

@@ -160,7 +160,7 @@ class StepTimer:
             exposed += (forwards + 1) * self._link(layout.cp, layout.tp).gather(layout.cp * tokens * layer.cp_gathered)
         for exchange in layer.exchanges:
             pieces = self._pieces(tokens, layout.sequence_shards, exchange.beside_flops > 0)
-            seconds = self._exposed(layout, exchange, *(pieces if exchange.own_flops else (1, 0)))
+            seconds = self._exposed(layout, exchange, *(pieces if exchange.cuttable_flops else (1, 0)))
             exposed += seconds if exchange.is_backward else forwards * seconds
         has_copies = any(ranks < layout.tp for ranks in layer.summed)
         exposed += self._link(layout.tp, 1).send(gradient_sum_bytes(job, layout.tp, layer), has_copies)
@@ -183,10 +183,12 @@ class StepTimer:
         tp, tokens = self._link(layout.tp, 1), self._job.tokens(layout)
         transfer = tp.gather(tokens * exchange.gathered, cuts * exchange.gathers)
         transfer += tp.all_reduce(tokens * exchange.all_reduced, cuts * exchange.all_reduces)
-        own, beside = (tokens * self._matmul_seconds(flops) for flops in (exchange.own_flops, exchange.beside_flops))
+        cut, beside = (
+            tokens * self._matmul_seconds(flops) for flops in (exchange.cuttable_flops, exchange.beside_flops)
+        )
         if exchange.all_reduces and not beside:  # its last piece starts only when the matmul is over
-            own = min(own, transfer)
-        return tp.exposed(transfer, self._job.tp_overlap * (beside + hides * own))
+            cut = min(cut, transfer)
+        return tp.exposed(transfer, self._job.tp_overlap * (beside + hides * cut))
 
     def _attention_seconds(self, layout: Layout, call: AttentionCall) -> float:
         """The seconds of attention's forward pass, for one causal document."""

@@ -18,13 +18,12 @@ from ds_tp.hf.moe import is_expert_stack
 from ds_tp.models.lora.adapter import Adapter, attach
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.patching import wrap_forward
-from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, find_layers, pattern_of
+from ds_tp.models.spec import ModelSpec, ProbeResult, find_layers
 from ds_tp.models.stage import Stage
 from ds_tp.planner.parts import AttentionCall, Cost, Exchange, Fetch, Part, Trace
 from ds_tp.planner.recorder import Account, Recorder, RecordingGroup
 from ds_tp.probe.shrink import brief
 from ds_tp.sharding.shape import Chunk, ModelShape
-from ds_tp.tensor_parallel.mappings import splits_sequence
 
 
 class Subject(NamedTuple):
@@ -55,8 +54,8 @@ class _Tracer:
         self._experts = {each for block in self._stage.spec.dispatched_blocks() for each in block.experts.parameters()}
 
     def trace(self) -> Trace:
-        stage, (model, shape, findings, examples, *_) = self._stage, self._subject
-        is_sharded = splits_sequence(self._layout.tp_mode) and findings.sharding >= Sharding.LAYERS
+        stage, (model, shape, _, examples, *_) = self._stage, self._subject
+        is_sharded = stage.spec.shards_sequence_in_layers(self._layout)
         hidden_bytes = shape.hidden * self._dtype.itemsize / (self._layout.tp if is_sharded else 1)
         for module in model.modules():
             module.register_forward_pre_hook(lambda module, _: self._called.append(module))
@@ -141,15 +140,14 @@ class _Tracer:
             part.local_tokens.saved -= part.all_tokens.saved
 
     def _count_parameters(self) -> None:
-        model, shape, findings, *_ = self._subject
-        early = (*findings.prologue, *findings.unused)
+        model, shape, *_ = self._subject
         users = Counter(parameter for layer in self._layers for parameter in layer.parameters())
         owners: dict[nn.Parameter, Part] = {}
         for layer, part in zip(self._layers, self._parts, strict=True):
             owners |= {each: part if users[each] == 1 else self._embedding for each in layer.parameters()}
             part.fetches = self._fetches(layer, {each for each in layer.parameters() if users[each] == 1})
         for name, parameter in model.named_parameters():
-            is_early = parameter is model.get_input_embeddings().weight or pattern_of(name) in early
+            is_early = parameter is model.get_input_embeddings().weight or self._stage.spec.is_early(name)
             part = owners.get(parameter) or (self._embedding if is_early else self._head)
             part.norms += parameter.shape == (shape.hidden,) and name.endswith("weight")
             if parameter.requires_grad:

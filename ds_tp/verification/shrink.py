@@ -100,7 +100,7 @@ def _selection_survives(settings: ModelConfig, large: HfConfig, small: HfConfig)
         select_trained(model := meta_model(hf_config), settings)
         return any(parameter.requires_grad for parameter in find_layers(model).parameters())
 
-    expected = trains_a_layer(large)  # a mistake of the run's own is raised
+    expected = trains_a_layer(large)  # this raises if the run's selection is itself wrong
     try:
         return trains_a_layer(small) == expected
     except UserError:

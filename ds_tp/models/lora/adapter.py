@@ -37,7 +37,7 @@ def enabled_adapter(module: nn.Module, weight: str = "weight") -> Adapter | None
 
 
 def attach(model: nn.Module, adapters: Mapping[str, Adapter]) -> None:
-    """Add the adapters to their modules, which then compute as under peft. A split block later takes over its own."""
+    """Add the adapters to their modules, which then compute as under peft. A split block fuses them later."""
     for name, adapter in adapters.items():
         path, _, weight = name.rpartition(".")
         host = model.get_submodule(path)

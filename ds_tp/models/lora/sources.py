@@ -65,7 +65,7 @@ class TrainedWeights:
     """A checkpoint's tensors where it has them, and the base model's for the rest."""
 
     def __init__(self, base: TensorSource, stored: TensorSource, lora: Lora, buffers: Iterable[str] = ()) -> None:
-        """`buffers` names the checkpoint's. The base model's fingerprint does not cover its own."""
+        """`buffers` names the buffers to read from the checkpoint: the base model's fingerprint does not cover them."""
         self._base, self._stored, self._names = base, stored, {*lora.shapes, *buffers}
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
