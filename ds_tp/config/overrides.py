@@ -1,5 +1,6 @@
 """Changes to raw settings by dotted key, from the command line or from Python."""
 
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,11 @@ def parse_overrides(overrides: Iterable[str], findings: ConfigErrors) -> list[tu
         except ValueError as error:
             findings.refuse(key, text, f"cannot read the value: {error}")
     return changes
+
+
+def format_override(key: str, value: object) -> str:
+    """Write a change as the `section.key=value` text that `parse_overrides` reads."""
+    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
 
 
 def _parse_value(key: str, text: str) -> Any:

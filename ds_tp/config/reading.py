@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from ds_tp.config.validation import ConfigErrors
-from ds_tp.decoding import decoded, first_bad_byte
+from ds_tp.decoding import check_decoded, open_text
 from ds_tp.errors import UserError
 
 MAX_BYTES = 1024 * 1024
@@ -19,7 +19,9 @@ MAX_VALUES = 10_000  # keys count too, and a YAML alias counts as all that it st
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _TOO_MANY = f"it holds more than {MAX_VALUES} keys and values, with aliases written out"
 _JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
-# What a paste from a web page leaves behind. The parsers would blame something else.
+_JSON_COMMENT = r"(?://|#).*|/\*(?s:.*?)(?:\*/|\Z)"
+_JSON_TRAILING_COMMA = r",(?=\s*+[}\]])"
+# Pasting from a web page leaves these behind, and the parsers' own errors would not name them.
 _PASTED = {
     r"^```": "is a Markdown fence; remove it",
     r'^ *+([\w"]++:)?\xa0': "has a no-break space; type a plain space instead",
@@ -47,9 +49,7 @@ def _read_text(path: Path) -> str:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError("it is larger than 1 MB, the limit for a config")
-    text = decoded(io.BytesIO(data)).read()
-    if bad := first_bad_byte(text):
-        raise ValueError(f"line {bad[0] + 1} is not UTF-8; save the file as UTF-8")
+    text = check_decoded(open_text(io.BytesIO(data)).read())
     if not text.strip():
         raise ValueError("it is empty")
     for pattern, cause in _PASTED.items():
@@ -59,13 +59,12 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _repeat(key: str, line: int, first: int) -> str:
-    return f"line {line}: the key {key} is repeated from line {first}; keep one of them"
-
-
 def _parse_json(text: str) -> tuple[Any, list[str]]:
-    # DeepSpeed's reader allows comments and trailing commas. Blanking them keeps lines and columns.
-    for extra in (r"(?://|#).*|/\*(?s:.*?)(?:\*/|\Z)", r",(?=\s*+[}\]])"):
+    """Return the value of a JSON text and its repeated keys. As in DeepSpeed, comments and trailing commas are allowed.
+
+    DeepSpeed's reader, hjson, is not used: it reads 1.0 as an integer, and a slip such as `False,` as a string.
+    """
+    for extra in (_JSON_COMMENT, _JSON_TRAILING_COMMA):  # Blanking them keeps the lines and columns of errors.
         text = re.sub(f"({_JSON_STRING})|{extra}", lambda match: match[1] or re.sub(".", " ", match[0]), text)
     try:
         settings = json.loads(text)
@@ -73,29 +72,16 @@ def _parse_json(text: str) -> tuple[Any, list[str]]:
         raise ValueError(f"line {error.lineno}, column {error.colno}: {error.msg} (it is read as JSON)") from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-
-    # The json module reports no lines for keys, so walk the tokens of the text that it has accepted.
-    repeats = []
-    open_blocks: list[dict[str, int]] = []
-    line, position = 1, 0
-    for count, token in enumerate(re.finditer(rf"({_JSON_STRING})(\s*+:)?|[][{{}}]|[-+.\w]+", text)):
-        line, position = line + text.count("\n", position, token.start()), token.start()
-        if token[0] in ("{", "["):
-            open_blocks.append({})
-        elif token[0] in ("}", "]"):
-            open_blocks.pop()
-        elif token[2]:
-            key = json.loads(token[1])
-            if key in open_blocks[-1]:
-                repeats.append(_repeat(key, line, open_blocks[-1][key]))
-            open_blocks[-1][key] = line
-        if len(open_blocks) > MAX_DEPTH or count >= MAX_VALUES:
-            raise ValueError(_TOO_MANY if count >= MAX_VALUES else _TOO_DEEP)
-    return settings, repeats
+    # The json module does not know the line of a key. JSON is also YAML, if it is ASCII and a colon follows each key.
+    as_yaml = re.sub(r'"(\s++):', r'":\1', text.expandtabs(1)).encode("ascii", "backslashreplace").decode()
+    return settings, parse_yaml(as_yaml)[1]
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads numbers as YAML 1.2 does: 3e-4 is a number, 010 is ten, and dates and 1:30 are text."""
+    """Reads numbers as YAML 1.2 does: 3e-4 is a number, 010 is ten, and dates and 1:30 are text.
+
+    A parser for YAML 1.2 would not do, because it reads `no` as text, which a transformers config takes for true.
+    """
 
     _events = 0
 
@@ -127,7 +113,7 @@ def parse_yaml(text: str) -> tuple[Any, list[str]]:
         root = loader.get_single_node()
         if root is None:
             return None, []
-        repeats = _walk_yaml(root)  # first, since building the values writes out merge keys
+        repeats = _check_nodes(root)  # first, since building the values writes out merge keys
         return loader.construct_document(root), repeats
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
@@ -142,7 +128,7 @@ def parse_yaml(text: str) -> tuple[Any, list[str]]:
         raise ValueError(_TOO_DEEP) from None
 
 
-def _walk_yaml(root: yaml.Node) -> list[str]:
+def _check_nodes(root: yaml.Node) -> list[str]:
     """Enforce the limits with aliases written out, and list the repeated keys."""
     repeats = []
     nodes = [(root, 1)]
@@ -154,9 +140,10 @@ def _walk_yaml(root: yaml.Node) -> list[str]:
             children = [child for pair in node.value for child in pair]
             lines: dict[str, int] = {}
             for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-                if key.value in lines:
-                    repeats.append(_repeat(key.value, key.start_mark.line + 1, lines[key.value]))
-                lines[key.value] = key.start_mark.line + 1
+                line = key.start_mark.line + 1
+                if first := lines.get(key.value):
+                    repeats.append(f"line {line}: the key {key.value} is repeated from line {first}; keep one of them")
+                lines[key.value] = line
         nodes += ((child, depth + 1) for child in children)
         if depth > MAX_DEPTH or len(nodes) > MAX_VALUES:
             raise ValueError(_TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY)

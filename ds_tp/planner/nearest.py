@@ -1,12 +1,12 @@
 """After a run has run out of memory: the smallest change of layout that should fit."""
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from ds_tp.config import Config, ContextParallelMode
+from ds_tp.config.overrides import format_override
 from ds_tp.planner.job import CHOICES, Layout, Pins, Workload
 from ds_tp.planner.memory import Memory, memory
 from ds_tp.planner.search import layout_series
@@ -31,7 +31,7 @@ def nearest_fitting(config: Config, usable_bytes: float, is_cpu: bool) -> tuple[
         for layout, changes in sorted(candidates, key=lambda candidate: _distance(present, *candidate)):
             if (need := memory(held, layout)).total <= limit:
                 settings = {CHOICES[name]: value for name, value in changes.items()} | layout.conflicts_in(config)
-                return [f"{key}={_spelt(value)}" for key, value in settings.items()], need
+                return [format_override(key, value) for key, value in settings.items()], need
     return None
 
 
@@ -44,12 +44,14 @@ def _layouts(job: Workload, config: Config, pins: Pins) -> Iterator[Layout]:
 
 def _changes(config: Config, present: Layout, layout: Layout) -> dict[str, Any]:
     """The choices that must be made anew, by their names in `CHOICES`."""
-    own = config.parallelism
-    before = present._asdict() | {"cp_mode": own.cp_mode, "ulysses_size": own.ulysses_size}
+    parallelism = config.parallelism
+    before = present._asdict() | {"cp_mode": parallelism.cp_mode, "ulysses_size": parallelism.ulysses_size}
     changes = {name: value for name in CHOICES if (value := getattr(layout, name)) != before[name]}
     if layout.tp == 1:
         changes.pop("tp_mode", None)
-    keeps_mode = layout.ulysses == (layout.cp if own.cp_mode is ContextParallelMode.ULYSSES else present.ulysses)
+    keeps_mode = layout.ulysses == (
+        layout.cp if parallelism.cp_mode is ContextParallelMode.ULYSSES else present.ulysses
+    )
     if keeps_mode:
         changes.pop("cp_mode", None)
     if keeps_mode or layout.ulysses_size is None:  # an override that leaves hybrid drops the size by itself
@@ -63,7 +65,3 @@ def _distance(present: Layout, layout: Layout, changes: dict[str, Any]) -> tuple
     sizes = (abs(math.log2(getattr(layout, name) / getattr(present, name))) for name in ("micro", "ep", *_GRID))
     reach = sum(sizes) + abs(layout.zero - present.zero)
     return len(changes.keys() & _GRID), len(harshness), sum(2**index for index in harshness), reach, len(changes)
-
-
-def _spelt(value: object) -> str:
-    return str(value) if isinstance(value, str) else json.dumps(value)

@@ -1,9 +1,11 @@
 """A config's settings, and its layout, as a reader should see them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ds_tp.config import DataConfig, ModelConfig, ParallelismConfig, TrainConfig
+from ds_tp.config.deepspeed.overlay import dotted, leaves
+from ds_tp.config.reading import MAX_DEPTH
 from ds_tp.conventions import GRID_AXES
 
 _SECTIONS = (DataConfig, ModelConfig, ParallelismConfig, TrainConfig)
@@ -44,7 +46,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
         for name, field in section.model_fields.items()
         if isinstance(field.default, bool | int | float)
     }
-    flat = defaults | dict(_flattened(config))
+    flat = defaults | {dotted(path): value for path, value in leaves(config, MAX_DEPTH)}
     hidden = ("wandb.", "train.output_dir")
     return {key: value for key, value in flat.items() if value not in (None, []) and not key.startswith(hidden)}
 
@@ -57,11 +59,3 @@ def cost_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in settings_of(config).items()
         if key in _COSTLY or not key.startswith((*_NO_COST, *idle))
     }
-
-
-def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in config.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

@@ -44,6 +44,14 @@ def test_json_with_comments_and_trailing_commas(load):
     assert load(text, "run.json") == make(wandb={"name": "a//b #c,}"})
 
 
+def test_json_keeps_its_floats_and_characters(load):
+    overrides = {"model_type": "llama", "rope_theta": 1e4, "é": "😀\u2028", "è": 'a" : b'}
+    for escaped in (True, False):
+        settings = MINIMAL | {"model": {"overrides": overrides}}
+        text = json.dumps(settings, ensure_ascii=escaped, separators=(",", "\n:\t"))
+        assert repr(load(text, "run.json").model.overrides) == repr(overrides)
+
+
 @pytest.mark.parametrize(
     ("name", "text", "where"),
     [
@@ -71,7 +79,7 @@ BAD_FILES = {
     "syntax.json": ('{\n"a" 1}', "line 2, column 5"),
     "python.yaml": ("a: !!python/name:os.getcwd", "could not determine a constructor"),
     "tag.yaml": ("a: !!bool maybe", "!!tag"),
-    "latin.yaml": (b"a: 1\nb: caf\xe9", "line 2 is not UTF-8"),
+    "latin.yaml": (b"a: 1\nb: caf\xe9", "line 2: byte 0xe9 is not valid UTF-8"),
     "large.yaml": ("#" * (2**20 + 1), "larger than 1 MB"),
     "deep.yaml": ("a: " + "[" * 32 + "]" * 32, "more than 32 levels"),
     "deep.json": ("[" * 33 + "]" * 33, "more than 32 levels"),

@@ -249,7 +249,7 @@ def test_the_lengths_of_packed_documents_are_honoured(load, jsonl):
         ('[\n{"text": "a"},\n{"text": b}\n]', "line 3, in row 2: the array is not valid JSON"),
         ('[{"text": "a"},\n{"text": "b"', "line 2, in row 2"),
         ('[{"text": "a"}]\n[{"text": "b"}]', "line 2.*trailing"),
-        ('[{"text": "a"}, {"text": "\\ud83d b"}]', "ud83d is half a character"),
+        ('[{"text": "a"}, {"text": "\\ud83d b"}]', "row 2: .*ud83d.*half a character"),
         ('[{"text": "a"}, "b"]', "row 2: 'b' is not an object"),
         ('{\n "data": []\n}', "line 1.*one array"),
         ("[]", "is empty"),

@@ -1,8 +1,10 @@
 import gzip
+import json
 import sys
 
 import pytest
 
+from ds_tp.data.sources import textfile
 from ds_tp.data.sources.textfile import MAX_LINE
 from ds_tp.errors import UserError
 from tests.support.data_samples import column, stream
@@ -63,8 +65,20 @@ def test_parquet(load, tmp_path, monkeypatch):
 
 def test_a_deeply_nested_array_is_refused_at_the_row(load, tmp_path):
     (tmp_path / "rows.json").write_text('[{"text": "a"},\n{"text": "b", "x": ' + "[" * 20_000 + "]" * 20_000 + "}]")
-    with pytest.raises(UserError, match=r"line 2, in row 2: .* nested more than 500 levels"):
+    with pytest.raises(UserError, match=r"line 2, in row 2: .*maximum recursion depth"):
         load("rows.json")
+
+
+@pytest.mark.parametrize("block", [1, 7, 1000])
+def test_an_array_gives_the_same_rows_and_errors_wherever_its_blocks_end(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(textfile, "BLOCK", block)
+    items = [{"text": '😀 ], "', "hash": 2**70}, 12345.5e-7, [], [[1], 2], None]
+    (path := tmp_path / "a.json").write_text(text := f" {json.dumps(items, indent=1)} \n")
+    assert [row.fields for row in textfile.json_values(path, lambda _: None)] == items
+    for bad, place in ((text.replace("null", "null,"), "line 15, in row 6"), (text + "\n\n]", "line 18: .*trailing")):
+        path.write_text(bad)
+        with pytest.raises(UserError, match=place):
+            list(textfile.json_values(path, lambda _: None))
 
 
 def test_a_saved_data_set_gives_the_rows_that_its_split_names(load, tmp_path):

@@ -8,19 +8,16 @@ import re
 import reprlib
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from decimal import Decimal
 from functools import partial
-from itertools import count
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-import ijson
-
 from ds_tp.data.progress import Report
 from ds_tp.data.sources.row import Row
-from ds_tp.decoding import decoded, first_bad_byte
+from ds_tp.decoding import check_decoded, open_text
 from ds_tp.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -40,23 +37,22 @@ DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
-# The group is an escaped surrogate that lacks its pair, which ijson would turn into "?" without a word.
-_ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
-_MAX_DEPTH = 500
+_BEFORE_ITEM = re.compile(r"\s*[\[,]?\s*")
+_SPACE = re.compile(r"\s*")
 
 
 def read_lines(path: Path, report: Report) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, without their endings, each with its number."""
-    with _open(path, report) as (file, tell):
+    with _open(path, report) as (file, report_position):
         for number in count(1):
             if not (line := file.readline(MAX_LINE + 1)):
                 return
             line = line.removesuffix("\n")
             if len(line) > MAX_LINE:
                 raise UserError(f"{path}, line {number}: the line is longer than the limit of {MAX_LINE:,} characters.")
-            _check_decoded(line, path, number)
-            tell()
-            line = line.removeprefix("\ufeff")  # Joining files leaves their marks in the middle.
+            report_position()
+            # Concatenated files have a byte-order mark at the start of each part.
+            line = check_decoded(line, number).removeprefix("\ufeff")
             if line.strip():
                 yield number, line
 
@@ -64,12 +60,11 @@ def read_lines(path: Path, report: Report) -> Iterator[tuple[int, str]]:
 def read_blocks(path: Path, report: Report) -> Iterator[str]:
     """The whole text, `BLOCK` characters at a time."""
     number = 1
-    with _open(path, report) as (file, tell):
+    with _open(path, report) as (file, report_position):
         while block := file.read(BLOCK):
-            _check_decoded(block, path, number)
-            tell()
+            report_position()
+            yield check_decoded(block, number)
             number += block.count("\n")
-            yield block
 
 
 @contextmanager
@@ -77,17 +72,10 @@ def _open(path: Path, report: Report) -> Iterator[tuple[TextIO, Callable[[], Non
     try:
         size = max(path.stat().st_size, 1)
         decompress = DECOMPRESSORS.get(path.suffix.lower())
-        with path.open("rb") as raw, decoded(decompress(raw) if decompress else raw) as file:
+        with path.open("rb") as raw, open_text(decompress(raw) if decompress else raw) as file:
             yield file, lambda: report(raw.tell() / size)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error
-
-
-def _check_decoded(text: str, path: Path, first_line: int) -> None:
-    if bad := first_bad_byte(text):
-        raise UserError(
-            f"{path}, line {first_line + bad[0]}: byte {bad[1]:#x} is not valid UTF-8. Save the file as UTF-8."
-        )
 
 
 def holds_array(path: Path) -> bool:
@@ -96,7 +84,7 @@ def holds_array(path: Path) -> bool:
 
 def json_values(path: Path, report: Report) -> Iterator[Row]:
     """The array's items or the file's lines, whether or not they are objects."""
-    return _array(path, report) if holds_array(path) else _lines(path, report)
+    return _array_items(path, report) if holds_array(path) else _json_lines(path, report)
 
 
 def json_rows(path: Path, report: Report) -> Iterator[Row]:
@@ -106,7 +94,7 @@ def json_rows(path: Path, report: Report) -> Iterator[Row]:
         yield row
 
 
-def _lines(path: Path, report: Report) -> Iterator[Row]:
+def _json_lines(path: Path, report: Report) -> Iterator[Row]:
     source = f"{path}, line"
     for number, line in read_lines(path, report):
         try:
@@ -119,71 +107,41 @@ def _lines(path: Path, report: Report) -> Iterator[Row]:
             ) from error
 
 
-class _ItemBuilder:
-    """Builds an array's items from ijson's events. Its own builder takes memory in the square of an item's depth."""
-
-    def __init__(self) -> None:
-        self.items: list[Any] = []  # those that are complete
-        self._open: list[tuple[Any, str]] = []  # each unfinished list or object, and the key that it will go under
-        self._key = ""
-
-    def send(self, event: tuple[str, Any]) -> None:
-        kind, value = event
-        if kind == "map_key":
-            self._key = value
-        elif kind in ("start_map", "start_array"):
-            if len(self._open) > _MAX_DEPTH:
-                raise ValueError(f"it is nested more than {_MAX_DEPTH} levels deep")
-            self._open.append(({} if kind == "start_map" else [] if self._open else self.items, self._key))
-        elif kind in ("end_map", "end_array"):
-            value, self._key = self._open.pop()
-            if self._open:
-                self._add(value)
-        else:  # ijson's own option for floats refuses integers beyond 64 bits, such as hashes
-            self._add(float(value) if isinstance(value, Decimal) else value)
-
-    def _add(self, value: Any) -> None:
-        if isinstance(parent := self._open[-1][0], list):
-            parent.append(value)
+def _array_items(path: Path, report: Report) -> Iterator[Row]:
+    """Parse an array one item at a time. An item that fails to parse may just be incomplete, so more is read first."""
+    blocks, decode = read_blocks(path, report), json.JSONDecoder().raw_decode
+    text, line, row = "", 1, 1  # `text` starts in this line
+    start = end = 0  # of the next item in `text`, from the bracket or comma before it to the one after it
+    while not text.startswith("]", end):
+        try:
+            end = _skip(_BEFORE_ITEM, text, start)
+            if row == 1 and text.startswith("]", end):
+                break
+            item, end = decode(text, end)
+            if not text.startswith((",", "]"), end := _skip(_SPACE, text, end)):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
+        except (ValueError, RecursionError) as error:
+            size = len(text) - start
+            # Doubling the text keeps the time linear in the length of an item.
+            more = "".join(islice(blocks, size // BLOCK + 1)) if size <= MAX_LINE else ""
+            if not more:
+                line += text.count("\n", 0, getattr(error, "pos", end))
+                reason = getattr(error, "msg", str(error)).removesuffix(" at").removesuffix(" starting")
+                too_long = f", or the row is longer than the limit of {MAX_LINE:,} characters" * (size > MAX_LINE)
+                raise UserError(
+                    f"{path}, line {line}, in row {row}: the array is not valid JSON ({reason}){too_long}."
+                ) from error
+            text, line, start, end = text[start:] + more, line + text.count("\n", 0, start), 0, 0
         else:
-            parent[self._key] = value
+            yield Row(f"{path}, row", row, item)
+            start, row = end, row + 1
+    line += text.count("\n", 0, end)
+    for rest in chain([text[end + 1 :]], blocks):
+        line += rest.count("\n", 0, _skip(_SPACE, rest, 0))
+        if rest.strip():
+            raise UserError(f"{path}, line {line}: there is trailing text after the array. Put all rows in one array.")
 
 
-def _array(path: Path, report: Report) -> Iterator[Row]:
-    builder = _ItemBuilder()
-    items, parser = builder.items, ijson.basic_parse_coro(builder)
-    source, line, rows, row_length = f"{path}, row", 1, 0, 0
-    try:
-        # The parser knows no line numbers, so it is fed a line at a time.
-        for text in _line_parts(read_blocks(path, report)):
-            if ("\\ud" in text or "\\uD" in text) and (half := max(_ESCAPE.findall(text), default="")):
-                raise ValueError(f"\\{half} is half a character")
-            if (row_length := row_length + len(text)) > MAX_LINE:
-                raise ValueError(f"the row is longer than the limit of {MAX_LINE:,} characters")
-            parser.send(text.encode())
-            for item in items:
-                rows, row_length = rows + 1, 0
-                yield Row(source, rows, item)
-            items.clear()
-            line += text.endswith("\n")
-        parser.close()
-    except UserError:
-        raise
-    except (ijson.JSONError, ValueError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise UserError(
-            f"{path}, line {line}, in row {rows + len(items) + 1}: the array is not valid JSON ({reason})."
-        ) from error
-
-
-def _line_parts(blocks: Iterable[str]) -> Iterator[str]:
-    """The text in parts, of which none is empty, spans two lines or ends within an escape."""
-    held = ""
-    for block in blocks:
-        *lines, held = (held + block).split("\n")
-        yield from (f"{line}\n" for line in lines)
-        if cut := len(held) if len(held) > MAX_LINE else held.rfind(",") + 1:
-            yield held[:cut]
-            held = held[cut:]
-    if held:
-        yield held
+def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start

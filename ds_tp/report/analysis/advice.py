@@ -1,6 +1,5 @@
 """Finding why a run was slow, and the overrides that would make it faster on the same ranks and global batch."""
 
-import json
 import math
 import shlex
 from collections.abc import Iterator, Mapping
@@ -10,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ds_tp.config import Config
+from ds_tp.config.overrides import format_override
 from ds_tp.conventions import GRID_AXES, WORK_KINDS
 from ds_tp.errors import UserError
 from ds_tp.report import units
@@ -33,12 +33,12 @@ _MORE_WORK = {
 Changes = dict[str, Any]
 MICRO_BATCH, ACCUMULATION = "deepspeed.train_micro_batch_size_per_gpu", "deepspeed.gradient_accumulation_steps"
 ZERO_STAGE = "deepspeed.zero_optimization.stage"
-_MOST = 3
+_MOST_ADVICE = 3
 _LEAST_TIMED_STEPS = 3  # for advice that rests on times
 _RECENT_STEPS = 100  # a device that has recovered needs no advice
 _LEAST_GAIN = 0.05  # of a step
 # Every run has a little of these, so they count as a cause from this share of a step on.
-_LEAST_DATA, _LEAST_PADDING, _LEAST_BUBBLE, _LEAST_WIRE, _LEAST_LATE = 0.1, 0.25, 0.15, 0.25, 0.15
+_LEAST_DATA, _LEAST_PADDING, _LEAST_BUBBLE, _LEAST_TRANSFER, _LEAST_LATE = 0.1, 0.25, 0.15, 0.25, 0.15
 _LOCAL_DISK = Path("/tmp")
 
 
@@ -58,10 +58,10 @@ def lasting_straggler(run: Run, recent: int) -> Straggler | None:
     extra = {kind: run.steady(f"rank/extra_work/{kind}")[-recent:][is_late].mean() for kind in WORK_KINDS}
     usual = float(np.median(spread[is_late]))
     # FLOPs only roughly foretell time, so work that explains half the delay is taken for its cause.
-    return Straggler(rank, usual, cause_of_work(run, extra) if sum(extra.values()) >= (usual - 1) / 2 else "device")
+    return Straggler(rank, usual, _cause_of_work(run, extra) if sum(extra.values()) >= (usual - 1) / 2 else "device")
 
 
-def cause_of_work(run: Run, extra: dict[str, float]) -> Cause:
+def _cause_of_work(run: Run, extra: dict[str, float]) -> Cause:
     """`extra` is the slowest rank's work beyond the median rank's, by kind."""
     layout = run.config["parallelism"]
     if max(extra, key=extra.__getitem__) == "experts" and layout.get("ep", 1) > 1:
@@ -69,10 +69,6 @@ def cause_of_work(run: Run, extra: dict[str, float]) -> Cause:
     if extra["weights"] < _SAME_WEIGHTS and layout["dp"] * layout["cp"] > 1:
         return "documents"
     return "heads" if run.facts.heads % layout["tp"] or layout["pp"] == 1 else "stage"
-
-
-def more_work(cause: Cause) -> str:
-    return _MORE_WORK[cause]
 
 
 def describe_straggler(straggler: Straggler, run: Run) -> str:
@@ -85,11 +81,11 @@ def describe_straggler(straggler: Straggler, run: Run) -> str:
     why = "Its work does not explain that, so its device is slow or busy"
     return (
         f"Rank {rank}{f' on {hosts[rank]}' if hosts else ''} ({where}) computes {straggler.spread:.1f} times as long "
-        f"as the median rank. {why if straggler.cause == 'device' else f'It has {more_work(straggler.cause)}'}."
+        f"as the median rank. {why if straggler.cause == 'device' else f'It has {_MORE_WORK[straggler.cause]}'}."
     )
 
 
-def moved(config: Mapping[str, Any], factor: int, source: str, target: str) -> Changes:
+def _move_ranks(config: Mapping[str, Any], factor: int, source: str, target: str) -> Changes:
     """Divide one axis by `factor`, and multiply another by it."""
     old, engine = config["parallelism"], config["deepspeed"]
     new = old | {source: old[source] // factor, target: old[target] * factor}
@@ -103,17 +99,19 @@ def moved(config: Mapping[str, Any], factor: int, source: str, target: str) -> C
         changes[ZERO_STAGE] = 1
     if target == "pp" and engine["zero_optimization"].get("overlap_comm"):
         changes["deepspeed.zero_optimization.overlap_comm"] = False
-    return changes | batch_of(config, 1 if target == "pp" else engine["train_micro_batch_size_per_gpu"], new["dp"])
+    return changes | _batch_changes(
+        config, 1 if target == "pp" else engine["train_micro_batch_size_per_gpu"], new["dp"]
+    )
 
 
-def batch_of(config: Mapping[str, Any], micro_batch: int, dp: int) -> Changes:
+def _batch_changes(config: Mapping[str, Any], micro_batch: int, dp: int) -> Changes:
     """The same global batch, in micro-batches as near that size as dp allows."""
     share = config["deepspeed"]["train_batch_size"] // dp
     micro_batch = math.gcd(micro_batch, share)
     return {MICRO_BATCH: micro_batch, ACCUMULATION: share // micro_batch}
 
 
-def as_overrides(config: Mapping[str, Any], changes: Changes) -> list[str]:
+def _as_overrides(config: Mapping[str, Any], changes: Changes) -> list[str]:
     """As words of a command. There are none if the config would be refused with them."""
     try:
         Config(**config).updated(changes).resolved()
@@ -123,8 +121,7 @@ def as_overrides(config: Mapping[str, Any], changes: Changes) -> list[str]:
     needed = {key for key, value in changes.items() if now.get(key) != value}
     if needed & {MICRO_BATCH, ACCUMULATION}:  # the user's file may state either
         needed |= {MICRO_BATCH, ACCUMULATION}
-    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in changes.items()}
-    return [shlex.quote(f"{key}={text}") for key, text in texts.items() if key in needed]
+    return [shlex.quote(format_override(key, value)) for key, value in changes.items() if key in needed]
 
 
 class Advice(NamedTuple):
@@ -143,7 +140,7 @@ def advise(run: Run) -> list[Advice]:
     )
     found = (each for rule in (_padding, *timed) for each in rule(run))
     least = _LEAST_GAIN * run.mean("step_seconds")
-    return sorted((each for each in found if each.seconds >= least), key=lambda each: -each.seconds)[:_MOST]
+    return sorted((each for each in found if each.seconds >= least), key=lambda each: -each.seconds)[:_MOST_ADVICE]
 
 
 def advice_lines(run: Run) -> list[tuple[str, str]]:
@@ -153,10 +150,10 @@ def advice_lines(run: Run) -> list[tuple[str, str]]:
         (f"{text} It could win up to {units.seconds(seconds)} a step ({min(seconds / step, 1):.0%}).", " ".join(words))
         for _, seconds, text, words in advise(run)
     ]
-    return lines or [(_why_none(run), "")]
+    return lines or [(_why_no_advice(run), "")]
 
 
-def _why_none(run: Run) -> str:
+def _why_no_advice(run: Run) -> str:
     if not run.has("time/forward"):
         return "These steps were logged without a breakdown, so there is no advice."
     if run.timed_steps < _LEAST_STRAGGLER_STEPS:
@@ -190,32 +187,32 @@ def _uneven_work(run: Run) -> Iterator[Advice]:
         return
     mean_rank = sum(run.steady(f"time/{name}") for name in ("forward", "backward", "optimizer"))
     seconds = float(((run.steady("rank/compute_seconds") - mean_rank) * is_explained).mean())
-    cause = cause_of_work(run, {kind: work[is_explained].mean() for kind, work in extra.items()})
-    remedy, changes = _evened(run, cause)
-    overrides = as_overrides(run.config, changes)
+    cause = _cause_of_work(run, {kind: work[is_explained].mean() for kind, work in extra.items()})
+    remedy, changes = _balance_work(run, cause)
+    overrides = _as_overrides(run.config, changes)
     text = (
         f"The slowest rank computes {run.median('rank/spread'):.1f} times as long as the median rank, because it has "
-        f"{more_work(cause)}. {remedy if overrides else 'No nearby layout evens that out.'}"
+        f"{_MORE_WORK[cause]}. {remedy if overrides else 'No nearby layout evens that out.'}"
     )
     yield Advice(cause, seconds, text, overrides)
 
 
-def _evened(run: Run, cause: Cause) -> tuple[str, Changes]:
+def _balance_work(run: Run, cause: Cause) -> tuple[str, Changes]:
     config, facts = run.config, run.facts
     tp, cp, dp, pp, ep = (config["parallelism"][axis] for axis in ("tp", "cp", "dp", "pp", "ep"))
     if cause == "heads":
-        return f"Choose a tp that divides its {facts.heads}.", moved(
+        return f"Choose a tp that divides its {facts.heads}.", _move_ranks(
             config, tp // math.gcd(tp, facts.heads), "tp", "cp"
         )
     if cause == "stage":
         fewer = max(size for size in divisors(pp)[:-1] if size == 1 or facts.layers % size == 0)
         target = "cp" if config["deepspeed"]["train_batch_size"] % (dp * pp // fewer) else "dp"
-        return "Use fewer stages, if memory allows.", moved(config, pp // fewer, "pp", target)
+        return "Use fewer stages, if memory allows.", _move_ranks(config, pp // fewer, "pp", target)
     if cause == "experts":
         return "Give each rank more experts, if memory allows.", {"parallelism.ep": divisors(ep)[-2]}
     factor = math.gcd(dp, facts.heads // (tp * cp))
     ulysses = {"parallelism.cp_mode": "ulysses", "parallelism.ulysses_size": None}
-    changes = {} if facts.heads % (tp * cp) or cp * factor == 1 else moved(config, factor, "dp", "cp") | ulysses
+    changes = {} if facts.heads % (tp * cp) or cp * factor == 1 else _move_ranks(config, factor, "dp", "cp") | ulysses
     return "With Ulysses, every rank gets a share of every document.", changes
 
 
@@ -228,7 +225,7 @@ def _slow_data(run: Run) -> Iterator[Advice]:
     else:
         remedy, changes = "Keep the token cache", {"data.cache_dir": str(_LOCAL_DISK / "ds_tp")}
     where = "to" if run.facts.reads_token_files else "on"
-    overrides = as_overrides(run.config, changes)
+    overrides = _as_overrides(run.config, changes)
     remedy = f"{remedy} {where} each node's own disk." if overrides else "Look at the disk that it is on."
     yield Advice("data", seconds, f"Reading the data takes longer than computing on it. {remedy}", overrides)
 
@@ -240,7 +237,7 @@ def _padding(run: Run) -> Iterator[Advice]:
             f"{share:.0%} of the tokens are padding. Packed, the same rows take fewer steps. "
             "That changes the samples, so it needs a new train.output_dir."
         )
-        overrides = as_overrides(run.config, {"data.pack": True})
+        overrides = _as_overrides(run.config, {"data.pack": True})
         yield Advice("padding", share * run.mean("step_seconds"), text, overrides)
 
 
@@ -255,48 +252,49 @@ def _bubble(run: Run) -> Iterator[Advice]:
     text = f"The pipeline's ranks are idle for {measured / step:.0%} of a step, with {batches} on {pp} stages."
     if size > 1:
         smaller = max((each for each in divisors(size)[:-1] if count * size // each >= 4 * pp), default=1)
-        overrides = as_overrides(config, batch_of(config, smaller, layout["dp"]))
+        overrides = _as_overrides(config, _batch_changes(config, smaller, layout["dp"]))
         yield Advice("bubble", seconds * (1 - smaller / size), f"{text} Use more and smaller ones.", overrides)
     else:
-        overrides = as_overrides(config, moved(config, divisors(pp)[1], "pp", "cp"))
+        overrides = _as_overrides(config, _move_ranks(config, divisors(pp)[1], "pp", "cp"))
         yield Advice("bubble", seconds, f"{text} Use fewer stages, if memory allows.", overrides)
 
 
 def _slow_link(run: Run) -> Iterator[Advice]:
-    wire = {axis: run.median(f"time/{axis}") for axis in ("tp", "cp", "dp", "ep")}
-    axis, step = max(wire, key=wire.__getitem__), run.median("step_seconds")
-    if wire[axis] < _LEAST_WIRE * step:
+    transfer = {axis: run.median(f"time/{axis}") for axis in ("tp", "cp", "dp", "ep")}
+    axis, step = max(transfer, key=transfer.__getitem__), run.median("step_seconds")
+    if transfer[axis] < _LEAST_TRANSFER * step:
         return
     text = (
         f"The link is slow for what it carries: {TIME_PARTS[f'time/{axis}']} of "
-        f"{units.size(run.mean(f'comm/{axis}/bytes'))} take {wire[axis] / step:.0%} of a step, with no rank late."
+        f"{units.size(run.mean(f'comm/{axis}/bytes'))} take {transfer[axis] / step:.0%} of a step, with no rank late."
     )
     remedies = (
-        (seconds, remedy, as_overrides(run.config, changes)) for seconds, remedy, changes in _lighter(run, wire)
+        (seconds, remedy, _as_overrides(run.config, changes))
+        for seconds, remedy, changes in _ways_to_send_less(run, transfer)
     )
-    fallback = wire[axis], "No setting sends much less, so look at the network.", list[str]()
+    fallback = transfer[axis], "No setting sends much less, so look at the network.", list[str]()
     least = _LEAST_GAIN * run.mean("step_seconds")  # a remedy that wins less would hide the cause with it
     seconds, remedy, overrides = max((each for each in remedies if each[2] and each[0] >= least), default=fallback)
     yield Advice("link", seconds, f"{text} {remedy}", overrides)
 
 
-def _lighter(run: Run, wire: dict[str, float]) -> Iterator[tuple[float, str, Changes]]:
+def _ways_to_send_less(run: Run, transfer: dict[str, float]) -> Iterator[tuple[float, str, Changes]]:
     """Ways to send less on the slowest axis, each with the seconds that it could win."""
-    config, axis = run.config, max(wire, key=wire.__getitem__)
+    config, axis = run.config, max(transfer, key=transfer.__getitem__)
     layout, engine = config["parallelism"], config["deepspeed"]
     stage, reductions = engine["zero_optimization"]["stage"], engine["gradient_accumulation_steps"]
     if axis == "dp" and stage > 1 and reductions > 1:
-        yield wire["dp"] * (1 - 1 / reductions), "ZeRO-1 sends once a step, if memory allows.", {ZERO_STAGE: 1}
+        yield transfer["dp"] * (1 - 1 / reductions), "ZeRO-1 sends once a step, if memory allows.", {ZERO_STAGE: 1}
     if axis == "tp" and layout["tp_mode"] == "reduce_scatter":  # one of the five transfers of a block
-        yield wire["tp"] / 5, "Gather once, if memory allows.", {"parallelism.tp_recompute_allgather": False}
+        yield transfer["tp"] / 5, "Gather once, if memory allows.", {"parallelism.tp_recompute_allgather": False}
 
     # pp is the outermost axis, so it takes the place of those that cross from node to node.
     outermost = next(each for each in ("dp", "cp", "tp", "pp") if layout[each] > 1)
     source = outermost if axis in ("dp", "ep") else axis
     factors = [each for each in divisors(layout[source]) if 1 < each <= run.facts.layers // layout["pp"]]
     if factors and run.facts.can_pipeline and source != "pp":
-        changes = moved(config, factors[-1], source, "pp")
+        changes = _move_ranks(config, factors[-1], source, "pp")
         compute = run.median("time/forward") + run.median("time/backward")
         bubble = compute * (factors[-1] - 1) * layout["pp"] / (engine["train_batch_size"] / changes["parallelism.dp"])
         relieved = {axis, source, *["dp"] * (changes["parallelism.dp"] * changes["parallelism.cp"] == 1)}
-        yield sum(map(wire.__getitem__, relieved)) - bubble, "A pipeline sends far less, if memory allows.", changes
+        yield sum(map(transfer.__getitem__, relieved)) - bubble, "A pipeline sends far less, if memory allows.", changes
