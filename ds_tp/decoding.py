@@ -8,6 +8,10 @@ from typing import IO, TextIO
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class InvalidByteError(ValueError):
+    """A byte that cannot be decoded. The message starts with its line."""
+
+
 def open_text(binary: IO[bytes]) -> TextIO:
     """Open a seekable file as text, with every line ending read as LF. Pass what you read to `check_decoded`."""
     head = binary.read(64)
@@ -20,8 +24,9 @@ def open_text(binary: IO[bytes]) -> TextIO:
 
 
 def check_decoded(text: str, first_line: int = 1) -> str:
-    """Return `text`, or raise a UnicodeError that gives the line of its first invalid byte."""
+    """Return `text`, or raise an `InvalidByteError` that gives the line of its first invalid byte."""
     if not text.isascii() and (bad := SURROGATE.search(text)):
         line = first_line + text.count("\n", 0, bad.start())
-        raise UnicodeError(f"line {line}: byte {ord(bad[0]) - 0xDC00:#x} is not valid UTF-8; save the file as UTF-8")
+        byte = ord(bad[0]) - 0xDC00
+        raise InvalidByteError(f"line {line}: byte {byte:#x} is not valid UTF-8. Save the file as UTF-8.")
     return text

@@ -1,7 +1,7 @@
-"""A model's files on this node. Each function takes a folder or a hub name.
+"""Finding a model's files on this node, and downloading missing ones. Each function takes a folder or a hub name.
 
-The hub is asked only for what its cache lacks, by one process of those that share the cache, and at the revision that
-the cache holds already. huggingface_hub and transformers would ask about every file, at every start, on every rank.
+huggingface_hub and transformers ask the hub about every file, at every start, on every rank. Here, only one of the
+processes that share a cache asks, only for missing files, and at the revision that is already cached.
 """
 
 import glob
@@ -28,7 +28,7 @@ _TRANSIENT_STATUSES = (408, 429, *range(500, 600))
 
 
 def local_folder(name: str) -> Path | None:
-    """The folder itself, or the cache's snapshot of a hub model if it has one. Nothing is downloaded."""
+    """Return the folder itself, or the cached snapshot of a hub model, if there is one. Nothing is downloaded."""
     if (path := Path(name).expanduser()).exists():
         return path
     from huggingface_hub import try_to_load_from_cache
@@ -41,7 +41,7 @@ def local_folder(name: str) -> Path | None:
 
 
 def absolute_name(name: str) -> str:
-    """A name for the same model that holds in any working directory."""
+    """Return a name for the model that works from any working directory."""
     return str(path.resolve()) if name and (path := Path(name).expanduser()).is_dir() else name
 
 
@@ -50,7 +50,7 @@ def config_folder(name: str) -> Path:
 
 
 def tokenizer_folder(name: str) -> Path:
-    # A cache that others filled does not record that a repository lacks one of these, as many do.
+    # Many repositories lack one of these files, and a cache filled by other tools may not record that.
     if (folder := local_folder(name)) and (folder / _TOKENIZER_BASICS[0]).is_file():
         with suppress(UserError):
             _fetch(name, _TOKENIZER_BASICS, _ALL_TOKENIZER_FILES, retries=0)
@@ -59,7 +59,7 @@ def tokenizer_folder(name: str) -> Path:
 
 
 def tokenizer_files(name: str) -> dict[str, Path]:
-    """Those that are on this node, by their path within the model's folder."""
+    """Return the tokenizer's files on this node, keyed by their path within the model's folder."""
     if (folder := local_folder(name)) is None:
         return {}
     found = {path for pattern in _ALL_TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()}
@@ -67,7 +67,7 @@ def tokenizer_files(name: str) -> dict[str, Path]:
 
 
 def processor_files(name: str, *, download: bool = False) -> list[Path]:
-    """Those that are on this node. `download` first asks the hub, once, if its cache has the model without them."""
+    """Return the processor's files on this node. With `download`, fetch them first if the cache has none."""
     if (folder := local_folder(name)) is None:
         return []
     if download and not processor_files(name):
@@ -78,13 +78,13 @@ def processor_files(name: str, *, download: bool = False) -> list[Path]:
 
 def generation_config(name: str) -> Path | None:
     folder = config_folder(name)
-    if not has_weights(folder):  # else it came with them, if the model has one
+    if not has_weights(folder):  # otherwise it was downloaded along with the weights
         _fetch(name, [_GENERATION_CONFIG])
     return folder / _GENERATION_CONFIG if (folder / _GENERATION_CONFIG).is_file() else None
 
 
 def weight_files(name: str) -> list[Path]:
-    """The files that transformers would load, all of one format; none if the model has no weights."""
+    """Return the weight files that transformers would load, downloading them if needed. There may be none."""
     folder = config_folder(name)
     for single, index in _WEIGHTS:
         if not has_weights(folder):
@@ -106,7 +106,10 @@ def has_weights(folder: Path) -> bool:
 
 
 def _fetch(name: str, files: Sequence[str], companions: Sequence[str] = (), retries: int = _RETRIES) -> Path:
-    """The folder, with those of `files` that the model has. `companions` are patterns of what is fetched with them."""
+    """Download the missing `files` that the model has, and return its folder.
+
+    Any files that match the patterns in `companions` are downloaded along with them.
+    """
     if (path := Path(name).expanduser()).exists():
         return path
     from huggingface_hub import constants, is_offline_mode
@@ -121,18 +124,18 @@ def _fetch(name: str, files: Sequence[str], companions: Sequence[str] = (), retr
                     _download(name, files, companions, retries)
         except Exception as error:  # the hub's errors and its HTTP client's have no common base
             raise UserError(
-                f"{name!r} is no folder here, and its {missing[0]} is neither in {constants.HF_HUB_CACHE} nor to be "
-                f"had from the hub: {' '.join(str(error).split())}\n{_advice(error)}For a node with no network, run "
-                f"`hf download {name}` into the same cache; HF_HUB_OFFLINE=1 takes the cache as it is."
+                f"{name!r} is not a local folder, and its {missing[0]} is not in {constants.HF_HUB_CACHE} and could "
+                f"not be downloaded: {' '.join(str(error).split())}\n{_advice(error)}For a node with no network, run "
+                f"`hf download {name}` into the same cache; HF_HUB_OFFLINE=1 uses the cache as it is."
             ) from error
     if (folder := local_folder(name)) is None:
         where = f"{constants.HF_HUB_CACHE} (HF_HUB_OFFLINE is set)" if is_offline_mode() else "its hub repository"
-        raise UserError(f"{name!r} is no folder here, and has no {files[0]} in {where}.")
+        raise UserError(f"{name!r} is not a local folder, and has no {files[0]} in {where}.")
     return folder
 
 
 def _missing(name: str, files: Sequence[str]) -> list[str]:
-    """Those that the cache neither holds nor knows the model to lack."""
+    """Return the files that are neither cached nor known to be absent from the repository."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -145,19 +148,19 @@ def _download(name: str, files: Sequence[str], companions: Sequence[str], retrie
     revision = folder.name if (folder := local_folder(name)) else None
     listed = _list_files(name, revision, retries)
     wanted = {file for file in listed for pattern in companions if _matches(file, pattern)}
-    # `files` come last, so that their presence vouches for the others, even after a download that was cut short.
+    # `files` come last, so that their presence shows that the companions arrived, even after an interruption.
     for batch in filter(None, (wanted - set(files), listed & set(files))):
         folder = _download_batch(name, revision, batch, retries)
         revision = folder.name
     if folder:
-        # The cache's own record of what a model lacks. Asking for the file would write it too, but not on all mirrors.
+        # Record the absent files as huggingface_hub does. Requesting them would do so too, but not on all mirrors.
         (lacking := folder.parents[1] / ".no_exist" / folder.name).mkdir(parents=True, exist_ok=True)
         for file in set(files) - listed:
             (lacking / Path(file).name).touch()
 
 
 def _list_files(name: str, revision: str | None, retries: int) -> set[str]:
-    """As `model_info` does, but with huggingface_hub's backoff, which logs each retry and obeys rate limits."""
+    """List the repository's files. Unlike `model_info`, this retries, logs each retry and obeys rate limits."""
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
@@ -178,19 +181,19 @@ def _download_batch(name: str, revision: str | None, files: set[str], retries: i
 
     try:
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=[*map(glob.escape, files)]))
-        if absent := [file for file in files if not (folder / file).is_file()]:  # it does not say that the hub is down
+        if absent := [file for file in files if not (folder / file).is_file()]:  # an outage raises no error here
             raise OSError(f"{absent[0]} did not arrive.")
     except Exception as error:
         if not retries or _status(error) not in (None, *_TRANSIENT_STATUSES):
             raise
-        # Not all of its requests have a backoff. This one has, and returns once the hub answers again.
+        # snapshot_download does not retry all its requests. This call does, and returns once the hub answers again.
         _list_files(name, revision, retries)
         return _download_batch(name, revision, files, retries // 2)
     return folder
 
 
 def _status(error: BaseException | None) -> int | None:
-    """The status code of the HTTP response that caused an error, if one did."""
+    """Return the status code of the HTTP response that caused an error, if there was one."""
     if error is None:
         return None
     return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
@@ -205,5 +208,5 @@ def _advice(error: Exception) -> str:
 
 
 def _matches(file: str, pattern: str) -> bool:
-    """As in a glob, `*` stays within a folder: repositories keep other copies under onnx/ and original/."""
+    """Match as a glob does, where `*` stays within a folder, to skip extra copies such as those in onnx/."""
     return fnmatch(file, pattern) and file.count("/") == pattern.count("/")

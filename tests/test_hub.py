@@ -201,7 +201,7 @@ def test_later_downloads_are_of_the_revision_that_the_cache_holds(hub, files, co
 @pytest.mark.parametrize("part", ["chat_template", "model-00002"])
 def test_a_download_that_was_cut_short_is_finished(hub, files, config, part):
     hub.withheld = next(name for name in files if part in name)
-    with pytest.raises(ds_tp.UserError, match="nor to be had from the hub"):
+    with pytest.raises(ds_tp.UserError, match="could not be downloaded"):
         preflight(config)
     hub.withheld = None
     preflight(config)
@@ -217,10 +217,10 @@ def test_a_tokenizer_that_transformers_corrects_by_its_name_is_still_corrected(h
 @pytest.mark.parametrize(
     ("name", "status", "message"),
     [
-        (NAME, 401, "its config.json is neither in .* nor to be had from the hub: 401.*\n.*HF_TOKEN"),
-        (NAME, 429, "(?s)nor to be had from the hub: .*429.*kept limiting the rate"),
-        (NAME, 503, "(?s)nor to be had from the hub: .*503.*kept failing. Try again later"),
-        ("lab/unknown", None, "nor to be had from the hub: 404"),
+        (NAME, 401, "its config.json is not in .* and could not be downloaded: 401.*\n.*HF_TOKEN"),
+        (NAME, 429, "(?s)could not be downloaded: .*429.*kept limiting the rate"),
+        (NAME, 503, "(?s)could not be downloaded: .*503.*kept failing. Try again later"),
+        ("lab/unknown", None, "could not be downloaded: 404"),
         ("/no/such/folder", None, "is neither a folder nor a hub name"),
         ("lab/no-weights", None, "has no model.safetensors or pytorch_model.bin"),
         ("lab/empty", None, "has no config.json"),

@@ -19,7 +19,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     for name, modes in _MODES.items():
         group.add_argument(f"--{name.replace('_', '-')}", f"--{name}", metavar="MODE", help=", ".join(modes))
     group.add_argument(
-        "--deepspeed_config", "--deepspeed-config", metavar="FILE", help="laid over the config's deepspeed block"
+        "--deepspeed_config", "--deepspeed-config", metavar="FILE", help="merged into the deepspeed section"
     )
     group.add_argument(
         "overrides", nargs="*", default=[], metavar="section.key=value", help="any setting, such as train.steps=100"
@@ -27,11 +27,11 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def overrides_from_arguments(args: argparse.Namespace) -> list[str]:
-    """The flags written as overrides, followed by the overrides. Of two for one key, the later wins."""
+    """Return the flags as overrides, followed by the user's overrides. If two set one key, the later wins."""
     flags = {OVERLAY: args.deepspeed_config} | {f"parallelism.{name}": getattr(args, name) for name in _SIZES | _MODES}
     return [f"{key}={value}" for key, value in flags.items() if value is not None] + list(args.overrides)
 
 
 def config_from_arguments(path: str | Path, args: argparse.Namespace) -> Config:
-    """The config at `path`, with the flags and overrides applied."""
+    """Read the config at `path`, and apply the flags and overrides."""
     return Config.from_file(path, overrides_from_arguments(args))

@@ -1,4 +1,4 @@
-"""Changes to raw settings by dotted key, from the command line or from Python."""
+"""Changing a config's raw settings by dotted key, from the command line or from Python."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -11,28 +11,32 @@ from ds_tp.config.parallelism import ContextParallelMode, ParallelismConfig
 from ds_tp.config.reading import MAX_DEPTH, parse_yaml
 from ds_tp.config.validation import ConfigErrors, normalize_case
 
-# Their values are not read as YAML, so 123, a:b and a #b stay as they are typed.
+# The values of these keys are not parsed as YAML, so `123`, `a:b` and `a #b` stay as typed.
 TEXT_KEYS = {
     *("model.name_or_path", "model.tokenizer", "data.path", "data.text_field", "data.cache_dir", "data.eval_path"),
     *("train.output_dir", "train.resume", "wandb.mode", "wandb.project", "wandb.entity", "wandb.name", "wandb.group"),
 }
 _TEXT_UNLESS_BRACKETED = {"deepspeed", OVERLAY, "model.plugins", "wandb.tags"}
-# Two ways to say one thing. A change to either drops the other.
-_RIVALS = ("train.steps", "train.epochs"), ("train.warmup_steps", "train.warmup_ratio"), ("data.path", "data.sources")
+# The keys of a pair exclude each other, so an override of one removes the other.
+_ALTERNATIVES = (
+    ("train.steps", "train.epochs"),
+    ("train.warmup_steps", "train.warmup_ratio"),
+    ("data.path", "data.sources"),
+)
 
 
-def parse_overrides(overrides: Iterable[str], findings: ConfigErrors) -> list[tuple[str, Any]]:
+def parse_overrides(overrides: Iterable[str], errors: ConfigErrors) -> list[tuple[str, Any]]:
     """Turn `section.key=value` texts into keys and values."""
     changes = []
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
-            findings.refuse("override", override, "write it as section.key=value, such as train.steps=100")
+            errors.refuse("override", override, "write it as section.key=value, such as train.steps=100")
             continue
         try:
             changes.append((key.strip(), _parse_value(key.strip(), text)))
         except ValueError as error:
-            findings.refuse(key, text, f"cannot read the value: {error}")
+            errors.refuse(key, text, f"cannot read the value: {error}")
     return changes
 
 
@@ -53,26 +57,26 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def apply_changes(
-    settings: Mapping[str, Any], changes: Iterable[tuple[str, Any]], findings: ConfigErrors, beside: Path | None = None
+    settings: Mapping[str, Any], changes: Iterable[tuple[str, Any]], errors: ConfigErrors, beside: Path | None = None
 ) -> dict[str, Any]:
     """Return the settings with the changes made in order, and with DeepSpeed's files replaced by their content."""
     result, changed = dict(settings), set[str]()
     for key, value in changes:
         names = key.split(".")
         if not all(names) or len(names) > MAX_DEPTH:
-            findings.refuse("override", key, "the key should be names joined by dots, such as train.steps")
+            errors.refuse("override", key, "the key should be names joined by dots, such as train.steps")
             continue
         if key == "deepspeed":
             result.pop(OVERLAY, None)
         elif names[0] == "deepspeed":
-            result |= load_deepspeed_files(result, findings, beside)
-            if result.get(OVERLAY) is not None:  # A change goes into both, so that null leaves no value beneath.
-                if (beneath := _open_block(result, names[:-1])) is not None:
-                    beneath[names[-1]] = value
+            result |= load_deepspeed_files(result, errors, beside)
+            if result.get(OVERLAY) is not None:  # Change both, or a null would uncover the block's value.
+                if (base_block := _editable_block(result, names[:-1])) is not None:
+                    base_block[names[-1]] = value
                 names[0] = OVERLAY
-        block = _open_block(result, names[:-1])
+        block = _editable_block(result, names[:-1])
         if block is None:
-            findings.refuse(key, value, f"{'.'.join(names[:-1])} is not a block of settings")
+            errors.refuse(key, value, f"{'.'.join(names[:-1])} is not a block of settings")
             continue
         if names[:-1] == ["parallelism"]:
             for spellings in ParallelismConfig.long_names.items():
@@ -82,23 +86,23 @@ def apply_changes(
             leaves_hybrid = names[-1] == "cp_mode" and normalize_case(value) != ContextParallelMode.HYBRID
             if leaves_hybrid and "parallelism.ulysses_size" not in changed:
                 block.pop("ulysses_size", None)
-        for rival in {rival for pair in _RIVALS if key in pair and value is not None for rival in pair} - changed:
-            block.pop(rival.partition(".")[2], None)
+        for other in {other for pair in _ALTERNATIVES if key in pair and value is not None for other in pair} - changed:
+            block.pop(other.partition(".")[2], None)
         block[names[-1]] = value
         changed.add(key)
-    return result | load_deepspeed_files(result, findings, beside)
+    return result | load_deepspeed_files(result, errors, beside)
 
 
 def load_deepspeed_files(
-    settings: Mapping[str, Any], findings: ConfigErrors, beside: Path | None = None
+    settings: Mapping[str, Any], errors: ConfigErrors, beside: Path | None = None
 ) -> dict[str, Any]:
-    """The `deepspeed` block and what is laid over it, each read if it is given as a path."""
+    """Return the `deepspeed` and `deepspeed_config` blocks, reading each from its file if it is a path."""
     keys = ("deepspeed",) if settings.get(OVERLAY) is None else ("deepspeed", OVERLAY)
-    return {key: load_deepspeed(settings.get(key), findings, beside, key) for key in keys}
+    return {key: load_deepspeed(settings.get(key), errors, beside, key) for key in keys}
 
 
-def _open_block(block: dict[str, Any], names: list[str]) -> dict[str, Any] | None:
-    """The inner block at `names`, copied on the way down, since a YAML alias or the caller may share it."""
+def _editable_block(block: dict[str, Any], names: list[str]) -> dict[str, Any] | None:
+    """Return the inner block at `names`. Each level is copied, since a YAML alias or the caller may share it."""
     for name in names:
         inner = block.get(name)
         if not isinstance(inner, Mapping | None):

@@ -23,7 +23,7 @@ class _Mode(StrEnum):
 
 
 class TensorParallelLinearMode(_Mode):
-    """Whether activations between blocks are whole on each tp rank, or split along the sequence."""
+    """Whether the activations between blocks are replicated over tp, or sharded along the sequence."""
 
     ALL_REDUCE = "all_reduce"
     REDUCE_SCATTER = "reduce_scatter"
@@ -38,7 +38,7 @@ class ContextParallelMode(_Mode):
 
 
 class ParallelismConfig(ConfigSection):
-    """The sizes and their modes. `dp=None` takes the ranks that tp, pp and cp leave. ep adds no ranks."""
+    """The size and mode of each axis. `dp=None` uses the ranks left after tp, pp and cp. ep adds no ranks."""
 
     section: ClassVar[str] = "parallelism"
     long_names: ClassVar[Mapping[str, str]] = {
@@ -94,30 +94,30 @@ class ParallelismConfig(ConfigSection):
 
     @property
     def world_size(self) -> int:
-        """The number of ranks in the layout; an open dp counts as 1."""
+        """The number of ranks in the layout. `dp=None` counts as 1."""
         return self.tp * self.pp * (self.dp or 1) * self.cp
 
-    def _check(self, findings: ConfigErrors) -> None:
-        if self.dp and findings.is_valid(*(f"parallelism.{axis}" for axis in ("tp", "cp", "dp"))):
-            self._check_ep(self.tp * self.cp * self.dp, findings)
-        if self.pp_engine == "dualpipev" and self.pp == 1 and findings.is_valid("parallelism.pp"):
-            findings.refuse("parallelism.pp_engine", self.pp_engine, "there is no pipeline; set pp to 2, or remove it")
+    def _check(self, errors: ConfigErrors) -> None:
+        if self.dp and errors.is_valid(*(f"parallelism.{axis}" for axis in ("tp", "cp", "dp"))):
+            self._check_ep(self.tp * self.cp * self.dp, errors)
+        if self.pp_engine == "dualpipev" and self.pp == 1 and errors.is_valid("parallelism.pp"):
+            errors.refuse("parallelism.pp_engine", self.pp_engine, "there is no pipeline; set pp to 2, or remove it")
 
         key, size = "parallelism.ulysses_size", self.ulysses_size
-        if not findings.is_valid(key, "parallelism.cp_mode"):
+        if not errors.is_valid(key, "parallelism.cp_mode"):
             return
         if self.cp_mode is not ContextParallelMode.HYBRID:
             if size is not None:
-                findings.refuse(key, size, f"cp_mode {self.cp_mode} does not use it; remove it or set cp_mode: hybrid")
+                errors.refuse(key, size, f"cp_mode {self.cp_mode} does not use it; remove it or set cp_mode: hybrid")
         elif size is None:
-            findings.refuse(key, None, "cp_mode hybrid needs it; give a divisor of cp")
-        elif self.cp % size and findings.is_valid("parallelism.cp"):
-            findings.refuse(key, size, f"should divide cp = {self.cp}")
+            errors.refuse(key, None, "cp_mode hybrid needs it; give a divisor of cp")
+        elif self.cp % size and errors.is_valid("parallelism.cp"):
+            errors.refuse(key, size, f"should divide cp = {self.cp}")
 
-    def _check_ep(self, ranks: int, findings: ConfigErrors) -> None:
+    def _check_ep(self, ranks: int, errors: ConfigErrors) -> None:
         if ranks % self.ep:
             fix = (
                 f"should divide tp {self.tp} x cp {self.cp} x dp {self.dp} = {ranks}, since it adds no ranks; use "
                 f"--ep {math.gcd(ranks, self.ep)}, or --dp {math.lcm(ranks, self.ep) // (self.tp * self.cp)}"
             )
-            findings.refuse("parallelism.ep", self.ep, fix)
+            errors.refuse("parallelism.ep", self.ep, fix)

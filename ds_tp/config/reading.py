@@ -1,4 +1,4 @@
-"""Reads a YAML or JSON file of settings as editors on any system save it, within fixed limits."""
+"""Reading a YAML or JSON file of settings, with limits on its size."""
 
 import io
 import json
@@ -14,10 +14,10 @@ from ds_tp.errors import UserError
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 32
-MAX_VALUES = 10_000  # keys count too, and a YAML alias counts as all that it stands for
+MAX_VALUES = 10_000  # including keys, with YAML aliases expanded
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
-_TOO_MANY = f"it holds more than {MAX_VALUES} keys and values, with aliases written out"
+_TOO_MANY = f"it holds more than {MAX_VALUES} keys and values, with aliases expanded"
 _JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _JSON_COMMENT = r"(?://|#).*|/\*(?s:.*?)(?:\*/|\Z)"
 _JSON_TRAILING_COMMA = r",(?=\s*+[}\]])"
@@ -28,8 +28,8 @@ _PASTED = {
 }
 
 
-def read_settings(path: Path, findings: ConfigErrors) -> dict[Any, Any]:
-    """Return the file's top-level block. A repeated key goes to `findings`; a file we cannot read is an error."""
+def read_settings(path: Path, errors: ConfigErrors) -> dict[Any, Any]:
+    """Return the file's top-level block. Repeated keys are recorded in `errors`; an unreadable file raises."""
     try:
         text = _read_text(path)
         settings, repeats = _parse_json(text) if path.suffix.lower() == ".json" else parse_yaml(text)
@@ -39,8 +39,8 @@ def read_settings(path: Path, findings: ConfigErrors) -> dict[Any, Any]:
         raise UserError(f"Cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise UserError(f"Cannot read {path}: {error}") from None
-    findings.mistakes += (f"{path}, {repeat}" for repeat in repeats)
-    # Such keys hold YAML anchors, as in a Compose file.
+    errors.mistakes += (f"{path}, {repeat}" for repeat in repeats)
+    # Keys that start with x- only hold YAML anchors, as in a Docker Compose file.
     return {key: value for key, value in settings.items() if not str(key).startswith("x-")}
 
 
@@ -113,7 +113,7 @@ def parse_yaml(text: str) -> tuple[Any, list[str]]:
         root = loader.get_single_node()
         if root is None:
             return None, []
-        repeats = _check_nodes(root)  # first, since building the values writes out merge keys
+        repeats = _check_nodes(root)  # first, since building the values expands merge keys
         return loader.construct_document(root), repeats
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
@@ -129,7 +129,7 @@ def parse_yaml(text: str) -> tuple[Any, list[str]]:
 
 
 def _check_nodes(root: yaml.Node) -> list[str]:
-    """Enforce the limits with aliases written out, and list the repeated keys."""
+    """Enforce the limits, with aliases expanded, and return a message for each repeated key."""
     repeats = []
     nodes = [(root, 1)]
     for node, depth in nodes:

@@ -1,4 +1,4 @@
-"""The whole config of a run, and the checks that span its sections."""
+"""A run's complete config, and the checks that involve several sections."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -38,37 +38,37 @@ class Config(BaseModel):
     wandb: WandbConfig
 
     _notices: tuple[str, ...] = PrivateAttr()
-    # Changes start from the block and its overlay as written, so that an "auto" follows the key it was filled from.
+    # `updated` starts from these unresolved blocks, so that each "auto" is filled in again from the new values.
     _deepspeed_as_written: dict[str, Any] = PrivateAttr()
 
     def __init__(self, /, **settings: Any) -> None:
-        findings = ConfigErrors()
-        written = load_deepspeed_files(settings, findings)
-        super().__init__(**self._validated(settings | written, findings))
-        self._notices = tuple(findings.notices)
+        errors = ConfigErrors()
+        written = load_deepspeed_files(settings, errors)
+        super().__init__(**self._validated(settings | written, errors))
+        self._notices = tuple(errors.notices)
         self._deepspeed_as_written = copy.deepcopy(written)
 
     @classmethod
     def from_file(cls, path: str | Path, overrides: Sequence[str] = ()) -> Self:
         """Read a YAML or JSON file, then apply `section.key=value` overrides."""
-        findings = ConfigErrors()
-        settings = read_settings(Path(path), findings)
-        settings = apply_changes(settings, parse_overrides(overrides, findings), findings, beside=Path(path).parent)
-        cls._validated(settings, findings)  # lists the mistakes found so far together with the rest
+        errors = ConfigErrors()
+        settings = read_settings(Path(path), errors)
+        settings = apply_changes(settings, parse_overrides(overrides, errors), errors, beside=Path(path).parent)
+        cls._validated(settings, errors)  # reports the file's mistakes together with the settings'
         config = cls(**settings)
-        config._notices = tuple(findings.notices)
+        config._notices = tuple(errors.notices)
         return config
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
-        """A checked copy with new values at dotted keys, such as `{"parallelism.tp": 2}`."""
-        findings = ConfigErrors()
+        """Return a validated copy with new values at dotted keys, such as `{"parallelism.tp": 2}`."""
+        errors = ConfigErrors()
         settings = self.model_dump(exclude_unset=True) | self._deepspeed_as_written
-        settings = apply_changes(settings, changes.items(), findings)
-        self._validated(settings, findings)
+        settings = apply_changes(settings, changes.items(), errors)
+        self._validated(settings, errors)
         return type(self)(**settings)
 
     def resolved(self, world_size: int | None = None) -> Self:
-        """A copy with dp and the three batch keys filled in for `world_size` ranks, by default the layout's own."""
+        """Return a copy with dp and the batch keys filled in for `world_size` ranks (by default, the layout's)."""
         layout = self.parallelism
         world_size = layout.world_size if world_size is None else world_size
         dp = layout.dp or max(1, world_size // layout.world_size)
@@ -79,25 +79,25 @@ class Config(BaseModel):
                 f"parallelism: tp {layout.tp} x pp {layout.pp} x dp {dp} x cp {layout.cp} = {product}, "
                 f"but the world size is {world_size}; change the sizes or start {ranks} ranks"
             )
-        findings = ConfigErrors()
-        # Which of the block's batch keys go with an overlay's depends on dp.
-        placed = self.updated({"parallelism.dp": dp}) if self.has_overlay and not layout.dp else self
-        batch = fill_batch(placed.deepspeed, dp, findings)
-        findings.raise_mistakes()
-        config = placed.updated({"parallelism.dp": dp} | {f"deepspeed.{key}": size for key, size in batch.items()})
-        config._notices = placed._notices  # they also name the batch keys that were "auto"
+        errors = ConfigErrors()
+        # Whether the block's batch keys conflict with the overlay's depends on dp.
+        with_dp = self.updated({"parallelism.dp": dp}) if self.has_overlay and not layout.dp else self
+        batch = fill_batch(with_dp.deepspeed, dp, errors)
+        errors.raise_mistakes()
+        config = with_dp.updated({"parallelism.dp": dp} | {f"deepspeed.{key}": size for key, size in batch.items()})
+        config._notices = with_dp._notices  # they also name the batch keys that were "auto"
         return config
 
     def with_steps(self, steps: int) -> Self:
-        """A copy with `train.steps` in place of `train.epochs`, once the data has been counted."""
+        """Return a copy with `train.steps` in place of `train.epochs`, once the size of the data is known."""
         config = self.updated({"train.steps": steps})
-        said = {*self._notices, *self.updated({}).notices}
-        new = [notice for notice in config.notices if notice not in said and not notice.startswith(FILLED_IN)]
+        known = {*self._notices, *self.updated({}).notices}
+        new = [notice for notice in config.notices if notice not in known and not notice.startswith(FILLED_IN)]
         config._notices = (*self._notices, *new)
         return config
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data that JSON can hold, and that loads back to an equal config."""
+        """Return the settings as JSON values, which load back to an equal config."""
         return self.model_dump(mode="json")
 
     def __eq__(self, other: object) -> bool:
@@ -105,12 +105,12 @@ class Config(BaseModel):
 
     @property
     def notices(self) -> tuple[str, ...]:
-        """What to tell the user at the start: settings that were filled in or work differently here."""
+        """Messages for the start of a run, about settings that were filled in or that work differently here."""
         return self._notices
 
     @property
     def has_overlay(self) -> bool:
-        """Whether a `deepspeed_config` was laid over the `deepspeed` block."""
+        """Whether a `deepspeed_config` file was merged into the `deepspeed` block."""
         return OVERLAY in self._deepspeed_as_written
 
     @property
@@ -128,7 +128,7 @@ class Config(BaseModel):
     @property
     def steps(self) -> int:
         if self.train.steps is None:
-            raise UserError("The steps of train.epochs depend on the data; a Trainer's own config has them.")
+            raise UserError("The steps of train.epochs depend on the data. Read them from `trainer.config`.")
         return self.train.steps
 
     @property
@@ -150,22 +150,22 @@ class Config(BaseModel):
         return self.deepspeed[key]
 
     @classmethod
-    def _validated(cls, settings: Mapping[str, Any], findings: ConfigErrors) -> dict[str, Any]:
-        """Return the checked sections, or raise every mistake, those already in `findings` included."""
-        validate_keys(dict.fromkeys((*cls.model_fields, OVERLAY), Any), settings, "", findings)
+    def _validated(cls, settings: Mapping[str, Any], errors: ConfigErrors) -> dict[str, Any]:
+        """Return the validated sections, or raise all the mistakes, including those already in `errors`."""
+        validate_keys(dict.fromkeys((*cls.model_fields, OVERLAY), Any), settings, "", errors)
         sections: dict[str, Any] = {
-            kind.section: kind._partial(settings.get(kind.section), findings) for kind in SECTIONS
+            kind.section: kind._partial(settings.get(kind.section), errors) for kind in SECTIONS
         }
         train, parallelism = sections["train"], sections["parallelism"]
-        if sections["data"].eval_path is None and findings.is_valid("data.eval_path"):
+        if sections["data"].eval_path is None and errors.is_valid("data.eval_path"):
             for name in ("eval_every", "eval_samples"):
                 if value := getattr(train, name):
-                    findings.refuse(f"train.{name}", value, "there is nothing to evaluate; give data.eval_path")
+                    errors.refuse(f"train.{name}", value, "there is nothing to evaluate; give data.eval_path")
         if parallelism.pp_engine == "afab":
-            findings.notices.append("parallelism.pp_engine: afab runs as 1F1B, which gives the same result.")
+            errors.notices.append("parallelism.pp_engine: afab runs as 1F1B, which gives the same result.")
         if train.timeout_seconds < _SHORTEST_TIMEOUT and parallelism.world_size > 1:
-            fix = "no ranks could meet in that time; give the seconds that the slowest may need, such as 600"
-            findings.refuse("train.timeout_seconds", train.timeout_seconds, fix)
+            fix = "that is too short for the ranks to connect; give the longest wait in seconds, such as 600"
+            errors.refuse("train.timeout_seconds", train.timeout_seconds, fix)
 
         def mistakes_in(candidate: object) -> list[str]:
             normalise_deepspeed(candidate, parallelism, train, True, trial := ConfigErrors())
@@ -173,13 +173,14 @@ class Config(BaseModel):
 
         given = settings["deepspeed"]
         if settings.get(OVERLAY) is not None:
-            given = overlaid(given, settings[OVERLAY], mistakes_in, findings)
-        sections["deepspeed"] = normalise_deepspeed(given, parallelism, train, True, findings)
+            given = overlaid(given, settings[OVERLAY], mistakes_in, errors)
+        sections["deepspeed"] = normalise_deepspeed(given, parallelism, train, True, errors)
         if sections["deepspeed"]["optimizer"].get("params", {}).get("weight_decay") and not train.no_decay:
-            findings.notices.append(
-                "Weight decay applies to every weight. transformers' Trainer spares some: train.no_decay=[norm,bias]."
+            errors.notices.append(
+                "Weight decay applies to every weight. "
+                "transformers' Trainer skips some; to match it, set train.no_decay=[norm,bias]."
             )
-        if findings.is_valid("data.seq_len"):
-            check_step_size(sections["deepspeed"], sections["data"].seq_len, parallelism, findings)
-        findings.raise_mistakes()
+        if errors.is_valid("data.seq_len"):
+            check_step_size(sections["deepspeed"], sections["data"].seq_len, parallelism, errors)
+        errors.raise_mistakes()
         return sections

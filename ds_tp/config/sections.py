@@ -34,11 +34,11 @@ from ds_tp.config.validation import (
     Texts,
 )
 
-_LARGEST_RANK = 2**16  # no low rank for a layer of any real model
+_LARGEST_RANK = 2**16  # wider than the layers of any real model
 _NOT_IN_PROJECTS = "/\\#?%:"
 NoDecay = Literal["norm", "bias", "embedding"]
 
-_LONGEST_TIMEOUT = 7 * 10**9  # torch's deadlines are int64 nanoseconds, and one that overflows has passed
+_LONGEST_TIMEOUT = 7 * 10**9  # torch's deadlines are int64 nanoseconds, and expire at once if they overflow
 
 
 class LoraSettings(ConfigSection):
@@ -62,7 +62,7 @@ def _plain_data(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 class ModelConfig(ConfigSection):
-    """Which transformers model to train: one that exists, or one described by `overrides` alone."""
+    """Which transformers model to train: an existing one, or a new one that `overrides` describes."""
 
     section: ClassVar[str] = "model"
 
@@ -84,29 +84,29 @@ class ModelConfig(ConfigSection):
         return "vocab_size" in self.overrides or "vocab_size" in (self.overrides.get("text_config") or ())
 
     @classmethod
-    def _partial(cls, settings: object, findings: ConfigErrors) -> Self:
+    def _partial(cls, settings: object, errors: ConfigErrors) -> Self:
         if not isinstance(settings, Mapping) or settings.get("lora") is None:
-            return super()._partial(settings, findings)
-        mistakes = len(findings.mistakes)
-        lora = LoraSettings._partial(settings["lora"], findings)
-        return super()._partial({**settings, "lora": lora if len(findings.mistakes) == mistakes else None}, findings)
+            return super()._partial(settings, errors)
+        mistakes = len(errors.mistakes)
+        lora = LoraSettings._partial(settings["lora"], errors)
+        return super()._partial({**settings, "lora": lora if len(errors.mistakes) == mistakes else None}, errors)
 
     def model_post_init(self, context: Any, /) -> None:
         object.__setattr__(self, "__pydantic_private__", None)  # pydantic 2.7 leaves it unset, and then cannot copy
-        # It stays out of model_fields_set, so a config that later gains a name loads that model's weights.
+        # `init` is not marked as set, so that a config which later gets a name loads that model's weights.
         if self.name_or_path is None and "init" not in self.model_fields_set:
             self.__dict__["init"] = "random"
 
-    def _check(self, findings: ConfigErrors) -> None:
+    def _check(self, errors: ConfigErrors) -> None:
         if self.lora is not None and self.adapter is not None:
-            findings.refuse("model.adapter", self.adapter, "it brings its own LoRA settings; remove model.lora")
-        if self.name_or_path is not None or not findings.is_valid("model.name_or_path"):
+            errors.refuse("model.adapter", self.adapter, "an adapter already has LoRA settings; remove model.lora")
+        if self.name_or_path is not None or not errors.is_valid("model.name_or_path"):
             return
-        if "model_type" not in self.overrides and findings.is_valid("model.overrides"):
+        if "model_type" not in self.overrides and errors.is_valid("model.overrides"):
             fix = "give a hub name or a folder, or describe a new model in model.overrides, with its model_type"
-            findings.refuse("model.name_or_path", None, fix)
+            errors.refuse("model.name_or_path", None, fix)
         elif self.init == "pretrained":
-            findings.refuse("model.init", self.init, "there are no weights to load; give name_or_path, or use random")
+            errors.refuse("model.init", self.init, "there are no weights to load; give name_or_path, or use random")
 
 
 def _iso_date(value: object) -> str | None:
@@ -121,7 +121,7 @@ def default_cache_dir() -> str:
 
 
 class DataSource(BaseModel):
-    """One part of a mixture. Its share of the samples is its `weight`, or 1, over the sum of all the weights.
+    """One source of a mixture. It supplies samples in proportion to its `weight`, which is 1 if left out.
 
     If no source has a weight, an epoch reads every sample once.
     """
@@ -162,19 +162,19 @@ class DataConfig(ConfigSection):
 
     @property
     def paths(self) -> list[str]:
-        """Of the training data."""
+        """The paths of the training data."""
         return [self.path] if self.path else [source.path for source in self.sources or ()]
 
     @property
     def name(self) -> str:
-        """The training data, for a message."""
+        """The training data's name in messages."""
         return " + ".join(self.paths)
 
-    def _check(self, findings: ConfigErrors) -> None:
+    def _check(self, errors: ConfigErrors) -> None:
         if self.path and self.sources:
-            findings.refuse("data.path", self.path, "data.sources names the data too; keep one of them")
-        elif not self.paths and findings.is_valid("data.path", "data.sources"):
-            findings.refuse(
+            errors.refuse("data.path", self.path, "data.sources names the data too; keep one of them")
+        elif not self.paths and errors.is_valid("data.path", "data.sources"):
+            errors.refuse(
                 "data.path", None, "give a file, a folder, a glob or hf:NAME[:CONFIG][@SPLIT], or data.sources"
             )
 
@@ -191,25 +191,25 @@ class WandbConfig(ConfigSection):
     group: Text | None = None
     tags: Texts = Field(default_factory=list)
 
-    def _check(self, findings: ConfigErrors) -> None:
-        """The rules of W&B's client, which is slow to import and would apply them only once training is under way."""
+    def _check(self, errors: ConfigErrors) -> None:
+        """Apply the W&B client's rules now. The client is slow to import, and would only object during training."""
         if (mode := self.mode or os.environ.get("WANDB_MODE")) == "disabled":
             return
         if mode == "shared":
-            fix = "a shared run has no step of its own, so a resume would log steps twice. Unset it, or set wandb.mode"
-            findings.refuse("WANDB_MODE", mode, fix)
+            fix = "a shared run has no step counter, so a resume would log steps twice. Unset it, or set wandb.mode"
+            errors.refuse("WANDB_MODE", mode, fix)
         if len(self.project) > 128 or set(self.project) & set(_NOT_IN_PROJECTS):
             fix = f"W&B takes up to 128 characters, without {' '.join(_NOT_IN_PROJECTS)} (a team goes in wandb.entity)"
-            findings.refuse("wandb.project", self.project, fix)
+            errors.refuse("wandb.project", self.project, fix)
         for tag in self.tags:
             if len(tag) > 64:
-                findings.refuse("wandb.tags", tag, f"W&B takes up to 64 characters in a tag, and this has {len(tag)}")
+                errors.refuse("wandb.tags", tag, f"W&B takes up to 64 characters in a tag, and this has {len(tag)}")
 
 
 def _resume_word(value: object) -> object:
     word = str(value).lower()
     if word in ("true", "yes", "on", "false", "no", "off", "none"):
-        raise ValueError("should be auto (go on from the newest checkpoint), never (start afresh) or a path")
+        raise ValueError("should be auto (resume from the newest checkpoint), never (start afresh) or a path")
     return word if word in ("auto", "never") else value
 
 
@@ -217,7 +217,7 @@ def _steps_or_share(value: object, validate: Callable[[object], Any]) -> Any:
     try:
         return validate(value)
     except ValidationError:
-        raise ValueError("should be a whole number of steps, or a share of the run below 1") from None
+        raise ValueError("should be a whole number of steps, or a fraction of the run below 1") from None
 
 
 def _one_or_more(steps: object) -> object:
@@ -225,7 +225,7 @@ def _one_or_more(steps: object) -> object:
 
 
 class TrainConfig(ConfigSection):
-    """How long to train and on which schedule, and when to save and evaluate."""
+    """How long to train, with which learning-rate schedule, and when to save and evaluate."""
 
     section: ClassVar[str] = "train"
 
@@ -256,21 +256,21 @@ class TrainConfig(ConfigSection):
         return bool(self.warmup_steps or self.warmup_ratio)
 
     def warmup(self, steps: int) -> int:
-        """The warm-up's length in a run of `steps`. As in transformers, `warmup_steps` below 1 is a ratio."""
+        """Return the warm-up steps in a run of `steps`. As in transformers, `warmup_steps` below 1 is a ratio."""
         return int(self.warmup_steps) or math.ceil(steps * (self.warmup_steps or self.warmup_ratio))
 
-    def _check(self, findings: ConfigErrors) -> None:
+    def _check(self, errors: ConfigErrors) -> None:
         if self.steps and self.epochs:
-            findings.refuse(
-                "train.epochs", self.epochs, f"train.steps = {self.steps} is a length too; keep one of them"
+            errors.refuse(
+                "train.epochs",
+                self.epochs,
+                f"train.steps = {self.steps} also sets the length of the run; keep one of them",
             )
-        elif not (self.steps or self.epochs) and findings.is_valid("train.steps", "train.epochs"):
-            findings.refuse("train.steps", None, "give the number of optimizer steps in all, or train.epochs")
+        elif not (self.steps or self.epochs) and errors.is_valid("train.steps", "train.epochs"):
+            errors.refuse("train.steps", None, "give the number of optimizer steps in all, or train.epochs")
         if self.steps and self.profile_steps and max(self.profile_steps) > self.steps:
-            findings.refuse("train.profile_steps", self.profile_steps, f"the run ends with step {self.steps}")
+            errors.refuse("train.profile_steps", self.profile_steps, f"the run ends with step {self.steps}")
         if self.warmup_steps and self.warmup_ratio:
-            findings.refuse(
-                "train.warmup_ratio", self.warmup_ratio, "train.warmup_steps is given too; keep one of them"
-            )
-        if self.lr_scheduler_kwargs and not self.lr_scheduler_type and findings.is_valid("train.lr_scheduler_type"):
-            findings.refuse("train.lr_scheduler_kwargs", self.lr_scheduler_kwargs, "they need train.lr_scheduler_type")
+            errors.refuse("train.warmup_ratio", self.warmup_ratio, "train.warmup_steps is given too; keep one of them")
+        if self.lr_scheduler_kwargs and not self.lr_scheduler_type and errors.is_valid("train.lr_scheduler_type"):
+            errors.refuse("train.lr_scheduler_kwargs", self.lr_scheduler_kwargs, "they need train.lr_scheduler_type")

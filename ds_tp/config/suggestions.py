@@ -1,4 +1,7 @@
-"""What to tell a user about an unknown key. A key that merely looks alike is never suggested: it would be obeyed."""
+"""Suggestions for an unknown key.
+
+A key that only looks similar is never suggested, because the user would then change the wrong setting.
+"""
 
 import re
 from collections.abc import Collection
@@ -73,7 +76,7 @@ COUNTERPARTS = {
     f"{_OPTIMIZER}.eps": "adam_epsilon epsilon",
     "deepspeed.scheduler": "scheduler",
 }
-# What holds here instead, and patterns of the names that have no counterpart.
+# Patterns of the names that have no counterpart, grouped by the explanation that is added to the message.
 _ABSENT = {
     "; every step is logged": "log_every log_interval log_steps logging_steps logging_strategy logging_first_step",
     "; evaluation takes the training's micro-batch size": "per_device_eval_batch_size eval_batch_size",
@@ -89,14 +92,14 @@ _ABSENT = {
     "save_safetensors skip_memory_metrics tf32 torch_compile_* torch_empty_cache_steps trackio_* "
     "train_sampling_strategy use_cache use_cpu",
 }
-# One slip away from a word of a key, but words in their own right.
+# Real words that are one letter away from a word in a key, and so must not be taken for typos.
 _NO_TYPOS = frozenset(
     {"compute", "coupled", "date", "dtype", "mode", "model", "node", "speed", "stage", "state", "sync"}
 )
 
 
 def advice(key: str, known: Collection[str]) -> str:
-    """For an unknown dotted key, in a block that takes the `known` names."""
+    """Say what to do about an unknown dotted key, in a block whose valid names are `known`."""
     name = key.rpartition(".")[2]
     for ours, names in COUNTERPARTS.items():
         if name in names.split() and ours != key:
@@ -109,7 +112,7 @@ def advice(key: str, known: Collection[str]) -> str:
 
 
 def misspelt(name: str, known: Collection[str]) -> str | None:
-    """The one known name that has the same words as `name`, but for slips of the hand."""
+    """Return the known name that `name` is a misspelling of, if there is exactly one."""
     words = re.split(r"[-_ ]+", name.lower())
     same = [key for key in known if key.replace("_", "") == "".join(words)]
     close = same or [key for key in known if _same_words(words, key.split("_"))]
@@ -122,12 +125,15 @@ def _same_words(typed: list[str], meant: list[str]) -> bool:
         return len(meant) > 1 and len(short) > 2 and long.startswith(short) and long.isalpha()
 
     return len(typed) == len(meant) and all(
-        _is_slip(*pair) or shortened(*pair) for pair in zip(typed, meant, strict=True)
+        _is_typo(*pair) or shortened(*pair) for pair in zip(typed, meant, strict=True)
     )
 
 
-def _is_slip(typed: str, meant: str) -> bool:
-    """Letters out of order, one wrong letter, or two in a long word. In tp or bf16, another letter is another thing."""
+def _is_typo(typed: str, meant: str) -> bool:
+    """Whether `typed` is `meant` with swapped letters, one wrong letter, or two wrong letters in a long word.
+
+    In names such as tp or bf16, a different letter means a different setting, so it is no typo.
+    """
     if sorted(typed) == sorted(meant):
         return True
     if typed in _NO_TYPOS or len(meant) < 3 or not meant.isalpha() or len(typed) > 2 * len(meant):

@@ -28,7 +28,7 @@ _BRIEF.maxstring, _BRIEF.maxother, _BRIEF.maxlevel = 200, 200, 2
 
 @dataclass
 class ConfigErrors:
-    """Mistakes, which stop the run, and notices, which are printed when it starts."""
+    """Collects a config's mistakes, which stop the run, and its notices, which are printed when it starts."""
 
     mistakes: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -37,18 +37,19 @@ class ConfigErrors:
     def refuse(self, key: str, value: object, fix: str) -> None:
         """Record a mistake at a dotted key. A value of None says that the key is missing."""
         self._refused.add(key)
-        self.mistakes.append(f"{key} is missing: {fix}" if value is None else f"{key} = {_show(value)}: {fix}")
+        self.mistakes.append(f"{key} is missing: {fix}" if value is None else f"{key} = {_format_value(value)}: {fix}")
 
     def same_setting(self, key: str, spelling: str) -> None:
-        """Count a mistake under another spelling of `key` against `key` too."""
+        """Mark `key` as invalid if it was refused under another `spelling`."""
         if spelling in self._refused:
             self._refused.add(key)
 
     def is_valid(self, *keys: str) -> bool:
-        """Whether these keys and the blocks round them passed. A check that needs a refused value is skipped."""
+        """Whether these keys and the blocks that hold them passed. Use it to skip checks that need a refused value."""
         return not any(f"{key}.".startswith(f"{refused}.") for key in keys for refused in self._refused)
 
     def raise_mistakes(self) -> None:
+        """Raise one `UserError` that lists all the mistakes, if there are any."""
         mistakes = list(dict.fromkeys(self.mistakes))
         if len(mistakes) > 1:
             raise UserError("\n  - ".join([f"The config has {len(mistakes)} mistakes:", *mistakes]))
@@ -56,7 +57,7 @@ class ConfigErrors:
             raise UserError(mistakes[0])
 
 
-def _show(value: object) -> str:
+def _format_value(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return _BRIEF.repr(str(value) if isinstance(value, str) else value)  # str() unwraps an enum
@@ -80,7 +81,7 @@ def _path_to_text(value: object) -> object:
 
 
 def normalize_case(value: object) -> object:
-    """The one spelling of a word that may be written in any letter case, with - or _."""
+    """Convert a word to lower case with underscores. Other values are returned unchanged."""
     return value.lower().replace("-", "_") if isinstance(value, str) else value
 
 
@@ -97,11 +98,11 @@ Texts = Annotated[list[Text], AsList]
 
 
 class OpenBlock(dict[str, Any]):
-    """The rules of a block that may hold other keys too. They pass as they are, unless one is a slip for these."""
+    """The rules of a block that also accepts other keys, unless they look like misspellings of the listed ones."""
 
 
 def validate_keys(
-    rules: Mapping[str, Any], block: object, prefix: str, findings: ConfigErrors, *, unset: tuple[object, ...] = (None,)
+    rules: Mapping[str, Any], block: object, prefix: str, errors: ConfigErrors, *, unset: tuple[object, ...] = (None,)
 ) -> dict[str, Any]:
     """Return the settings of `block` that pass their rule, and record the others.
 
@@ -112,7 +113,7 @@ def validate_keys(
     if block in unset:
         return {}
     if not isinstance(block, Mapping):
-        findings.refuse(prefix, block, f"should be a block of settings, with keys such as {', '.join(list(rules)[:8])}")
+        errors.refuse(prefix, block, f"should be a block of settings, with keys such as {', '.join(list(rules)[:8])}")
         return {}
     passed = {}
     for name, value in block.items():
@@ -120,16 +121,16 @@ def validate_keys(
         is_passed_on = isinstance(rules, OpenBlock) and isinstance(name, str) and not misspelt(name, rules)
         rule = rules.get(name, OpenBlock() if isinstance(value, Mapping) else JsonValue)
         if name not in rules and not is_passed_on:
-            findings.refuse(key, "null" if value is None else value, f"unknown key; {advice(key, rules)}")
+            errors.refuse(key, "null" if value is None else value, f"unknown key; {advice(key, rules)}")
         elif value in unset:
             continue
         elif isinstance(rule, Mapping):
-            passed[name] = validate_keys(rule, value, key, findings, unset=unset) or None
+            passed[name] = validate_keys(rule, value, key, errors, unset=unset) or None
         else:
             try:
                 passed[name] = TypeAdapter(rule).validate_python(value)
             except ValidationError as error:
-                findings.refuse(key, value, "; ".join(dict.fromkeys(map(_explain_item, error.errors()))))
+                errors.refuse(key, value, "; ".join(dict.fromkeys(map(_explain_item, error.errors()))))
     return {name: value for name, value in passed.items() if value is not None}
 
 
@@ -139,6 +140,7 @@ def _explain_item(error: ErrorDetails) -> str:
 
 
 def explain(error: ErrorDetails) -> str:
+    """Reword one of pydantic's errors for a user."""
     text = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] in ("literal_error", "enum", "string_type") and isinstance(error["input"], bool):
         text += " (YAML reads a bare yes, no, on or off as a boolean)"
@@ -156,31 +158,31 @@ class ConfigSection(BaseModel):
     long_names: ClassVar[Mapping[str, str]] = {}  # another spelling of a key -> the key
 
     def __init__(self, /, **settings: Any) -> None:
-        findings = ConfigErrors()
-        draft = self._partial(settings, findings)
-        findings.raise_mistakes()
+        errors = ConfigErrors()
+        draft = self._partial(settings, errors)
+        errors.raise_mistakes()
         super().__init__(**draft.model_dump(exclude_unset=True))
 
     @classmethod
-    def _partial(cls, settings: object, findings: ConfigErrors) -> Self:
-        """Build the section from the settings that pass. Ask `findings.is_valid` before reading a key of it."""
+    def _partial(cls, settings: object, errors: ConfigErrors) -> Self:
+        """Build the section from its valid settings only. Check `errors.is_valid` before reading a key."""
         if isinstance(settings, cls):
             return settings
         rules = {name: field.rebuild_annotation() for name, field in cls.model_fields.items()}
         rules |= {long: rules[short] for long, short in cls.long_names.items()}
-        values = validate_keys(rules, settings, cls.section, findings)
+        values = validate_keys(rules, settings, cls.section, errors)
         for long, short in cls.long_names.items():
             if long in values and values.setdefault(short, values[long]) != values[long]:
                 fix = f"{long} = {values[long]} is the same setting; keep one of them"
-                findings.refuse(f"{cls.section}.{short}", values[short], fix)
+                errors.refuse(f"{cls.section}.{short}", values[short], fix)
             values.pop(long, None)
-            findings.same_setting(f"{cls.section}.{short}", f"{cls.section}.{long}")
+            errors.same_setting(f"{cls.section}.{short}", f"{cls.section}.{long}")
         for name, info in cls.model_fields.items():
-            if info.is_required() and name not in values and findings.is_valid(f"{cls.section}.{name}"):
-                findings.refuse(f"{cls.section}.{name}", None, f"give {info.description}")
+            if info.is_required() and name not in values and errors.is_valid(f"{cls.section}.{name}"):
+                errors.refuse(f"{cls.section}.{name}", None, f"give {info.description}")
         draft = cls.model_construct(**values)
-        draft._check(findings)
+        draft._check(errors)
         return draft
 
-    def _check(self, findings: ConfigErrors) -> None:
+    def _check(self, errors: ConfigErrors) -> None:
         """Record the mistakes that span several keys of the section."""

@@ -1,4 +1,4 @@
-"""Training data: files of text, chats or tokens in, fixed-length samples out. Needs numpy, not torch."""
+"""Turning files of text, chats or tokens into samples of a fixed length. Nothing here imports torch."""
 
 from ds_tp.data.dataset import Dataset
 from ds_tp.data.demo import demo_text

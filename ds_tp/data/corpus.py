@@ -20,14 +20,14 @@ _ROWS_AT_ONCE = 2**14
 
 
 class DataFileError(RunError):
-    """A file no longer gives the data that it was opened with. The run's state is sound, and can be saved."""
+    """A data file changed or vanished during a run. The run's state is still valid, and can be saved."""
 
 
 class FileArray:
-    """`size` values of `dtype`, from byte `offset` of a file.
+    """An array of `size` values of `dtype`, starting at byte `offset` of a file, and read on demand.
 
-    It reads and does not map: a mapping holds a descriptor, and touching one whose file has shrunk kills the process.
-    Files stay open until they take a quarter of `ulimit -n`. Any further ones are opened for each read.
+    It does not use mmap, which holds a descriptor, and kills the process if the file shrinks. Files stay open until
+    they take a quarter of `ulimit -n`. Any others are opened for each read.
     """
 
     def __init__(self, path: Path, dtype: str | np.dtype, size: int | None = None, offset: int = 0) -> None:
@@ -51,10 +51,10 @@ class FileArray:
     @overload
     def __getitem__(self, index: slice) -> np.ndarray: ...
     def __getitem__(self, index: int | slice) -> int | np.ndarray:
-        places = range(self._size)[index]
-        if isinstance(places, int):
-            return self._read(places, places + 1).item()
-        return self._read(places.start, places.start + len(places))
+        indices = range(self._size)[index]
+        if isinstance(indices, int):
+            return self._read(indices, indices + 1).item()
+        return self._read(indices.start, indices.start + len(indices))
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         size = self.dtype.itemsize
@@ -76,7 +76,7 @@ class FileArray:
             raise DataFileError(f"{self.path} can no longer be read: {error}") from error
 
     def _changed(self) -> DataFileError:
-        return DataFileError(f"{self.path} was cut short during the run. Delete its folder, and it is built again.")
+        return DataFileError(f"{self.path} was cut short during the run. Delete its folder to have it rebuilt.")
 
 
 class TokenSpan(NamedTuple):
@@ -87,7 +87,7 @@ class TokenSpan(NamedTuple):
     position_ids: np.ndarray
 
     def targets(self) -> np.ndarray:
-        """Which tokens the loss counts. Nothing predicts the first token of a document."""
+        """Return a mask of the tokens that the loss counts. The first token of a document never is one."""
         return (self.labels != IGNORE_INDEX) & (self.position_ids != 0)
 
     def has_target(self) -> bool:
@@ -103,7 +103,7 @@ class Segment(NamedTuple):
 
 
 class RowBlock(NamedTuple):
-    """Consecutive rows, from row `first` on."""
+    """The bounds of consecutive rows, starting with row `first`, and whether each has context tokens."""
 
     first: int
     starts: np.ndarray
@@ -112,7 +112,7 @@ class RowBlock(NamedTuple):
 
 
 class Extra(NamedTuple):
-    """A further numeric field of the rows."""
+    """An extra numeric field of the rows, such as a reward."""
 
     values: FileArray  # one per row, or one per token
     per_token: bool
@@ -138,32 +138,33 @@ class Corpus:
     notices: tuple[str, ...] = ()
     stop_tokens: tuple[int, ...] = ()
     extras: Mapping[str, Extra] = field(default_factory=dict)
-    extras_missing_at: Mapping[str, str] = field(default_factory=dict)  # a row that lacks a field which others have
+    extras_missing_at: Mapping[str, str] = field(default_factory=dict)  # for a dropped field, a row that lacks it
 
     def span(self, segment: Segment) -> TokenSpan:
-        """A document that began before the segment begins again at its start."""
+        """Read a segment. If it starts in the middle of a document, that document's positions restart at 0."""
         rows, start, stop = segment
         input_ids = self.tokens[start:stop].astype(np.int64)
         labels = input_ids if self.label_deltas is None else input_ids + self.label_deltas[start:stop]
         row_starts = np.asarray(self.bounds[rows.start : rows.stop])
-        places = np.arange(start, stop)
-        positions = places - row_starts[np.searchsorted(row_starts, places, side="right") - 1]
+        indices = np.arange(start, stop)
+        positions = indices - row_starts[np.searchsorted(row_starts, indices, side="right") - 1]
         if self.position_deltas is not None:
             positions += self.position_deltas[start:stop]
         return TokenSpan(input_ids, labels, start_at_zero(positions))
 
     def segment(self, start: int, stop: int) -> Segment:
+        """Return the segment of the tokens from `start` to `stop`."""
         first = bisect_right(self.bounds, start) - 1
         most = min(first + stop - start, len(self.bounds))  # no row is empty
         return Segment(range(first, bisect_left(self.bounds, stop, first, most)), start, stop)
 
     def row_lengths(self, segment: Segment) -> np.ndarray:
-        """How many of the segment's tokens each of its rows has."""
+        """Return the number of the segment's tokens in each of its rows."""
         rows, start, stop = segment
         return np.diff(np.clip(self.bounds[rows.start : rows.stop + 1], start, stop))
 
     def extra_per_token(self, name: str, segment: Segment) -> np.ndarray:
-        """A further field for each of the segment's tokens. A row's one number is repeated."""
+        """Return an extra field's value for each token of the segment. A value per row is repeated."""
         extra = self.extras[name]
         if extra.per_token:
             return extra.values[segment.start : segment.stop]
@@ -175,15 +176,15 @@ class Corpus:
         return RowBlock(first, bounds[:-1], bounds[1:], marks)
 
     def row_blocks(self) -> Iterator[RowBlock]:
-        """All rows, in blocks to bound the memory."""
+        """Yield all the rows, in blocks to limit memory."""
         return (self.row_block(first, _ROWS_AT_ONCE) for first in range(0, len(self.bounds) - 1, _ROWS_AT_ONCE))
 
 
 def start_at_zero(positions: np.ndarray) -> np.ndarray:
-    """Number from 0 the tokens that come before the first start of a document."""
+    """Renumber the tokens before the first position 0, so that they form a document that starts at 0."""
     return np.where(np.logical_or.accumulate(positions == 0), positions, np.arange(len(positions)))
 
 
 def token_dtype(vocab_size: int) -> str:
-    """The narrowest type that token files commonly use for such a vocabulary."""
+    """Return the dtype that token files usually have for a vocabulary of this size."""
     return "uint16" if vocab_size <= 2**16 else "uint32"

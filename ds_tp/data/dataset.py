@@ -16,7 +16,7 @@ from ds_tp.data.sampling.order import Interleaving, samples_at
 from ds_tp.data.sampling.packing import Cut, PackedSamples, cut_corpus, cut_notices
 from ds_tp.data.sources.token_files import TokenFile
 
-_MOST_SHARES_LISTED = 20
+_MAX_SHARES_LISTED = 20
 
 
 class Dataset:
@@ -24,17 +24,17 @@ class Dataset:
 
     Attributes:
         fingerprint: a hash of the rows' tokens, labels and positions, whatever files they came from.
-        extras_fingerprints: a hash of each further numeric field that all rows have.
+        extras_fingerprints: a hash of each extra numeric field that all rows have.
         tokens: the number of tokens in the rows.
-        notices: what the user should be told, such as how many rows were cut.
-        stop_tokens: those that we put at the end of documents and answers, where the model should stop.
-        is_best_fit: whether packing changed the order of any rows, to keep those with context tokens whole.
+        notices: messages for the user, such as how many rows were split.
+        stop_tokens: the tokens that end documents and answers, at which generation should stop.
+        is_best_fit: whether packing changed the order of any rows, to avoid splitting those with context tokens.
     """
 
     def __init__(
         self, corpora: Sequence[Corpus], config: DataConfig, notices: Sequence[str] = (), *, cuts: Sequence[Cut] = ()
     ) -> None:
-        """`cuts` are those of the corpora, if they are known."""
+        """Cut the corpora into samples, unless their `cuts` are given."""
         self._seq_len, self.corpora = config.seq_len, corpora
         self.cuts = list(cuts) or [cut_corpus(corpus, config) for corpus in corpora]
         self._firsts = [0, *accumulate(len(cut.samples) for cut in self.cuts)]
@@ -53,14 +53,14 @@ class Dataset:
         return self._firsts[-1]
 
     def order(self, first: int, count: int, *, shuffle: bool, seed: int) -> np.ndarray:
-        """The indices of the `count` samples that training reads after its `first` ones."""
+        """Return the indices of the next `count` samples, after training has read `first` of them."""
         return samples_at(np.arange(first, first + count), len(self), shuffle=shuffle, seed=seed)
 
     def read(self, indices: Sequence[int] | np.ndarray, *, extras: bool = False) -> dict[str, np.ndarray]:
-        """`input_ids`, `labels` and `position_ids` of these samples, each int64 and `[len(indices), seq_len]`.
+        """Return the samples' `input_ids`, `labels` and `position_ids`, each int64 and `[len(indices), seq_len]`.
 
-        Labels are not shifted, and -100 is not counted. A position of 0 starts a document. Padding is a document of
-        its own, of token 0 and label -100. `extras` adds the rows' further numeric fields.
+        Labels are not shifted, and -100 is not counted. A position of 0 starts a document. Padding is a separate
+        document, of token 0 and label -100. `extras` adds the rows' extra numeric fields.
         """
         input_ids, labels, position_ids = np.zeros((3, len(indices), self._seq_len), dtype=np.int64)
         labels[:] = IGNORE_INDEX
@@ -73,13 +73,13 @@ class Dataset:
         return samples | self._read_extras(indices) if extras else samples
 
     def span(self, index: int) -> TokenSpan:
-        """Sample `index`, without its padding."""
-        corpus, segments = self._place(index)
+        """Return sample `index`, without its padding."""
+        corpus, segments = self._segments_of(index)
         return TokenSpan(*map(np.concatenate, zip(*map(corpus.span, segments), strict=True)))
 
     def locate(self, index: int, tokens: range | None = None) -> list[str]:
-        """The file and line of each row that sample `index`, or these `tokens` of it, come from."""
-        corpus, segments = self._place(index)
+        """Return the file and line of each row in sample `index`, or only in these `tokens` of it."""
+        corpus, segments = self._segments_of(index)
         rows = np.concatenate([np.repeat(segment.rows, corpus.row_lengths(segment)) for segment in segments])
         rows = rows if tokens is None else rows[tokens.start : tokens.stop]
         return [corpus.locate(row) for row in dict.fromkeys(rows.tolist())]
@@ -95,11 +95,11 @@ class Dataset:
                 corpus.tokens.check_unchanged()
 
     def _read_extras(self, indices: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
-        """The rows' further numeric fields: `[len(indices)]`, or for one per token `[len(indices), seq_len]`.
+        """Read the extra fields, each of shape `[len(indices)]`, or `[len(indices), seq_len]` if it is per token.
 
         A row's one number is repeated for each of its tokens if packing puts several rows in a sample.
         """
-        places, batch = [self._place(int(index)) for index in indices], {}
+        places, batch = [self._segments_of(int(index)) for index in indices], {}
         for name, (per_token, dtype) in self._extras_kinds.items():
             batch[name] = np.zeros((len(indices), self._seq_len) if per_token else len(indices), dtype=dtype)
             for slot, (corpus, segments) in enumerate(places):
@@ -112,7 +112,7 @@ class Dataset:
 
     @cached_property
     def _extras_kinds(self) -> dict[str, tuple[bool, np.dtype]]:
-        """For each further field: whether samples have one value per token, and of which type."""
+        """For each extra field, whether samples have one value per token, and its dtype."""
         kinds = {}
         for name in self.extras_fingerprints:
             extras = [corpus.extras[name] for corpus in self.corpora]
@@ -121,7 +121,7 @@ class Dataset:
         return kinds
 
     def extras_notices(self) -> list[str]:
-        """Warnings about the further fields that a `loss_fn` receives."""
+        """Return warnings about the extra row fields that a `loss_fn` receives."""
         extras = [name for corpus in self.corpora for name in corpus.extras]
         missing_at = dict.fromkeys((name for name in extras if name not in self.extras_fingerprints), "every source")
         missing_at |= {name: place for corpus in self.corpora for name, place in corpus.extras_missing_at.items()}
@@ -135,7 +135,7 @@ class Dataset:
             if per_token and not any(corpus.extras[name].per_token for corpus in self.corpora)
         ]
 
-    def _place(self, index: int) -> tuple[Corpus, list[Segment]]:
+    def _segments_of(self, index: int) -> tuple[Corpus, list[Segment]]:
         if not 0 <= index < len(self):
             raise IndexError(f"no sample {index} in a data set of {len(self)}")
         part = bisect_right(self._firsts, index) - 1
@@ -154,7 +154,7 @@ class Concatenation(Dataset):
 
 
 class Mixture(Concatenation):
-    """Its order gives each source its weight's share of the samples."""
+    """Several sources, interleaved so that each supplies samples in proportion to its weight."""
 
     def __init__(self, parts: Sequence[Dataset], config: DataConfig) -> None:
         super().__init__(parts, config)
@@ -170,7 +170,7 @@ class Mixture(Concatenation):
         self.notices = (*self._describe_shares(config.paths, shares), *self.notices)
 
     def order(self, first: int, count: int, *, shuffle: bool, seed: int) -> np.ndarray:
-        """Each source goes through its own epochs."""
+        """Interleave the sources. Each is shuffled separately, and starts a new epoch when it runs out."""
         sources, places = self._interleaving.at(range(first, first + count))
         seeds = sources.astype(np.uint64) + np.uint64(seed % 2**64)
         return self._starts[sources] + samples_at(places, self._lengths[sources], shuffle=shuffle, seed=seeds)
@@ -181,7 +181,7 @@ class Mixture(Concatenation):
             f"{path}: {float(share):.1%} of the samples, which is {count:.3g} passes over its {length:,} per epoch."
             for path, share, count, length in zip(paths, shares, passes, self._lengths, strict=True)
         ]
-        if len(lines) <= _MOST_SHARES_LISTED:
+        if len(lines) <= _MAX_SHARES_LISTED:
             return lines
         extremes = lines[passes.argmin()], lines[passes.argmax()]
         return [f"Of {len(lines):,} sources, these get the fewest and the most passes:", *extremes]

@@ -2,7 +2,7 @@
 
 
 def demo_text() -> str:
-    """The help topics that come with Python: about half a megabyte of English."""
+    """Return the help topics that come with Python, which are about half a megabyte of English."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics[name] for name in sorted(topics))

@@ -1,4 +1,4 @@
-"""From a data config to a data set, by way of the cache."""
+"""Opening the data set that a config describes, through the token cache."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -38,10 +38,10 @@ def open_dataset(
         vocab_size: the model's. Tokens and labels beyond it are refused.
         path: replaces `config.path` or `config.sources`, as for a held-out set.
         progress: show a bar on stderr if this process is the one that does the work.
-        cache_format: an earlier one gives the samples of its release, mistakes included, for a run that began on them.
-        revisions: the commits at which to read hub data sets. Any other is read at its newest, which is entered here.
+        cache_format: an older format reproduces that release's samples, bugs included, to resume one of its runs.
+        revisions: the commits at which to read hub data sets. A missing one is set to the newest commit.
     """
-    cache, lazy = Cache(config.cache_dir, cache_format), LazyTokenizer(tokenizer)
+    cache, lazy_tokenizer = Cache(config.cache_dir, cache_format), LazyTokenizer(tokenizer)
     if cache_format <= 2:
         config = format2.with_equal_weights(config)
     paths = [path] if path else config.paths
@@ -50,7 +50,7 @@ def open_dataset(
     parts = []
     for one in paths:
         sources, notices = _sources(one, eval_path, config.text_field, cache, revisions)
-        parts.append(_open_sources(one, sources, notices, config, lazy, vocab_size, cache, progress))
+        parts.append(_open_sources(one, sources, notices, config, lazy_tokenizer, vocab_size, cache, progress))
     if path or not config.sources:
         return parts[0]
     return (Mixture if any(source.weight for source in config.sources) else Concatenation)(parts, config)
@@ -59,11 +59,11 @@ def open_dataset(
 def _sources(
     path: str, eval_path: str | None, text_field: str, cache: Cache, revisions: Revisions
 ) -> tuple[list[Source], list[str]]:
-    """Those that `path` names, less what `eval_path` holds out; and the notices."""
+    """Return the sources that `path` names, without the files or rows in `eval_path`, and notices about them."""
     data_field = text_field if cache.format > 2 else None
     held_out: set[Source] = set()
     if eval_path:
-        with suppress(UserError):  # said when that set is opened
+        with suppress(UserError):  # reported when the evaluation set is opened
             held_out = set(map(_resolved, find_sources(eval_path, text_field=data_field)[0]))
     is_read = format1.is_read if cache.format == 1 else None
     sources, notices = find_sources(path, is_read, () if path == eval_path else held_out, data_field)
@@ -72,7 +72,7 @@ def _sources(
         notices.append(
             f"Files of data.eval_path, left out of the training data: {len(left_out):,}, such as {left_out[0]}."
         )
-    if cache.format > 2 and isinstance(source := sources[0], HfSource):  # which comes alone, as does a held-out one
+    if cache.format > 2 and isinstance(source := sources[0], HfSource):  # an hf: path has one source
         source, other = at_revision(source, revisions, cache), next(iter(held_out), None)
         rest, shared = without_held_out(source, other, cache) if isinstance(other, HfSource) else (source, 0)
         sources, kept = [source], [rest] if rest else []
@@ -125,11 +125,12 @@ def _open_rows(
     cache: Cache,
     progress: bool,
 ) -> Corpus:
+    """Open the cached corpus of these sources, tokenising their rows first if it is not cached yet."""
     by_line = not config.pack and any(kind(source) == ".txt" for source in sources)
     date = [config.template_date] if config.template_date else []
     key = ([stamp(source) for source in sources], config.text_field, by_line, vocab_size, *date)
 
-    # Only reading the rows tells whether they need the tokenizer, so an entry has one of two names.
+    # Whether the rows need the tokenizer is known only after reading them, so the entry has two possible names.
     def entry(used_tokenizer: bool) -> Path:
         if not used_tokenizer:
             return cache.entry(*key)
@@ -141,7 +142,7 @@ def _open_rows(
 
     if not (folder := find()):
         with cache.building(entry(False)) as draft:
-            tokenizer.look_again()  # Whoever held the lock may have downloaded it.
+            tokenizer.forget_stamps()  # Whoever held the lock may have downloaded it.
             if not (folder := find()):
                 encoder = (format1.Encoder if cache.format == 1 else RowEncoder)(config, tokenizer, vocab_size)
                 with progress_bar(title, progress) as report:

@@ -1,4 +1,4 @@
-"""Samples as the model sees them, for a person to check."""
+"""Showing samples as the model sees them, for `ds-tp tokenize --show`."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ Decode = Callable[[Sequence[int]], str]
 
 _TOKENS_COUNTED = 2**24
 _SAMPLES_COUNTED = 2**14
-_DECODED_BEHIND = 4  # tokens: alone, the first of a run might lose its leading space or a part of its character
+_DECODED_BEHIND = 4  # tokens of context, or the first token might lose its space or part of a character
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -26,19 +26,20 @@ class Line(NamedTuple):
 
 
 def describe_shares(dataset: Dataset, seq_len: int) -> str:
-    """What the samples' places hold. A large data set is judged by samples from all over it."""
+    """Say how much of the data is trained on, context and padding. For a large data set, this is an estimate."""
     count = min(len(dataset), _SAMPLES_COUNTED, max(_TOKENS_COUNTED // seq_len, 1))
     indices = np.random.default_rng(0).choice(len(dataset), count, replace=False)
     trained = tokens = 0
     for span in map(dataset.span, indices):
         trained, tokens = trained + int(span.targets().sum()), tokens + len(span.input_ids)
-    places = count * seq_len
-    counts = {"trained on": trained, "context": tokens - trained, "padding": places - tokens}
-    shares = ", ".join(f"{number / places:.1%} {name}" for name, number in counts.items())
+    total = count * seq_len
+    counts = {"trained on": trained, "context": tokens - trained, "padding": total - tokens}
+    shares = ", ".join(f"{number / total:.1%} {name}" for name, number in counts.items())
     return shares if count == len(dataset) else f"{shares} (in {count:,} samples drawn at random)"
 
 
 def sample_lines(dataset: Dataset, index: int, seq_len: int, decode: Decode) -> Iterator[Line]:
+    """Yield the lines that show sample `index`: each document, its trained and context text, and the padding."""
     span = dataset.span(index)
     for start, stop in pairwise([*np.flatnonzero(span.position_ids == 0).tolist(), len(span.input_ids)]):
         yield Line("document", f"{dataset.locate(index, range(start, start + 1))[0]}; {stop - start:,} tokens")
@@ -62,9 +63,9 @@ def _document_lines(document: TokenSpan, decode: Decode) -> Iterator[Line]:
 
 
 def _lines(kind: Literal["trained", "context", "labels"], text: str) -> Iterator[Line]:
-    """Line breaks are shown, and control characters are written out so that they cannot act on the terminal."""
+    """Split text into lines, and escape line breaks and control characters so that they cannot affect the terminal."""
     text = _CONTROL.sub(lambda control: ascii(control[0])[1:-1], text)
-    *whole, rest = text.split("\n")
-    yield from (Line(kind, f"{line}\\n") for line in whole)
+    *complete, rest = text.split("\n")
+    yield from (Line(kind, f"{line}\\n") for line in complete)
     if rest:
         yield Line(kind, rest)

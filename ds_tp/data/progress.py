@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-Report = Callable[[float], None]  # takes the share of the work that is done, from 0 to 1
+Report = Callable[[float], None]  # takes the fraction of the work that is done, from 0 to 1
 
 
 @contextmanager
 def progress_bar(title: str, shown: bool) -> Iterator[Report]:
-    """Show a bar while the block runs. A log file, which cannot be redrawn, gets a line for each slow tenth."""
+    """Show a bar while the block runs. In a log file, print a line every 10% instead, at most once a second."""
     console = Console(stderr=True, quiet=not shown)
     tenths, quiet_until = 0, 0.0
     with Progress(console=console, disable=not console.is_terminal, redirect_stdout=False) as bar:

@@ -1,4 +1,4 @@
-"""After a run has run out of memory: the smallest change of layout that should fit."""
+"""Finding the smallest change of layout that should fit, after a run has run out of memory."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _GRID = ("cp", "tp", "pp")
 
 
 def nearest_fitting(config: Config, usable_bytes: float, is_cpu: bool) -> tuple[list[str], Memory] | None:
-    """The overrides that lead to the nearest layout that should fit, and its estimate; None if there is none.
+    """Return the overrides for the nearest layout that should fit, and its memory; or None if there is none.
 
     `config` is resolved, and its layout did not fit in `usable_bytes`. The ranks and the global batch stay the same.
     """
@@ -43,7 +43,7 @@ def _layouts(job: Workload, config: Config, pins: Pins) -> Iterator[Layout]:
 
 
 def _changes(config: Config, present: Layout, layout: Layout) -> dict[str, Any]:
-    """The choices that must be made anew, by their names in `CHOICES`."""
+    """Return the choices in which `layout` differs from the present one, by their names in `CHOICES`."""
     parallelism = config.parallelism
     before = present._asdict() | {"cp_mode": parallelism.cp_mode, "ulysses_size": parallelism.ulysses_size}
     changes = {name: value for name in CHOICES if (value := getattr(layout, name)) != before[name]}
@@ -60,7 +60,7 @@ def _changes(config: Config, present: Layout, layout: Layout) -> dict[str, Any]:
 
 
 def _distance(present: Layout, layout: Layout, changes: dict[str, Any]) -> tuple[float, ...]:
-    """The axes that are resized, then the number of changes, then the harshest of them, then how far they go."""
+    """Sort key: the number of resized axes, then the number of changes, then how drastic and how large they are."""
     harshness = [index for index, name in enumerate(_CHANGES) if name in changes]
     sizes = (abs(math.log2(getattr(layout, name) / getattr(present, name))) for name in ("micro", "ep", *_GRID))
     reach = sum(sizes) + abs(layout.zero - present.zero)

@@ -1,4 +1,4 @@
-"""What a run tells its user: progress, metrics files, W&B, comparisons and charts."""
+"""Reporting on runs: live progress, metrics files, W&B, advice, comparisons and charts."""
 
 from ds_tp.report.analysis.comparison import Comparison, compare_runs
 from ds_tp.report.logging.run_log import RunLog

@@ -21,7 +21,7 @@ Row = Mapping[str, float]
 
 
 def encode_row(row: Row) -> str:
-    """One line of strict JSON, which has no NaN or infinity: those become null."""
+    """Encode a row as one line of strict JSON, in which NaN and infinity become null."""
     return json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()}) + "\n"
 
 
@@ -33,7 +33,7 @@ def decode_row(line: bytes) -> Row:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """The whole rows of a metrics file. Its last line may be torn, by a kill or because the run is still going."""
+    """Yield the rows of a metrics file. An incomplete last line, from a killed or running job, is skipped."""
     with path.open("rb") as file:
         for position, line in enumerate(file, start=1):
             if not line.endswith(b"\n"):
@@ -63,20 +63,22 @@ class MetricsWriter:
 
 
 class Facts(BaseModel):
-    """What advice needs to know and a config does not say."""
+    """Facts about a run that advice needs, and that are not in its config."""
 
     hosts: list[str] = []  # of each rank
     device: str = ""
     heads: int = 0
     layers: int = 0
     can_pipeline: bool = False
-    reads_token_files: bool = False  # in place, and not from the cache
+    reads_token_files: bool = False  # directly, and not through the token cache
 
 
 class Start(BaseModel):
+    """One start or resume of a run. Each may have a different layout; `config.json` has only the latest."""
+
     first_step: int
     config: dict[str, Any]
-    facts: Facts | None = None  # None if ds_tp kept no such record yet, and then it may stand for several starts
+    facts: Facts | None = None  # None for a run of the first release, where it may cover several starts
 
 
 def read_starts(run_dir: Path) -> list[Start]:
@@ -90,7 +92,7 @@ def read_starts(run_dir: Path) -> list[Start]:
 
 
 def record_start(run_dir: Path, first_step: int, config: Mapping[str, Any], facts: Facts) -> Start:
-    """In place of those whose steps are about to be run again."""
+    """Record this start, and drop the starts whose steps are about to be run again."""
     earlier: Sequence[Start] = read_starts(run_dir) if first_step > 1 else ()
     start = Start(first_step=first_step, config=dict(config), facts=facts)
     kept = [*(each for each in earlier if each.first_step < first_step), start]

@@ -17,13 +17,15 @@ from ds_tp.report.files import CONFIG_FILE, METRICS_FILE, Facts, Row, Start, rea
 from ds_tp.report.settings import cost_settings, layout
 
 _ABSENT = -math.inf  # a metrics file has no infinities
-# What stays the same from step to step in one layout, and seldom in two.
-_MARKS_OF_A_LAYOUT = ("tokens", "comm/tp/bytes", "comm/dp/bytes", "comm/pp/bytes")
+# These metrics are constant within a layout, and nearly always differ between two layouts.
+_LAYOUT_METRICS = ("tokens", "comm/tp/bytes", "comm/dp/bytes", "comm/pp/bytes")
 
 
 class Rows(Sequence[Row]):
-    def __init__(self, places: dict[str, int], values: np.ndarray) -> None:
-        self._places, self._values = places, values
+    """The metrics of many steps, in one matrix. As dicts, a long run's ten million values would take gigabytes."""
+
+    def __init__(self, columns: dict[str, int], values: np.ndarray) -> None:
+        self._columns, self._values = columns, values
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> Self:
@@ -33,24 +35,24 @@ class Rows(Sequence[Row]):
             indices, values = alike[tuple(row)]
             indices.append(count - 1)
             values.fromlist(list(row.values()))
-        places = {key: place for place, key in enumerate(dict.fromkeys(key for keys in alike for key in keys))}
-        matrix = np.full((count, len(places)), _ABSENT, order="F")  # it is read by column
+        columns = {key: column for column, key in enumerate(dict.fromkeys(key for keys in alike for key in keys))}
+        matrix = np.full((count, len(columns)), _ABSENT, order="F")  # it is read by column
         for keys, (indices, values) in alike.items():
-            matrix[np.ix_(indices, [places[key] for key in keys])] = np.reshape(values, (-1, len(keys)))
-        return cls(places, matrix)
+            matrix[np.ix_(indices, [columns[key] for key in keys])] = np.reshape(values, (-1, len(keys)))
+        return cls(columns, matrix)
 
     @property
     def keys(self) -> list[str]:
-        return list(self._places)
+        return list(self._columns)
 
     def column(self, key: str, absent: float = math.nan) -> np.ndarray:
-        if key not in self._places:
+        if key not in self._columns:
             return np.full(len(self), absent)
-        values = self._values[:, self._places[key]]
+        values = self._values[:, self._columns[key]]
         return np.where(values == _ABSENT, absent, values)
 
     def has(self, key: str) -> np.ndarray:
-        """Which rows have it, be it finite or not."""
+        """Return a mask of the rows that have this metric, whether or not it is finite."""
         return self.column(key, _ABSENT) != _ABSENT
 
     def __eq__(self, other: object) -> bool:
@@ -65,13 +67,13 @@ class Rows(Sequence[Row]):
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: Any) -> Row | Self:
         if isinstance(index, slice):
-            return type(self)(self._places, self._values[index])
-        values = zip(self._places, self._values[index].tolist(), strict=True)
+            return type(self)(self._columns, self._values[index])
+        values = zip(self._columns, self._values[index].tolist(), strict=True)
         return {key: int(value) if key == "step" else value for key, value in values if value != _ABSENT}
 
 
 class Run:
-    """Costs mean something only within one of its `segments`, each of which is a `Run` too.
+    """A run's config and metrics. Costs are only meaningful within one of its `segments`, each of which is a `Run`.
 
     Attributes:
         config: of the last start.
@@ -90,22 +92,26 @@ class Run:
 
     @cached_property
     def segments(self) -> list["Run"]:
-        """The runs of steps between which a resume changed something that bears on the cost."""
+        """The run, split wherever a resume changed a setting that affects the cost."""
         edges = [*np.searchsorted(self.steps, [start.first_step for start in self.starts]).tolist(), len(self.rows)]
         spans = [(start, range(*span)) for start, span in zip(self.starts, pairwise(edges), strict=True)]
         segments: list[Run] = []
         for _, alike in groupby(filter(lambda item: item[1], spans), lambda item: _cost_facts(item[0])):
-            starts, own = zip(*alike, strict=True)
-            segment = Run(self.path, starts[-1].config, self.rows[own[0].start : own[-1].stop], starts)
-            segments += segment._cut_by_traffic() if starts[0].facts is None else [segment]
+            starts, rows = zip(*alike, strict=True)
+            segment = Run(self.path, starts[-1].config, self.rows[rows[0].start : rows[-1].stop], starts)
+            segments += segment._split_by_traffic() if starts[0].facts is None else [segment]
         for segment in segments:
             segment.is_part = len(segments) > 1
         return segments or [self]
 
-    def _cut_by_traffic(self) -> Iterator["Run"]:
-        """For starts that were not recorded. Each measured its activations once, and each layout has its own bytes."""
+    def _split_by_traffic(self) -> Iterator["Run"]:
+        """Split a run of the first release, which did not record its starts, where its layout changed.
+
+        Each start measured its activations once, so a change in them marks a start. The bytes sent then tell the
+        layouts apart.
+        """
         restarts = np.flatnonzero(np.diff(self.rows.column("memory/activation_bytes", 0))) + 1
-        marks = [self.rows.column(key, 0) for key in _MARKS_OF_A_LAYOUT]
+        marks = [self.rows.column(key, 0) for key in _LAYOUT_METRICS]
         spans = pairwise([0, *restarts.tolist(), len(self.rows)])
         for _, alike in groupby(spans, lambda span: [mark[span[1] - 1] for mark in marks]):
             firsts, stops = zip(*alike, strict=True)
@@ -118,7 +124,7 @@ class Run:
         return (self.starts and self.starts[-1].facts) or Facts()
 
     @cached_property
-    def _is_usual(self) -> np.ndarray:
+    def _is_typical(self) -> np.ndarray:
         unusual = [self.steps[0], *(start.first_step for start in self.starts)]
         for config in (self.config, *(start.config for start in self.starts)):
             unusual += config["train"].get("profile_steps", ())
@@ -126,17 +132,17 @@ class Run:
 
     @cached_property
     def _is_steady(self) -> np.ndarray:
-        return self._is_usual if self._is_usual.any() else ~self._is_usual
+        return self._is_typical if self._is_typical.any() else ~self._is_typical
 
     @property
     def timed_steps(self) -> int:
-        """The number of steps in `steady`, or 0 if it has to make do with unusual ones."""
-        return int(self._is_usual.sum())
+        """The number of typical steps. If it is 0, `steady` falls back on all the steps."""
+        return int(self._is_typical.sum())
 
     def steady(self, key: str) -> np.ndarray:
-        """A cost in each step but skipped and profiled ones, and the first of a start, which pays for warming up.
+        """Return a metric in each typical step, with 0 where it was not logged.
 
-        One that is not logged is 0.
+        Skipped and profiled steps are not typical, and neither is the first step after a start, which warms up.
         """
         return self.rows.column(key, 0)[self._is_steady]
 
@@ -144,13 +150,13 @@ class Run:
         return bool(self.rows.has(key)[self._is_steady].all())
 
     def series(self, key: str) -> dict[int, float]:
-        """The finite values of a metric, by step."""
+        """Return the finite values of a metric, by step."""
         values = self.rows.column(key)
         return dict(zip(*(each[np.isfinite(values)].tolist() for each in (self.steps, values)), strict=True))
 
     @property
     def trained_ends(self) -> tuple[Row, Row]:
-        """The first and the last step that was not skipped, if there is one."""
+        """The rows of the first and the last step that was not skipped, or of all steps if all were skipped."""
         trained = np.flatnonzero(~self._is_skipped | self._is_skipped.all())
         return self.rows[int(trained[0])], self.rows[int(trained[-1])]
 
@@ -170,7 +176,7 @@ class Run:
         return float(np.median(self.steady(key)))
 
     def comm(self, field: str) -> float:
-        """A step's mean `bytes`, `calls`, `seconds` or `exposed_seconds`, over all axes."""
+        """Return the mean `bytes`, `calls`, `seconds` or `exposed_seconds` per step, summed over all axes."""
         return sum(self.mean(f"comm/{axis}/{field}") for axis in AXES)
 
 
@@ -179,6 +185,7 @@ def _cost_facts(start: Start) -> object:
 
 
 def read_run(run_dir: str | Path) -> Run:
+    """Read a run from its `train.output_dir`."""
     path = Path(run_dir)
     for name in (CONFIG_FILE, METRICS_FILE):
         if not (path / name).is_file():
@@ -191,7 +198,9 @@ def read_run(run_dir: str | Path) -> Run:
     try:
         run = Run(path, config, read_rows(path / METRICS_FILE), read_starts(path))
     except TypeError:
-        raise UserError(f"{path / METRICS_FILE} has a metric that is no number. Repair or delete its line.") from None
+        raise UserError(
+            f"{path / METRICS_FILE} has a metric that is not a number. Repair or delete its line."
+        ) from None
     if not run.rows:
         raise UserError(f"{path} has not finished a step yet.")
     if len(lacking := run.steps[~run.rows.has("loss")]):

@@ -1,4 +1,4 @@
-"""A config's settings, and its layout, as a reader should see them."""
+"""Describing a stored config: its layout, and the settings that affect the cost of a step."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,26 +20,28 @@ _COSTLY = ("train.compile", "train.deterministic")
 
 
 def layout(parallelism: Mapping[str, Any]) -> str:
-    return " x ".join(f"{axis} {parallelism[axis]}" for axis in GRID_AXES) + _beside_the_grid(parallelism)
+    """Describe the layout, such as "tp 2 x cp 1 x dp 4 x pp 1"."""
+    return " x ".join(f"{axis} {parallelism[axis]}" for axis in GRID_AXES) + _ep_and_schedule(parallelism)
 
 
 def short_layout(parallelism: Mapping[str, Any]) -> str:
-    """Without the axes of one rank."""
+    """Describe the layout without its axes of size 1."""
     grid = " x ".join(f"{axis} {parallelism[axis]}" for axis in GRID_AXES if parallelism[axis] > 1)
-    return (grid or "one rank") + _beside_the_grid(parallelism)
+    return (grid or "one rank") + _ep_and_schedule(parallelism)
 
 
-def _beside_the_grid(parallelism: Mapping[str, Any]) -> str:
+def _ep_and_schedule(parallelism: Mapping[str, Any]) -> str:
     ep = parallelism.get("ep", 1)
     return f", ep {ep}" * (ep > 1) + ", DualPipeV" * (parallelism.get("pp_engine") == "dualpipev")
 
 
 def active_modes(parallelism: Mapping[str, Any]) -> dict[str, str]:
+    """Return the modes of those of tp and cp that have more than one rank."""
     return {f"{axis}_mode": parallelism[f"{axis}_mode"] for axis in ("tp", "cp") if parallelism[axis] > 1}
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key. One that is newer than the config has its default."""
+    """Return the settings by dotted key. A setting that is newer than the stored config gets its default."""
     defaults = {
         f"{section.section}.{name}": field.default
         for section in _SECTIONS
@@ -52,7 +54,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def cost_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that may bear on what a step costs."""
+    """Return the settings that may affect the cost of a step."""
     idle = [f"parallelism.{axis}_" for axis in ("tp", "cp") if config["parallelism"][axis] == 1]
     return {
         key: value

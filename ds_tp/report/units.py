@@ -1,10 +1,10 @@
-"""Numbers written for people."""
+"""Formatting sizes, times and counts for people to read."""
 
 from collections.abc import Sequence
 
 
 def _scaled(value: float, units: Sequence[str]) -> str:
-    """Three significant digits in the largest unit that fits; each unit is 1000 of the one before."""
+    """Format with three significant digits, in the largest unit that fits. Each unit is 1000 times the previous one."""
     for unit in units[:-1]:
         if abs(value) < 999.5:
             return f"{value:.3g}{unit}"

@@ -134,7 +134,7 @@ def test_settings_that_another_one_overrules_get_a_notice():
         ({"fp16": {"enabled": True}, "data_types": {"grad_accum_dtype": "bf16"}}, "or fp16 like the model"),
         ({"communication_data_type": "fp16"}, "no loss scale"),
         ({"gradient_allreduce_op": "sum"}, "how gradients are averaged"),
-        ({"optimizer": {"type": "Muon"}}, "of each shard"),
+        ({"optimizer": {"type": "Muon"}}, "on each shard"),
         ({"bf16": True}, "should be a block"),
         ({"bf16": {"check_grad_overflow": False}}, "NaN gradient"),
         ({"pipeline": {"pipe_partitioned": True}}, "silently wrong in reduce_scatter mode"),

@@ -89,7 +89,7 @@ def test_the_blocks_batch_keys_yield_only_where_they_clash(pair, block, file, ra
 )
 def test_any_other_clash_is_settled_for_the_file(pair, block, file, dropped):
     config = pair(block, file | {"steps_per_print": 5}, "--pp", "2")
-    assert f"These do not go with deepspeed_config, and are dropped: {dropped}." in config.notices
+    assert f"These settings conflict with deepspeed_config, and are dropped: {dropped}." in config.notices
 
 
 def test_the_files_rate_wins_over_the_blocks_peak(pair):

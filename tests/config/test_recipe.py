@@ -19,7 +19,7 @@ FIXED = {"type": "WarmupLR", "params": {"warmup_num_steps": 3}}
         ({"train": {"steps": 5, "epochs": 1}}, "keep one of them"),
         ({"train": {"epochs": 0}}, "train.epochs = 0: should be greater than 0"),
         ({"train": {"steps": 5, "warmup_steps": 2, "warmup_ratio": 0.1}}, "keep one of them"),
-        ({"train": {"steps": 5, "warmup_steps": 2.5}}, "a whole number of steps, or a share"),
+        ({"train": {"steps": 5, "warmup_steps": 2.5}}, "a whole number of steps, or a fraction"),
         ({"train": {"steps": 5, "warmup_ratio": 2}}, "less than or equal to 1"),
         ({"train": {"steps": 5, "lr_scheduler_kwargs": {"min_lr": 0}}}, "they need train.lr_scheduler_type"),
         ({"train": {"steps": 5, "no_decay": ["norms"]}}, "each item should be 'norm', 'bias' or 'embedding'"),

@@ -175,7 +175,7 @@ def test_a_prompt_and_completion_of_text_need_no_template(read, load, jsonl, mak
 
 def test_an_instruction_needs_no_template(read):
     text, (notice,) = read({"instruction": "Add", "input": "2 2", "output": "4"}, None)
-    assert text == "Add\n2 2\n\n[[4</s>]]" and "for want of a chat template" in notice
+    assert text == "Add\n2 2\n\n[[4</s>]]" and "for lack of a chat template" in notice
 
 
 def test_fields_that_are_passed_over_are_named(read):
@@ -209,9 +209,7 @@ def test_an_answer_labelled_false_is_left_out(load, jsonl, name, no, yes):
 def test_a_mark_that_may_mean_something_else_is_named(load, jsonl, row, name, value):
     dataset = load(jsonl(row | {name: value}, row | {name: 0.5}), seq_len=2)
     assert [labels[1] for labels in column(dataset, "labels")] == [98, 98]
-    assert dataset.notices[0].startswith(
-        f"Rows whose {name!r} is {json.dumps(value)}, which are trained on all the same: 1."
-    )
+    assert dataset.notices[0].startswith(f"Rows whose {name!r} is {json.dumps(value)}, which are still trained on: 1.")
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_left_out(load, jsonl, tmp_pa
         dataset = load("in[1]", cache_dir=str(tmp_path / "in[1]" / "cache"))
         assert column(dataset) == [list(b"aabb"), list(b"ccdd")]
         assert dataset.notices == (
-            f"Files of no known kind, left out: 1, such as {tmp_path}/in[1]/info.json.",
+            f"Files of an unknown kind, left out: 1, such as {tmp_path}/in[1]/info.json.",
             "Empty rows, left out: 1.",
         )
 
@@ -178,7 +178,7 @@ def test_a_bad_row_is_refused_with_its_file_line_and_value(load, tmp_path, line,
         ("a.parquet", b"text", "as Parquet"),
         ("a.bin", b"odd", "as uint16 tokens"),
         ("a.npy", b"", "Cannot read"),
-        ("a.csv", b"text", "no known kind"),
+        ("a.csv", b"text", "an unknown kind"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -67,7 +67,7 @@ def test_unequal_work_is_named_and_compared_per_token(tmp_path):
     assert (first[0], second[0]) == ("all_reduce, seq_len=256", "reduce_scatter, seq_len=64")
     assert (header[1], first[1:]) == ("sent per 1k tokens", second[1:])
     assert [len(set(values)) for values in bars_of(STEP_PARTS, [long, short]).values()] == [1] * 5
-    assert "unequal work" in _page(tmp_path, long, short)
+    assert "differ in tokens per step" in _page(tmp_path, long, short)
 
 
 def _resumed_at_cp_2(tmp_path):

@@ -86,6 +86,6 @@ def test_a_login_is_found_in_the_environment_or_netrc(tmp_path, monkeypatch):
 
 def test_shared_mode_is_refused_unless_the_config_has_a_mode(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "shared")
-    with pytest.raises(UserError, match="WANDB_MODE = 'shared': a shared run has no step of its own"):
+    with pytest.raises(UserError, match="WANDB_MODE = 'shared': a shared run has no step counter"):
         make_config(tmp_path, wandb={})
     assert make_config(tmp_path, wandb={"mode": "offline"}).wandb.mode == "offline"

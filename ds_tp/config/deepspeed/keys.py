@@ -18,7 +18,7 @@ _OLD_OFFLOADS = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offlo
 
 
 def refused(reason: str, *harmless: object) -> Any:
-    """The rule for a key that is dropped when it is switched off or has a harmless value, and else refused."""
+    """Make the rule for a key that is refused, unless it is switched off or has one of the `harmless` values."""
 
     def check(value: object) -> None:
         if value not in harmless and not (is_off(value) and not harmless):
@@ -28,6 +28,7 @@ def refused(reason: str, *harmless: object) -> Any:
 
 
 def is_off(value: object) -> bool:
+    """Whether a value or a block is switched off or unset."""
     if not isinstance(value, Mapping):
         return value in (False, "none", *UNSET)
     switches = [value[key] for key in ("enabled", "device") if key in value]
@@ -43,10 +44,10 @@ def _only_cpu(device: str) -> str:
 _Device = Annotated[str, AnyCase, AfterValidator(_only_cpu)]
 _Dtype = Annotated[Literal["fp32", "bf16", "fp16"], AnyCase]
 _ScalePower = Annotated[Count, Field(le=127)]  # 2**128 is infinite even in fp32
-_ZERO_PLUS = "ZeRO++ and MiCS build groups of their own and are not verified with ours; remove it"
-_GROUPS = "DeepSpeed would build groups that fight ours; remove it and set the sizes in the parallelism section"
+_ZERO_PLUS = "ZeRO++ and MiCS create process groups that are not verified with ds_tp's; remove it"
+_GROUPS = "its process groups would conflict with ds_tp's; remove it and set the sizes in the parallelism section"
 _CPU_ADAM = "it needs DeepSpeed's compiled CPU Adam, and ds_tp runs torch's; remove it"
-_LEAVES = "ds_tp chooses the modules that ZeRO-3 gathers whole; remove it"
+_LEAVES = "ds_tp chooses the modules that ZeRO-3 gathers as a unit; remove it"
 _MONITOR = refused("it would log one rank's loss; remove it and use the top-level wandb section or metrics.jsonl")
 _PROFILER = refused("it does not see the tp and cp traffic or shards; remove it and read metrics.jsonl")
 _CAST = refused("the loss would not be scaled or cast with the model; remove it and set bf16.enabled or fp16.enabled")
@@ -57,7 +58,7 @@ _PARTITIONED = refused(
     "it assumes the same activations on every tp rank, which is silently wrong in reduce_scatter mode; set it to false"
 )
 _LOW_PRECISION = refused("checkpoints hold fp32 weights and optimizer states; remove it")
-_OWN_DTYPES = refused("ds_tp casts the model itself; remove it and set bf16.enabled or fp16.enabled")
+_MODEL_DTYPES = refused("ds_tp casts the model itself; remove it and set bf16.enabled or fp16.enabled")
 _QUANTISED = refused("a shard would be quantised by its own range, so the result would depend on the layout; remove it")
 
 ZERO_KEYS = OpenBlock(
@@ -75,7 +76,7 @@ ZERO_KEYS = OpenBlock(
     offload_param=OpenBlock(device=_Device),
     zenflow=refused(_CPU_ADAM),
     reflow=refused(_CPU_ADAM),
-    compute_grad_norm=refused("a step is skipped by its gradient norm, if that is not finite; remove it", True),
+    compute_grad_norm=refused("the gradient norm is needed to skip non-finite steps; remove it", True),
     ignore_unused_parameters=refused("a pipeline stage or an expert may have no gradient; remove it", True),
     legacy_stage1=refused("DeepSpeed no longer has it; remove it"),
     leaf_module=refused(_LEAVES),
@@ -93,7 +94,7 @@ KEYS = OpenBlock(
     train_micro_batch_size_per_gpu=Size,
     gradient_accumulation_steps=Size,
     gradient_clipping=Number,
-    # The rules for their params depend on their type: see optimizer.py and schedule.py.
+    # The rules for their params depend on their type: see optimizer.py.
     optimizer={"type": str, "params": dict},
     scheduler={"type": str, "params": dict},
     zero_optimization=ZERO_KEYS,
@@ -101,7 +102,7 @@ KEYS = OpenBlock(
     zero_force_ds_cpu_optimizer=bool,
     bf16=OpenBlock(
         enabled=bool,
-        check_grad_overflow=refused("a step with a NaN gradient would spoil the weights; remove it", True),
+        check_grad_overflow=refused("a step with a NaN gradient would corrupt the weights; remove it", True),
         bf16_master_weights_and_grads=_LOW_PRECISION,
         bf16_optimizer_states=_LOW_PRECISION,
     ),
@@ -109,9 +110,9 @@ KEYS = OpenBlock(
     communication_data_type=_Dtype,
     data_types={
         "grad_accum_dtype": _Dtype,
-        "param_dtype": _OWN_DTYPES,
-        "buffer_dtype": _OWN_DTYPES,
-        "keep_in_fp32_modules": _OWN_DTYPES,
+        "param_dtype": _MODEL_DTYPES,
+        "buffer_dtype": _MODEL_DTYPES,
+        "keep_in_fp32_modules": _MODEL_DTYPES,
     },
     steps_per_print=Size,
     wall_clock_breakdown=bool,
@@ -127,7 +128,7 @@ KEYS = OpenBlock(
     managed_gradient_accumulation=refused("the engine would step after every micro-batch; remove it", True),
     quantization=_QUANTISED,
     weight_quantization=_QUANTISED,
-    data_efficiency=refused("it works in DeepSpeed's data loader, which would give cp ranks other samples; remove it"),
+    data_efficiency=refused("it needs DeepSpeed's data loader, which would give cp ranks different samples; remove it"),
     autotuning=refused("it would try layouts that it cannot build; remove it and run ds-tp plan"),
     pipeline={
         "pipe_partitioned": _PARTITIONED,
@@ -157,37 +158,38 @@ KEYS = OpenBlock(
 
 
 def has_passed_on_keys(block: Mapping[str, Any], rules: Mapping[str, Any] = KEYS) -> bool:
+    """Whether the block has keys that ds_tp does not know, and passes on to DeepSpeed."""
     return any(
         name not in rules or (isinstance(rules[name], OpenBlock) and has_passed_on_keys(value, rules[name]))
         for name, value in block.items()
     )
 
 
-def respelt(settings: Any, findings: ConfigErrors) -> Any:
-    """A copy, in which the keys that ds_tp reads have their usual names."""
+def normalise_spellings(settings: Any, errors: ConfigErrors) -> Any:
+    """Return a copy in which each key that has two spellings uses the one that ds_tp reads."""
     if not isinstance(settings, Mapping):
         return settings
     block = dict(settings)
     if "bfloat16" in block:
-        _move(block, "bfloat16", "bf16", block["bfloat16"], "deepspeed", findings)
+        _move(block, "bfloat16", "bf16", block["bfloat16"], "deepspeed", errors)
     if isinstance(block.get("zero_optimization"), Mapping):
         zero = block["zero_optimization"] = dict(block["zero_optimization"])
         for name, value in list(zero.items()):
             if name in _OLD_OFFLOADS and isinstance(value, bool):
                 offload = {"device": "cpu" if value else "none"}
-                _move(zero, name, _OLD_OFFLOADS[name], offload, "deepspeed.zero_optimization", findings)
+                _move(zero, name, _OLD_OFFLOADS[name], offload, "deepspeed.zero_optimization", errors)
             elif f"{_STAGE_3}{name}" in {*ZERO_KEYS, *zero}:
-                _move(zero, name, f"{_STAGE_3}{name}", value, "deepspeed.zero_optimization", findings)
+                _move(zero, name, f"{_STAGE_3}{name}", value, "deepspeed.zero_optimization", errors)
     return block
 
 
 def setting_of(path: tuple[str, ...]) -> tuple[str, ...]:
-    """The same for both names of a ZeRO-3 key, whose prefix is optional."""
+    """Drop the optional `stage3_` prefix, so that both spellings of a ZeRO-3 key compare equal."""
     return tuple(str(name).removeprefix(_STAGE_3) for name in path)
 
 
-def _move(block: dict[str, Any], old: str, new: str, value: object, prefix: str, findings: ConfigErrors) -> None:
+def _move(block: dict[str, Any], old: str, new: str, value: object, prefix: str, errors: ConfigErrors) -> None:
     written = block.pop(old)
     is_switched_off = is_off(value) and (old == "bfloat16" or old in _OLD_OFFLOADS)
     if block.setdefault(new, value) != value and not is_switched_off:
-        findings.refuse(f"{prefix}.{old}", written, f"{new} is the same setting; keep one of them")
+        errors.refuse(f"{prefix}.{old}", written, f"{new} is the same setting; keep one of them")

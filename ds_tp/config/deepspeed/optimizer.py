@@ -13,7 +13,7 @@ _COMMON = {
     "lr": Number,
     "weight_decay": Number,
     "torch_adam": bool,
-    "max_grad_norm": refused("it is no argument of the optimizer; set deepspeed.gradient_clipping"),
+    "max_grad_norm": refused("it is not an argument of the optimizer; set deepspeed.gradient_clipping"),
 }
 _ADAM = _COMMON | {
     "betas": Annotated[list[Annotated[Number, Field(lt=1)]], Field(min_length=2, max_length=2)],
@@ -40,114 +40,115 @@ SCHEDULERS: dict[str, dict[str, Any]] = {
 }
 
 
-def normalise_optimizer(block: Mapping[str, Any], findings: ConfigErrors) -> dict[str, Any]:
+def normalise_optimizer(block: Mapping[str, Any], errors: ConfigErrors) -> dict[str, Any]:
     """Return `{type, params}`: the name of a torch.optim class and its keyword arguments."""
     key, given = "deepspeed.optimizer", block.get("params", {})
     if given.get("lr") == "auto":
-        findings.refuse(f"{key}.params.lr", "auto", "no other block gives it; write a number, such as 3e-4")
+        errors.refuse(
+            f"{key}.params.lr", "auto", "there is no other setting to take it from; write a number, such as 3e-4"
+        )
     name = find_type(block.get("type", "AdamW"), OPTIMIZERS)
     if name is None:
-        why = "Muon, Lamb and others with per-tensor statistics would take them of each shard, and give a wrong update"
-        findings.refuse(f"{key}.type", block["type"], f"choose from {', '.join(OPTIMIZERS)}; {why}")
+        why = "Muon, Lamb and the like would compute per-tensor statistics on each shard, and give a wrong update"
+        errors.refuse(f"{key}.type", block["type"], f"choose from {', '.join(OPTIMIZERS)}; {why}")
         return {}
     defaults = {"lr": 1e-3 if "type" in block else 1e-4, "weight_decay": 0.0}
-    params = defaults | validate_keys(OPTIMIZERS[name], given, f"{key}.params", findings, unset=UNSET)
+    params = defaults | validate_keys(OPTIMIZERS[name], given, f"{key}.params", errors, unset=UNSET)
     if block and given.get("lr") is None:
-        findings.notices.append(f"{key}.params.lr is not given, so it is {params['lr']}.")
-    params.pop("torch_adam", None)  # always so here
+        errors.notices.append(f"{key}.params.lr is not given, so it is {params['lr']}.")
+    params.pop("torch_adam", None)  # ds_tp always uses torch's optimizers
 
-    # DeepSpeed's Adam is AdamW unless told otherwise. Plain Adam is written with torch's own word for
-    # that, so that it stays plain when the result is read again.
+    # DeepSpeed's Adam is AdamW unless told otherwise. Plain Adam is marked with torch's
+    # `decoupled_weight_decay`, so that it stays plain when the result is normalised again.
     coupled = [word for word in ("adam_w_mode", "decoupled_weight_decay") if not params.pop(word, True)]
     if coupled and name == "AdamW":
-        findings.refuse(f"{key}.params.{coupled[0]}", False, "AdamW always decouples it; remove it or use type: Adam")
+        errors.refuse(f"{key}.params.{coupled[0]}", False, "AdamW always decouples it; remove it or use type: Adam")
     elif coupled:
         params["decoupled_weight_decay"] = False
     elif name == "Adam":
         name = "AdamW"
     if params.get("nesterov") and (not params.get("momentum") or params.get("dampening")):
-        findings.refuse(f"{key}.params.nesterov", True, "it needs a momentum above 0 and no dampening")
+        errors.refuse(f"{key}.params.nesterov", True, "it needs a momentum above 0 and no dampening")
     return {"type": name, "params": params}
 
 
 def find_type(name: str, known: Mapping[str, Any]) -> str | None:
+    """Return the known name that equals `name`, ignoring case."""
     return next((candidate for candidate in known if candidate.lower() == name.lower()), None)
 
 
 def normalise_scheduler(
-    block: Mapping[str, Any] | None, lr: float | None, train: TrainConfig | None, findings: ConfigErrors
+    block: Mapping[str, Any] | None, lr: float | None, train: TrainConfig | None, errors: ConfigErrors
 ) -> dict[str, Any] | None:
     """Return `{type, params}`, or None if DeepSpeed is to have no scheduler.
 
-    The optimizer's `lr` and the run's settings, where known, fill what is left open.
+    The optimizer's `lr` and the run's settings, if known, fill in missing values.
     """
     if block and block.get("params", {}).get(_POSITION) == -1:  # the default, which transformers' examples write out
         block = {**block, "params": {name: value for name, value in block["params"].items() if name != _POSITION}}
     if block is None or (train and train.lr_scheduler_type):
         if train:
-            _check_transformers_schedule(block, train, findings)
+            _check_transformers_schedule(block, train, errors)
         return None
     name = find_type(block.get("type", ""), SCHEDULERS)
     if name is None:
         fix = f"choose from {', '.join(SCHEDULERS)}, or remove the block and set train.lr_scheduler_type"
-        findings.refuse(f"{_KEY}.type", block.get("type"), fix)
+        errors.refuse(f"{_KEY}.type", block.get("type"), fix)
         return None
     key, rules, given = f"{_KEY}.params", SCHEDULERS[name], block.get("params", {})
-    params = validate_keys(rules, given, key, findings, unset=UNSET)
-    _fill_warmup(params, given.get("warmup_num_steps"), train, findings)
+    params = validate_keys(rules, given, key, errors, unset=UNSET)
+    _fill_warmup(params, given.get("warmup_num_steps"), train, errors)
     if "total_num_steps" in rules and "total_num_steps" not in params:
         if train and train.steps:
             params["total_num_steps"] = train.steps
-        elif not train and findings.is_valid(f"{key}.total_num_steps"):
-            findings.refuse(f"{key}.total_num_steps", given.get("total_num_steps"), "give the number of steps in all")
+        elif not train and errors.is_valid(f"{key}.total_num_steps"):
+            errors.refuse(f"{key}.total_num_steps", given.get("total_num_steps"), "give the total number of steps")
     if "warmup_max_lr" in rules:
         if lr is not None:
             # Left out, WarmupDecayLR would peak at 0.001 whatever the optimizer's lr is.
             if params.setdefault("warmup_max_lr", lr) != lr:
-                findings.notices.append(f"{key}.warmup_max_lr = {params['warmup_max_lr']} replaces the optimizer's lr.")
-        elif given.get("warmup_max_lr") == "auto" and findings.is_valid("deepspeed.optimizer.type"):
-            findings.refuse(
-                f"{key}.warmup_max_lr", "auto", "there is no optimizer block to take it from; give a number"
-            )
-    if findings.is_valid(f"{key}.warmup_num_steps", f"{key}.total_num_steps") and not (train and train.epochs):
-        findings.notices += _schedule_notices(key, params, train.steps if train else None)
+                errors.notices.append(f"{key}.warmup_max_lr = {params['warmup_max_lr']} replaces the optimizer's lr.")
+        elif given.get("warmup_max_lr") == "auto" and errors.is_valid("deepspeed.optimizer.type"):
+            errors.refuse(f"{key}.warmup_max_lr", "auto", "there is no optimizer block to take it from; give a number")
+    if errors.is_valid(f"{key}.warmup_num_steps", f"{key}.total_num_steps") and not (train and train.epochs):
+        errors.notices += _schedule_notices(key, params, train.steps if train else None)
     return {"type": name, "params": params}
 
 
-def _check_transformers_schedule(block: Mapping[str, Any] | None, train: TrainConfig, findings: ConfigErrors) -> None:
+def _check_transformers_schedule(block: Mapping[str, Any] | None, train: TrainConfig, errors: ConfigErrors) -> None:
     if block is not None and (not block.get("params") or any(value != "auto" for value in block["params"].values())):
         fix = f'{_KEY} is a schedule too; remove one of them, or make all that block\'s params "auto"'
-        findings.refuse("train.lr_scheduler_type", train.lr_scheduler_type, fix)
+        errors.refuse("train.lr_scheduler_type", train.lr_scheduler_type, fix)
     elif block is not None:
-        findings.notices.append(f'{_KEY} has only "auto" values, so train.lr_scheduler_type replaces it.')
+        errors.notices.append(f'{_KEY} has only "auto" values, so train.lr_scheduler_type replaces it.')
     if not train.has_warmup:
         return
     if not train.lr_scheduler_type:
-        findings.notices.append("train.lr_scheduler_type is not given, so the rate is constant after the warm-up.")
+        errors.notices.append("train.lr_scheduler_type is not given, so the rate is constant after the warm-up.")
     elif train.lr_scheduler_type == "constant":
         fix = "this schedule has no warm-up; use constant_with_warmup, or remove the warm-up"
-        findings.refuse("train.lr_scheduler_type", "constant", fix)
+        errors.refuse("train.lr_scheduler_type", "constant", fix)
     elif train.steps and (warmup := train.warmup(train.steps)) >= train.steps:
-        findings.notices.append(
+        errors.notices.append(
             f"The warm-up has {warmup} steps and the run {train.steps}, so it never reaches its peak."
         )
 
 
-def _fill_warmup(params: dict[str, Any], given: object, train: TrainConfig | None, findings: ConfigErrors) -> None:
+def _fill_warmup(params: dict[str, Any], given: object, train: TrainConfig | None, errors: ConfigErrors) -> None:
     key = f"{_KEY}.params.warmup_num_steps"
     if train is None:
         if given == "auto":
-            findings.refuse(key, "auto", "there is no train section to take it from; give a number of steps")
+            errors.refuse(key, "auto", "there is no train section to take it from; give a number of steps")
     elif train.steps is None:  # until the epochs are counted
         params |= {"warmup_num_steps": "auto"} if given == "auto" else {}
     elif given == "auto":
         params["warmup_num_steps"] = max(1, train.warmup(train.steps))  # DeepSpeed refuses 0
-    elif train.has_warmup and params.get("warmup_num_steps") != train.warmup(train.steps) and findings.is_valid(key):
-        findings.refuse(key, given, f'train asks for a warm-up of {train.warmup(train.steps)} steps; write "auto" here')
+    elif train.has_warmup and params.get("warmup_num_steps") != train.warmup(train.steps) and errors.is_valid(key):
+        errors.refuse(key, given, f'train asks for a warm-up of {train.warmup(train.steps)} steps; write "auto" here')
 
 
 def _schedule_notices(key: str, params: Mapping[str, Any], steps: int | None) -> Iterator[str]:
-    """Where the schedule and the run do not end together."""
+    """Warn if the warm-up or the schedule does not fit the length of the run."""
     warmup, total = params.get("warmup_num_steps", _DEFAULT_WARMUP_STEPS), params.get("total_num_steps")
     warmup_is = f"{key}.warmup_num_steps is {warmup}{'' if 'warmup_num_steps' in params else ' by default'}"
     if steps and warmup >= steps:

@@ -1,10 +1,10 @@
-"""Laying a DeepSpeed file over a config's own `deepspeed` block."""
+"""Merging a `deepspeed_config` file, the overlay, into a config's `deepspeed` block."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ds_tp.config.deepspeed.batch import BATCH_KEYS
-from ds_tp.config.deepspeed.keys import UNSET, respelt, setting_of
+from ds_tp.config.deepspeed.keys import UNSET, normalise_spellings, setting_of
 from ds_tp.config.validation import ConfigErrors
 
 OVERLAY = "deepspeed_config"
@@ -14,29 +14,35 @@ _RATE, _PEAK = ("optimizer", "params", "lr"), ("scheduler", "params", "warmup_ma
 _Path = tuple[str, ...]
 
 
-def overlaid(block: Any, file: Any, mistakes_in: Callable[[Any], list[str]], findings: ConfigErrors) -> Any:
-    """The file's values, and the block's wherever the file has none or "auto", unless they would be a mistake there."""
+def overlaid(block: Any, file: Any, mistakes_in: Callable[[Any], list[str]], errors: ConfigErrors) -> Any:
+    """Merge `file` over `block`.
+
+    The block supplies each value that the file leaves out or sets to "auto". Such a value is dropped, with a notice, if
+    it conflicts with the file: that is, if it makes `mistakes_in` report a new mistake.
+    """
     if not isinstance(file, Mapping):
         return file
-    merged = respelt(file, findings)
+    merged = normalise_spellings(file, errors)
     given = {setting_of(path) for path, value in leaves(merged) if value not in UNSET}
-    if _RATE in given:  # the block's peak would replace it
+    if _RATE in given:  # the block's warmup_max_lr would override the file's lr
         given.add(_PEAK)
-    spare = {
+    inherited = {
         path: value
-        for path, value in leaves(respelt(block, ConfigErrors()))
+        for path, value in leaves(normalise_spellings(block, ConfigErrors()))
         if value not in UNSET and not any(setting_of(path)[:depth] in given for depth in range(1, _DEPTH + 1))
     }
-    kept = spare if not mistakes_in(_with(merged, spare)) else _compatible(merged, spare, mistakes_in)
+    kept = (
+        inherited if not mistakes_in(_with_values(merged, inherited)) else _compatible(merged, inherited, mistakes_in)
+    )
     if kept:
-        findings.notices.append(f"{OVERLAY} leaves these to the config's own deepspeed block: {_listed(kept)}.")
-    if dropped := {path: value for path, value in spare.items() if path not in kept}:
-        findings.notices.append(f"These do not go with {OVERLAY}, and are dropped: {_listed(dropped)}.")
-    return _with(merged, kept)
+        errors.notices.append(f"Not set by {OVERLAY}, so taken from the deepspeed section: {_listed(kept)}.")
+    if dropped := {path: value for path, value in inherited.items() if path not in kept}:
+        errors.notices.append(f"These settings conflict with {OVERLAY}, and are dropped: {_listed(dropped)}.")
+    return _with_values(merged, kept)
 
 
 def leaves(block: object, depth: int = _DEPTH) -> Iterator[tuple[_Path, Any]]:
-    """The path and the value of each setting."""
+    """Yield the path and the value of each setting, going at most `depth` levels down."""
     if isinstance(block, Mapping):
         for name, value in block.items():
             if isinstance(value, Mapping) and depth > 1:
@@ -50,19 +56,25 @@ def dotted(path: _Path) -> str:
 
 
 def _compatible(
-    file: Mapping[str, Any], spare: dict[_Path, Any], mistakes_in: Callable[[Any], list[str]]
+    file: Mapping[str, Any], inherited: dict[_Path, Any], mistakes_in: Callable[[Any], list[str]]
 ) -> dict[_Path, Any]:
-    """Those that add no mistake, taken one by one. The global batch comes first, since it shapes the result."""
+    """Add the inherited values to the file one at a time, and return those that cause no new mistake.
+
+    The global batch size is tried first, because dropping it would change the training result.
+    """
     kept: dict[_Path, Any] = {}
     mistakes = set(mistakes_in(file))
-    order = dict.fromkeys([*((key,) for key in BATCH_KEYS if (key,) in spare), *spare])
+    order = dict.fromkeys([*((key,) for key in BATCH_KEYS if (key,) in inherited), *inherited])
     for path in [*order, *order]:  # twice, since one may need another that follows it
-        if path not in kept and (left := set(mistakes_in(_with(file, kept | {path: spare[path]})))) <= mistakes:
-            kept[path], mistakes = spare[path], left
+        if (
+            path not in kept
+            and (left := set(mistakes_in(_with_values(file, kept | {path: inherited[path]})))) <= mistakes
+        ):
+            kept[path], mistakes = inherited[path], left
     return kept
 
 
-def _with(block: Mapping[str, Any], values: Mapping[_Path, Any]) -> dict[str, Any]:
+def _with_values(block: Mapping[str, Any], values: Mapping[_Path, Any]) -> dict[str, Any]:
     result = dict(block)
     for (*outer, name), value in values.items():
         inner = result

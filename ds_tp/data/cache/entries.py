@@ -1,11 +1,11 @@
-"""A folder of entries that many processes share: one builds an entry, and it appears whole or not at all."""
+"""The cache folder, which many processes share. One process builds an entry, and it appears atomically."""
 
 import errno
 import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,21 +17,29 @@ FORMAT = 3  # Raise it when an entry's files change, or when the same source wou
 
 
 class Cache:
-    """Entries are named by a hash of all they depend on and never change, so readers need no lock."""
+    """A folder of entries. Each is named by a hash of its inputs and never changes, so readers need no lock."""
 
     def __init__(self, root: str, format: int = FORMAT) -> None:
         self._root, self.format = Path(root).expanduser(), format
 
     def entry(self, *depends_on: object) -> Path:
-        """Where the entry for these JSON values lies, if it has been built."""
+        """Return the path of the entry that depends on these JSON values. It may not exist yet."""
         key = hashlib.sha256(json.dumps(depends_on).encode()).hexdigest()
         return self._root / f"v{self.format}-{key[:32]}"
 
+    def build_once(self, entry: Path, build: Callable[[Path], object]) -> None:
+        """Create `entry` unless it exists, by calling `build` with an empty folder to fill."""
+        if not entry.exists():
+            with self.building(entry) as draft:
+                if not entry.exists():
+                    build(draft)
+                    publish(draft, entry)
+
     @contextmanager
     def building(self, entry: Path) -> Iterator[Path]:
-        """Wait for the lock of `entry`, then give an empty folder to fill and `publish`.
+        """Take the lock of `entry`, and yield an empty folder to fill and `publish`.
 
-        Another process may have built the entry meanwhile, so look again first.
+        Another process may have built the entry while this one waited, so check again first.
         """
         draft = entry.with_suffix(".partial")
         try:
@@ -52,7 +60,7 @@ class Cache:
 
 
 def is_cached(path: Path) -> bool:
-    """Whether a file is the cache's own, as when the cache lies in the data's folder."""
+    """Whether a file belongs to the cache, which may lie inside the data's folder."""
     return re.search(r"/v\d+-[0-9a-f]{32}[./]", f"/{path.as_posix()}") is not None
 
 
@@ -64,8 +72,8 @@ def publish(draft: Path, entry: Path) -> None:
 
 @contextmanager
 def reading(entry: Path) -> Iterator[None]:
-    """Explain a failure to read `entry`."""
+    """Turn a failure to read `entry` into an error that tells the user what to do."""
     try:
         yield
     except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"The token cache {entry} is damaged ({error}). Delete it, and it is built again.") from error
+        raise UserError(f"The token cache {entry} is damaged ({error}). Delete it to have it rebuilt.") from error

@@ -1,6 +1,6 @@
-"""The tokens of cache format 1, mistakes included, so that a run which began on them can end on them.
+"""How cache format 1 tokenised rows, bugs included, so that a run that started on those tokens can finish on them.
 
-Nothing here may change. It is used only for a checkpoint whose fingerprint today's rules do not give.
+Nothing here may change. It is used only if the current rules do not reproduce a checkpoint's data fingerprint.
 """
 
 import re
@@ -60,7 +60,7 @@ class Encoder(RowEncoder):
 
 
 def _find_turn(text: str, messages: list[Message], index: int, render: Callable[..., str]) -> tuple[int, int] | None:
-    """The characters of `text` that the assistant writes for `messages[index]`, the end of the turn included."""
+    """Return the range of `text` that the assistant writes for `messages[index]`, including the end of the turn."""
     before = messages[:index]
     content = _MARKER if isinstance(messages[index]["content"], str) else [{"type": "text", "text": _MARKER}]
     marked = [*before, {"role": "assistant", "content": content}]
@@ -68,7 +68,7 @@ def _find_turn(text: str, messages: list[Message], index: int, render: Callable[
     if len(parts) != 2:
         return None
     head, tail = parts
-    # The model goes on from the generation prompt, so what lies between that and the content, like <think>, is its own.
+    # The model continues the generation prompt, so it also writes any text before the content, such as <think>.
     if before and head.startswith(prompt := render(before, prompt=True)) and prompt != render(before):
         head = prompt
     if not (text.startswith(head) and text[len(head) :].endswith(tail)):

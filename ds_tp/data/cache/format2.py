@@ -1,6 +1,6 @@
-"""How ds_tp read data up to cache format 2, so that a run which began on those samples can end on them.
+"""How data was read up to cache format 2, so that a run that started on those samples can finish on them.
 
-Nothing here may change. It is used only for a checkpoint whose samples today's rules do not give.
+Nothing here may change. It is used only if the current rules do not reproduce a checkpoint's samples.
 """
 
 from dataclasses import replace
@@ -12,7 +12,7 @@ from ds_tp.data.sources.paths import HfSource, Source
 
 
 def with_equal_weights(config: DataConfig) -> DataConfig:
-    """A source without a weight had the weight 1, even if none had any."""
+    """Give the weight 1 to each source that has none. Format 2 did so even if no source had a weight."""
     sources = config.sources and [
         source.model_copy(update={"weight": source.weight or 1.0}) for source in config.sources
     ]
@@ -20,12 +20,12 @@ def with_equal_weights(config: DataConfig) -> DataConfig:
 
 
 def without_split(source: Source) -> Source:
-    """All the rows of a lone saved Dataset were read, whatever split was named."""
+    """Drop the split of a single saved Dataset. Format 2 read all its rows, whatever split was named."""
     if isinstance(source, HfSource) and source.is_saved() and Path(source.name, "state.json").is_file():
         return HfSource(source.name, source.config)
     return source
 
 
 def as_plain_text(corpus: Corpus) -> Corpus:
-    """Packing cut every row at a sample's end, chats too."""
+    """Mark every row as plain text. Format 2 split all rows at the end of a sample, even chats."""
     return replace(corpus, has_context=None)

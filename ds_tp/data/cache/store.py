@@ -1,4 +1,4 @@
-"""The files of a cached corpus. docs/data.md describes them."""
+"""Writing and reading the files of a cached corpus. docs/data.md describes them."""
 
 import hashlib
 import json
@@ -20,8 +20,8 @@ from ds_tp.data.sources.row import Row
 _DELTAS = ("label_deltas", "position_deltas")
 
 
-def write_corpus(folder: Path, given: Iterable[Row], encoder: RowEncoder, vocab_size: int, format: int) -> None:
-    """Stream the tokens of the `given` rows into `folder`."""
+def write_corpus(folder: Path, source_rows: Iterable[Row], encoder: RowEncoder, vocab_size: int, format: int) -> None:
+    """Stream the tokens of the `source_rows` rows into `folder`."""
     dtype = np.dtype(token_dtype(vocab_size)).newbyteorder("<")
     hashes = {name: hashlib.sha256() for name in ("tokens", "bounds", *_DELTAS)}
     sources: list[tuple[int, str]] = []
@@ -31,7 +31,7 @@ def write_corpus(folder: Path, given: Iterable[Row], encoder: RowEncoder, vocab_
             name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in ("lines", "has_context", *hashes)
         }
         extras = ExtrasWriter(folder, stack)
-        for piece in encoder.encode(given):
+        for piece in encoder.encode(source_rows):
             offset = total.to_bytes(8, "little")
             if piece.starts_row:
                 if not sources or sources[-1][1] != piece.row.source:
@@ -65,7 +65,7 @@ def write_corpus(folder: Path, given: Iterable[Row], encoder: RowEncoder, vocab_
         "deltas": stored,
         "sources": sources,
         "fingerprint": hashlib.sha256(b"".join(part.digest() for part in hashes.values())).hexdigest(),
-        "notices": encoder.notes.notices(),
+        "notices": encoder.warnings.notices(),
         "stop_tokens": sorted(encoder.stop_tokens),
         **extras.manifest(),
     }

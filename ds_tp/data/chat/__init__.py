@@ -1,8 +1,8 @@
-"""From a chat in normal form to tokens, with labels on what the assistant writes.
+"""Turning a chat into tokens, with labels on what the assistant writes.
 
-A chat template is a program that may drop, escape or move what it is given, and few say which part of their output is
-the assistant's. So we render each chat a second time with tracers around everything that it says (tracing.py). They
-show whether each thing arrived (arrival.py), and where each turn lies (turns.py, stops.py).
+A chat template is a program that may drop, escape or move its input, and few mark which part of their output is the
+assistant's. So each chat is rendered a second time, with tracers around each piece of its text. They show whether each
+piece was rendered unchanged (tracers.py), and where each turn lies (turns.py).
 """
 
 from ds_tp.data.chat.encoder import ChatEncoder, end_of_turn_tokens

@@ -19,8 +19,8 @@ class TemplateError(Exception):
     """The template raised an error."""
 
 
-class Spelling(NamedTuple):
-    """One of the ways in which templates expect messages to be written. Each template reads only some of them."""
+class MessageFormat(NamedTuple):
+    """One way to pass messages to a template. Each template understands only some of them."""
 
     parts_apart: bool = False  # a content of several parts stays a list, for the template to join
     content_as_parts: bool = False
@@ -31,8 +31,8 @@ class Spelling(NamedTuple):
     arguments_as_text: bool = False
 
 
-def spellings(chat: Chat) -> Iterator[Spelling]:
-    """Those that differ for this chat, the usual one first."""
+def message_formats(chat: Chat) -> Iterator[MessageFormat]:
+    """Return the formats that make a difference for this chat, the most common first."""
     callers = [message for message in chat.messages if message.tool_calls]
     both, usual = (False, True), (False,)
     choices = product(
@@ -44,11 +44,11 @@ def spellings(chat: Chat) -> Iterator[Spelling]:
         ("empty", "null", "absent") if any(not message.content for message in callers) else ("empty",),
         both if callers else usual,
     )
-    return map(Spelling._make, choices)
+    return map(MessageFormat._make, choices)
 
 
 class ChatTemplate:
-    """Renders as `apply_chat_template` does, which cannot be given a null content or another day than today.
+    """Renders as `apply_chat_template` does, but also accepts a null content and a fixed date.
 
     Attributes:
         printed_date: whether any rendering so far asked for the date.
@@ -70,11 +70,16 @@ class ChatTemplate:
             raise TemplateError(str(error)) from error
 
     def render_as(
-        self, spelling: Spelling, messages: Sequence[Message], variables: dict[str, Any], *, prompt: bool = False
+        self,
+        message_format: MessageFormat,
+        messages: Sequence[Message],
+        variables: dict[str, Any],
+        *,
+        prompt: bool = False,
     ) -> str:
-        if spelling.other_tool_nesting:
+        if message_format.other_tool_nesting:
             variables = variables | {"tools": [_renested(tool) for tool in variables["tools"]]}
-        return self.render([_spelled(message, spelling) for message in messages], variables, prompt=prompt)
+        return self.render([_format_message(message, message_format) for message in messages], variables, prompt=prompt)
 
     def _strftime(self, pattern: str) -> str:
         self.printed_date = True
@@ -89,34 +94,35 @@ def arguments_text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
 
 
-def _spelled(message: Message, spelling: Spelling) -> dict[str, Any]:
-    if spelling.reasoning_apart and has_inline_reasoning(message):
+def _format_message(message: Message, message_format: MessageFormat) -> dict[str, Any]:
+    if message_format.reasoning_apart and has_inline_reasoning(message):
         _, reasoning, answer = _INLINE_REASONING.split(message.content, maxsplit=1)
         message = replace(message, content=answer, parts=(), reasoning=reasoning)
-    parts = message.parts if spelling.parts_apart else ()
+    parts = message.parts if message_format.parts_apart else ()
     content: Any = message.content
-    if parts or spelling.content_as_parts:
+    if parts or message_format.content_as_parts:
         content = [{"type": "text", "text": text} for text in parts or [content]]
-    spelled: dict[str, Any] = {"role": message.role, "content": content, **message.other}
+    formatted: dict[str, Any] = {"role": message.role, "content": content, **message.other}
     if message.reasoning:
-        spelled |= dict.fromkeys(REASONING_KEYS, message.reasoning)
+        formatted |= dict.fromkeys(REASONING_KEYS, message.reasoning)
     if message.tool_calls:
-        spelled["tool_calls"] = [_spelled_call(call, spelling) for call in message.tool_calls]
-        if not message.content and spelling.no_content == "null":
-            spelled["content"] = None
-        elif not message.content and spelling.no_content == "absent":
-            del spelled["content"]
-    return spelled
+        formatted["tool_calls"] = [_format_call(call, message_format) for call in message.tool_calls]
+        if not message.content and message_format.no_content == "null":
+            formatted["content"] = None
+        elif not message.content and message_format.no_content == "absent":
+            del formatted["content"]
+    return formatted
 
 
-def _spelled_call(call: dict[str, Any], spelling: Spelling) -> dict[str, Any]:
-    if spelling.arguments_as_text:
+def _format_call(call: dict[str, Any], message_format: MessageFormat) -> dict[str, Any]:
+    if message_format.arguments_as_text:
         function = function_of(call)
         call = with_function(call, function | {"arguments": arguments_text(function["arguments"])})
-    return _renested(call) if spelling.other_call_nesting else call
+    return _renested(call) if message_format.other_call_nesting else call
 
 
 def _renested(item: dict[str, Any]) -> dict[str, Any]:
+    """Wrap a tool or a call in a `function` key if it has none, and unwrap it if it has."""
     identity = {"id": item["id"]} if "id" in item else {}
     if (function := function_of(item)) is not item:
         return identity | function

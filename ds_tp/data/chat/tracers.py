@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from ds_tp.data.chat.template import Spelling, arguments_text, has_inline_reasoning
+from ds_tp.data.chat.template import MessageFormat, arguments_text, has_inline_reasoning
 from ds_tp.data.encode.messages import Message, function_of, with_function
 from ds_tp.data.encode.shapes import Chat
 
@@ -29,16 +29,16 @@ _WORD = re.compile(r"\w+")
 
 
 class Statement(NamedTuple):
-    """A run of text that a message says."""
+    """A piece of a message's text, enclosed by one pair of tracers."""
 
     kind: Kind
     text: str
-    tags: tuple[str, ...] = ()  # that must arrive if it does
+    tags: tuple[str, ...] = ()  # that must be rendered along with it
     may_be_reasoning: bool = False  # content before a reasoning tag, which templates drop with the reasoning
 
 
 class Region(NamedTuple):
-    """Where a message's statements start and stop, between the stop of the message before and the next one's start."""
+    """Where a message's text starts and stops, between the previous one's end (`before`) and the next (`after`)."""
 
     before: int
     start: int
@@ -47,7 +47,7 @@ class Region(NamedTuple):
 
 
 def traced(message: Message, index: int) -> tuple[Message, list[Statement]]:
-    """Message `index` of a chat with tracers in it, and what each pair of them encloses."""
+    """Return message `index` of a chat with tracers inserted, and the statement that each pair encloses."""
     statements: list[Statement] = []
 
     def enclose(statement: Statement) -> str:
@@ -58,21 +58,21 @@ def traced(message: Message, index: int) -> tuple[Message, list[Statement]]:
 
     def enclose_between_tags(section: Statement) -> str:
         parts = _TAG.split(section.text)
-        if not (said := [place for place in range(0, len(parts), 2) if parts[place].strip()]):
+        if not (with_text := [place for place in range(0, len(parts), 2) if parts[place].strip()]):
             return enclose(section)
-        for place in said:
-            tags = (*parts[1::2], *section.tags) if place == said[0] else ()
+        for place in with_text:
+            tags = (*parts[1::2], *section.tags) if place == with_text[0] else ()
             parts[place] = enclose(section._replace(text=parts[place], tags=tags))
         return "".join(parts)
 
     def enclose_sections(kind: Kind, text: str) -> str:
         parts = REASONING_TAG.split(text)
-        if not (said := [place for place in range(0, len(parts), 2) if parts[place].strip()]):
+        if not (with_text := [place for place in range(0, len(parts), 2) if parts[place].strip()]):
             return enclose(Statement(kind, text))
-        for place in said:
+        for place in with_text:
             closing = tuple(parts[place + 1 : place + 2])
             before_tag = bool(closing) and message.role == "assistant"
-            is_reasoning = before_tag and place == said[0] == 2 and "/" not in parts[1]
+            is_reasoning = before_tag and place == with_text[0] == 2 and "/" not in parts[1]
             section = Statement("reasoning" if is_reasoning else kind, parts[place], closing, before_tag)
             parts[place] = enclose_between_tags(section)
         return "".join(parts)
@@ -82,7 +82,7 @@ def traced(message: Message, index: int) -> tuple[Message, list[Statement]]:
         reasoning = enclose_sections("reasoning", reasoning)
     if parts := tuple(enclose_sections("content", part) if part.strip() else part for part in message.parts):
         content = "".join(parts)
-    # An empty turn is traced too, to be found. Beside calls or as the system's, templates act on its being empty.
+    # Trace empty content too, so that the turn is found; but not where templates test for it (calls, system turns).
     elif content.strip() or not (message.tool_calls or message.role == "system"):
         content = enclose_sections("content", content)
     calls = tuple(
@@ -97,8 +97,8 @@ class TracedChat:
 
     Attributes:
         text: the output without the tracers.
-        regions: by index, those of the messages of which anything arrived.
-        scattered: the messages that have another's text in their middle.
+        regions: by index, the region of each message of which any text was rendered.
+        scattered: the messages whose text is interrupted by another message's.
     """
 
     def __init__(self, output: str) -> None:
@@ -109,7 +109,7 @@ class TracedChat:
         for text, side, index, number in zip(parts[::4], parts[1::4], parts[2::4], parts[3::4], strict=False):
             place += len(text)
             self._places[int(index), int(number), side].append(place)
-        # A later mention, as of a function's name in the header of its result, is no part of the message.
+        # Only first occurrences count. A function's name, for example, may be repeated in its result's header.
         firsts = ((key[0], places[0]) for key, places in self._places.items())
         runs = [(index, [place for _, place in run]) for index, run in groupby(firsts, lambda first: first[0])]
         stops, starts = [0, *(run[-1] for _, run in runs)], [*(run[0] for _, run in runs), len(self.text)]
@@ -123,18 +123,18 @@ class TracedChat:
 
     @cached_property
     def frame(self) -> str:
-        """`text` with blanks in the place of all statements."""
+        """The text that the template itself wrote: `text`, with every statement replaced by blanks."""
         sides = zip([")", *self._parts[1::4]], self._parts[::4], strict=True)
         return "".join(" " * len(text) if side == "(" else text for side, text in sides)
 
     def copies(self, index: int, number: int) -> Sequence[str]:
-        """What the output holds in the place of statement `number` of message `index`, each time that it does."""
+        """Return the rendered text of statement `number` of message `index`, once for each occurrence."""
         starts, stops = self._places.get((index, number, "("), []), self._places.get((index, number, ")"), [])
         return [self.text[start:stop] for start, stop in zip(starts, stops, strict=False)]
 
 
 class Fault(NamedTuple):
-    """What the template does, such as "leaves out", to what. If that is `fatal`, the row would teach something else."""
+    """Something that the template `does`, such as "leaves out", to `what`. If it is `fatal`, the row is refused."""
 
     does: str
     what: str
@@ -142,11 +142,14 @@ class Fault(NamedTuple):
     message: int | None = None
 
 
-def find_faults(chat: Chat, said: Sequence[list[Statement]], trace: TracedChat, spelling: Spelling) -> Iterator[Fault]:
+def find_faults(
+    chat: Chat, statements: Sequence[list[Statement]], trace: TracedChat, message_format: MessageFormat
+) -> Iterator[Fault]:
+    """Yield each part of the chat that the template did not render exactly once and unchanged."""
     last_answer = max((i for i, message in enumerate(chat.messages) if message.trained), default=None)
     for index, message in enumerate(chat.messages):
         arrived = []
-        for number, statement in enumerate(said[index]):
+        for number, statement in enumerate(statements[index]):
             if not (does := _compare(statement, trace.copies(index, number))):
                 arrived.append(statement)
                 continue
@@ -163,35 +166,40 @@ def find_faults(chat: Chat, said: Sequence[list[Statement]], trace: TracedChat, 
                 yield Fault(does, f"the {statement.kind} of {turn}", fatal, index)
         if (region := trace.regions.get(index)) and index not in trace.scattered:
             frame = trace.frame[region.before : region.after]
-            yield from (fault._replace(message=index) for fault in _untraced_faults(message, arrived, frame, spelling))
+            yield from (
+                fault._replace(message=index) for fault in _untraced_faults(message, arrived, frame, message_format)
+            )
     # A call may supply a tool's name, but not its description.
     tools = map(function_of, chat.variables.get("tools", ()))
-    if not _holds(trace.frame, [[tool.get("name"), tool.get("description")] for tool in tools]):
+    if not _contains(trace.frame, [[tool.get("name"), tool.get("description")] for tool in tools]):
         yield Fault("leaves out", "the tools")
     texts = [document.get("text", list(document.values())) for document in chat.variables.get("documents", ())]
-    if not _holds(trace.frame, texts):
+    if not _contains(trace.frame, texts):
         yield Fault("leaves out", "the documents")
 
 
-def _untraced_faults(message: Message, arrived: list[Statement], frame: str, spelling: Spelling) -> Iterator[Fault]:
-    """What can hold no tracer is looked for in the `frame` around the message's statements."""
+def _untraced_faults(
+    message: Message, arrived: list[Statement], frame: str, message_format: MessageFormat
+) -> Iterator[Fault]:
+    """Check the parts that cannot hold tracers, such as tags and arguments, by searching the `frame` for them."""
     tags = Counter(tag for statement in arrived for tag in statement.tags)
-    if spelling.reasoning_apart:  # The template writes its own around the reasoning.
+    if message_format.reasoning_apart:  # The template then writes the reasoning tags itself.
         tags = Counter(tag for tag in tags.elements() if not REASONING_TAG.match(tag))
     if any(frame.count(tag) < count for tag, count in tags.items()):
         yield Fault("escapes or leaves out", f"a tag in {_article(message.role)} turn", message.trained)
     if has_inline_reasoning(message) and frame.count("</think>") > message.content.count("</think>"):
         yield Fault("repeats", "the tags around the reasoning", True)
     for call in message.tool_calls:
-        if does := _compare_arguments(function_of(call)["arguments"], frame, spelling):
+        if does := _compare_arguments(function_of(call)["arguments"], frame, message_format):
             yield Fault(does, "the arguments of a tool call", True)
     for key, value in message.other.items():
         is_echo = key in _BOOKKEEPING or (key == "name" and message.role == "tool")
-        if not is_echo and not _holds(frame, value):
+        if not is_echo and not _contains(frame, value):
             yield Fault("leaves out", f"the field {key!r} of a message")
 
 
 def _compare(statement: Statement, copies: Sequence[str]) -> str | None:
+    """Say what the template did to a statement, or return None if it rendered it correctly."""
     if not copies:
         return "leaves out" if statement.text else None
     if len(copies) > 1 and statement.kind != "tool call":
@@ -204,31 +212,31 @@ def _compare(statement: Statement, copies: Sequence[str]) -> str | None:
 def _is_fatal(does: str, statement: Statement, message: Message, *, arrived: bool) -> bool:
     if not message.trained:  # An answer whose question is gone teaches the model to make things up.
         return not arrived and message.role != "system"
-    # Many formats have no place for words beside a call.
+    # Many templates cannot render text together with a tool call.
     is_aside = does == "leaves out" and statement.kind == "content" and bool(message.tool_calls)
     return not is_aside and does != "changes the white space in"
 
 
-def _compare_arguments(arguments: Any, text: str, spelling: Spelling) -> str | None:
-    if spelling.arguments_as_text or isinstance(arguments, str):
+def _compare_arguments(arguments: Any, text: str, message_format: MessageFormat) -> str | None:
+    if message_format.arguments_as_text or isinstance(arguments, str):
         plain = arguments_text(arguments)
         if plain in text and json.dumps(plain, ensure_ascii=False) not in text:
             return None
         return "escapes or leaves out"
     if repr(arguments) != arguments_text(arguments) and repr(arguments) in text:
         return "prints Python in place of JSON for"
-    return None if _holds(text, arguments) else "leaves out"
+    return None if _contains(text, arguments) else "leaves out"
 
 
-def _holds(text: str, value: Any) -> bool:
-    """Whether `text` has each key and value in `value`, in whole words. Each format has its own syntax around them."""
+def _contains(text: str, value: Any) -> bool:
+    """Whether `text` has every key and value of `value` as complete words, whatever syntax surrounds them."""
     leaves = list(_leaves(value))
     words = set(_WORD.findall(text)) if leaves else set()
     return all(any(form in text and words.issuperset(_WORD.findall(form)) for form in forms) for forms in leaves)
 
 
 def _leaves(value: Any) -> Iterator[tuple[str, ...]]:
-    """For each key and value but null, the ways to write it."""
+    """Yield the possible renderings of each key and each non-null value."""
     if isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _leaves(item)

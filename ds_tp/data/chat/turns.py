@@ -11,7 +11,7 @@ from itertools import takewhile
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from ds_tp.data.chat.template import ChatTemplate, TemplateError, spellings
+from ds_tp.data.chat.template import ChatTemplate, TemplateError, message_formats
 from ds_tp.data.chat.tracers import TracedChat, traced
 from ds_tp.data.encode.messages import Message
 from ds_tp.data.encode.shapes import Chat
@@ -24,23 +24,26 @@ _CALL = {"id": "abc123xyz", "type": "function", "function": {"name": "f", "argum
 
 class Turn(NamedTuple):
     start: int
-    ending: int  # where what closes the turn starts
+    ending: int  # where the text that closes the turn starts
     stop: int
 
 
 def first_line(text: str) -> str:
-    """Up to the end of the first line that is not blank."""
+    """Return the text up to the end of its first line that is not blank."""
     return _FIRST_LINE.split(text)[0]
 
 
 class TurnFinder:
-    """`render` takes messages and `prompt`, and `trace` is of its output for all the `messages`, which are traced."""
+    """Finds each assistant turn in a rendered chat.
+
+    `messages` have tracers in them, and `trace` is their rendering. `render` takes messages and `prompt`.
+    """
 
     def __init__(self, messages: Sequence[Message], trace: TracedChat, render: Callable[..., str]) -> None:
         self._messages, self._trace, self._render = messages, trace, render
-        self._spare = len(messages)  # an index for a message of our own
-        self._answer = traced(Message("assistant", "a"), self._spare)[0]
-        self._question = traced(Message("user", "q"), self._spare + 1)[0]
+        self._spare_index = len(messages)  # the index of a probe message, which is not in the chat
+        self._answer = traced(Message("assistant", "a"), self._spare_index)[0]
+        self._question = traced(Message("user", "q"), self._spare_index + 1)[0]
         # The text between messages is the same for most turns of a chat, and then so is the result.
         self._headers: dict[str, int | None] = {}
         self._endings: dict[str, tuple[int, int] | None] = {}
@@ -64,7 +67,7 @@ class TurnFinder:
         return Turn(region.before + header, region.stop + ending[0], region.stop + ending[1])
 
     def _contexts(self, index: int) -> Iterator[list[Message]]:
-        """What leads up to message `index`: its question and the last round of tools, and else all that is before."""
+        """Yield contexts for message `index`: first only its question and the last tool round, then all of it."""
         messages, question = self._messages, self._questions[index]
         last_round = next((i for i in range(index - 1, question, -1) if messages[i].role == "assistant"), question + 1)
         system = [0] if messages[0].role == "system" else []
@@ -74,37 +77,37 @@ class TurnFinder:
             yield list(messages[:index])
 
     def _header(self, index: int, before: str) -> int | None:
-        """How much of `before` precedes the turn."""
+        """Return how many characters of `before` are the header, and so not part of the turn."""
         shared = ""
         for context in self._contexts(index):
             for header in self._possible_headers(context):
                 if before.startswith(header):
                     return len(header)
                 shared = max(shared, commonprefix([before, header]), key=len)  # noqa: RUF071
-        # Calls and reasoning may have a header that parts from that of a plain answer.
+        # Calls and reasoning may have a header that differs from that of a plain answer.
         return len(_HALF_TAG.sub("", shared)) or None
 
     def _possible_headers(self, context: list[Message]) -> Iterator[str]:
-        """What may stand between the context's last statement and the turn, the most telling first."""
+        """Yield the texts that may lie between the context and the turn, the most reliable first."""
         prompted = self._traced(context, prompt=True) if context else None
         unprompted = self._traced(context) if prompted else None
-        # The model goes on from the generation prompt, so all that follows it, like <think>, is the model's own.
+        # The model continues the generation prompt, so it writes everything after that, such as <think>.
         if prompted and not (unprompted and unprompted.text == prompted.text):
             yield prompted.tail
         for following in ([], [self._question]):
             trace = self._traced([*context, self._answer, *following])
-            if trace and (region := trace.regions.get(self._spare)):
+            if trace and (region := trace.regions.get(self._spare_index)):
                 yield trace.text[region.before : region.start]
 
     def _ending(self, context: list[Message], index: int, after: str) -> tuple[int, int] | None:
-        """Where in `after` the turn's ending starts and stops. It is there whether or not the chat goes on."""
-        own, plain = self._traced([*context, self._messages[index]]), self._traced([*context, self._answer])
-        if not (own and plain):
+        """Return the range of the turn's ending in `after`: the text that follows even if the chat stops here."""
+        actual, plain = self._traced([*context, self._messages[index]]), self._traced([*context, self._answer])
+        if not (actual and plain):
             return None
-        if not own.tail.endswith(plain.tail):  # a call with an ending of its own
-            ending = own.tail.rstrip()
+        if not actual.tail.endswith(plain.tail):  # a tool call that ends differently from an answer
+            ending = actual.tail.rstrip()
             return (len(ending) - 1, len(ending)) if ending and after.startswith(ending) else None
-        rest = own.tail.removesuffix(plain.tail)  # of the turn itself, such as a call's arguments
+        rest = actual.tail.removesuffix(plain.tail)  # of the turn itself, such as a call's arguments
         rest = rest if after.startswith(rest) else rest.rstrip()
         if not after.startswith(rest):
             return None
@@ -119,7 +122,7 @@ class TurnFinder:
 
 
 class Stops:
-    """Tokens are given by their text.
+    """The tokens that end an assistant turn, found by rendering a few small chats. Tokens are held as text.
 
     Attributes:
         inner: the tokens after which a turn may go on, as from its reasoning to its answer or from call to call.
@@ -131,33 +134,35 @@ class Stops:
         self.inner = self._inner(Message("assistant", "a", "r")) | self._inner(
             Message("assistant", tool_calls=(_CALL, _CALL))
         )
-        eos, closer = tokenizer.eos_token, self._closer()
-        self._stops = [token for token in dict.fromkeys((closer, eos)) if token]
+        eos, closing = tokenizer.eos_token, self._closing_token()
+        self._stops = [token for token in dict.fromkeys((closing, eos)) if token]
         self._pattern = re.compile("|".join(map(re.escape, ("".join(self._stops), *self._stops))))
 
     def close(self, turn: Turn, text: str) -> tuple[Turn, list[int]]:
-        """`turn` up to the stop tokens in its ending or right after it, and their numbers. As it is if it has none."""
+        """Extend `turn` to the stop tokens in or right after its ending, if it has any, and return their ids too."""
         found = self._pattern.search(text, turn.ending, turn.stop + sum(map(len, self._stops)))
         if not (found and found[0] and found.start() <= turn.stop):
             return turn, []
         stops = [token for token in self._stops if token in found[0]]
         return turn._replace(stop=found.end()), self._tokenizer.convert_tokens_to_ids(stops)
 
-    def _closer(self) -> str | None:
-        """The last token of an answer that the chat goes on from."""
-        going_on, ended = self._probe(_ANSWER, _QUESTION), self._probe(_ANSWER)
-        if not (going_on and ended):
+    def _closing_token(self) -> str | None:
+        """Find the last token of an answer that is followed by another message."""
+        continued, ended = self._probe(_ANSWER, _QUESTION), self._probe(_ANSWER)
+        if not (continued and ended):
             return None
-        region = going_on.regions[1]
+        region = continued.regions[1]
         # Some templates open the next turn whether or not there is one.
-        header = [token for token in self._tokens(going_on.text[: region.before]) if token != self._tokenizer.bos_token]
+        header = [
+            token for token in self._tokens(continued.text[: region.before]) if token != self._tokenizer.bos_token
+        ]
         following, last = (
             list(takewhile(lambda token: token not in header[:1], self._tokens(first_line(text))))
-            for text in (going_on.text[region.stop : region.after], ended.tail)
+            for text in (continued.text[region.stop : region.after], ended.tail)
         )
         if shared := commonprefix([following, last]):  # noqa: RUF071
             return shared[-1]
-        # The last answer has a token of its own, such as EOS.
+        # The last answer ends with a different token, such as EOS.
         return following[0] if following and last and following[0] not in {*self.inner, *header[-1:]} else None
 
     def _inner(self, answer: Message) -> set[str]:
@@ -167,17 +172,19 @@ class Stops:
         return {*self._tokens(trace.text[region.start : region.stop])} - {*self._tokens(trace.tail)[-1:]}
 
     def _probe(self, answer: Message, *following: Message) -> TracedChat | None:
-        """A question and these messages, in the first spelling in which all of the answer arrives."""
+        """Render a question and these messages, in the first format that keeps all of the answer."""
         chat = Chat([_QUESTION, answer, *following])
-        messages, said = zip(*(traced(message, index) for index, message in enumerate(chat.messages)), strict=True)
-        for spelling in spellings(chat):
+        messages, statements = zip(
+            *(traced(message, index) for index, message in enumerate(chat.messages)), strict=True
+        )
+        for message_format in message_formats(chat):
             with suppress(TemplateError):
-                trace = TracedChat(self._template.render_as(spelling, messages, {}))
-                if all(trace.copies(1, number) for number in range(len(said[1]))):
+                trace = TracedChat(self._template.render_as(message_format, messages, {}))
+                if all(trace.copies(1, number) for number in range(len(statements[1]))):
                     return trace
         return None
 
     def _tokens(self, text: str) -> list[str]:
-        """The added tokens of `text`, but for white space."""
+        """Return the added tokens in `text`, except for white space."""
         numbers = self._tokenizer.encode(text, add_special_tokens=False)
         return [self._added[number] for number in numbers if self._added.get(number, "").strip()]

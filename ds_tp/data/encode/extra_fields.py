@@ -1,4 +1,4 @@
-"""A row's further numeric fields, such as a reward, which a loss of the user's own may ask for."""
+"""Storing the rows' extra numeric fields, such as a reward, for a user's `loss_fn`."""
 
 import hashlib
 from contextlib import ExitStack
@@ -34,7 +34,7 @@ class ExtrasWriter:
         self._first_place = ""
 
     def add(self, piece: EncodedRow) -> None:
-        """Takes the first piece of each row."""
+        """Store the extra fields of a row. For a long row, call it only with the first piece."""
         values = _numeric_fields(piece)
         if self._columns is None:
             self._first_place = piece.row.place
@@ -66,7 +66,7 @@ class ExtrasWriter:
         return {"extras": stored, "extras_missing_at": self._gaps}
 
     def _new(self, number: int, value: Any) -> _Column:
-        path = self._folder / f"extra-{number}.bin"  # the field's own name is the user's text
+        path = self._folder / f"extra-{number}.bin"  # the field's name may not be a valid file name
         return _Column(path, self._stack.enter_context(path.open("wb")), isinstance(value, np.ndarray))
 
 
@@ -87,5 +87,5 @@ def _are_numbers(value: Any, count: int) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    """A float64 holds it exactly. NaN is how data frames write a missing one."""
+    """Whether `value` is a number that float64 holds exactly. NaN is not: data frames use it for missing values."""
     return type(value) in _NUMBERS and (abs(value) <= 2**53 or (type(value) is float and value == value))

@@ -1,4 +1,4 @@
-"""The normal form of a chat's messages, from OpenAI's, TRL's and ShareGPT's ways to write them."""
+"""Converting messages from OpenAI's, TRL's and ShareGPT's formats to one normal form."""
 
 import json
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
-_SHAREGPT_ROLES = _ROLES | {"observation": "tool"}  # as a `role`, it is the word of GLM's own template
+_SHAREGPT_ROLES = _ROLES | {"observation": "tool"}  # in the key `role` it is kept, for GLM's template
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 # For each mark, the value that means "train on this".
@@ -41,21 +41,25 @@ class Message:
 
 
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
-    """The part of a tool call, or of a tool, that holds its name."""
+    """Return the part of a tool call, or of a tool, that holds its name."""
     return call["function"] if isinstance(call.get("function"), dict) else call
 
 
 def read_messages(row: Row, name: str) -> list[Message]:
-    """The messages in the row's field `name`."""
+    """Return the messages in the row's field `name`."""
     turns = row.structure(row.fields[name])
     turns = [turns] if isinstance(turns, dict) else turns
     if not isinstance(turns, list):
         raise row.wrong(name, turns, "a list of messages")
-    return [_message(row, f"message {number}", turn) for number, turn in enumerate(turns, 1) if not _is_no_turn(turn)]
+    return [
+        _message(row, f"message {number}", turn)
+        for number, turn in enumerate(turns, 1)
+        if not _is_null_system_turn(turn)
+    ]
 
 
 def first_role(row: Row, name: str) -> str | None:
-    """That of the first message in the row's field `name`, if the field clearly holds messages."""
+    """Return the role of the first message in the row's field `name`, or None unless it clearly holds messages."""
     turns = row.structure(row.fields[name])
     roles = []
     for turn in map(row.structure, turns if isinstance(turns, list) else [turns]):
@@ -64,8 +68,8 @@ def first_role(row: Row, name: str) -> str | None:
     return roles[0] if roles and "" not in roles else None
 
 
-def _is_no_turn(turn: Any) -> bool:
-    """A system turn whose content is null stands for a chat that has none."""
+def _is_null_system_turn(turn: Any) -> bool:
+    """Whether this is a system turn with null content, which means that the chat has no system message."""
     if not isinstance(turn, dict) or _ROLES.get(str(turn.get("role") or turn.get("from")).lower()) != "system":
         return False
     has_content = not all(is_null(turn.get(key)) for key in ("content", "value"))
@@ -92,7 +96,7 @@ def _message(row: Row, name: str, given: Any) -> Message:
     if "tool_calls" not in turn:  # the older forms give the function alone
         calls = [
             call if "function" in call else {"type": "function", "function": call}
-            for call in _objects(row, name, calls)
+            for call in _call_objects(row, name, calls)
         ]
     parts, thoughts = _content(row, name, role, content)
     text = "".join(parts)
@@ -100,15 +104,15 @@ def _message(row: Row, name: str, given: Any) -> Message:
         role,
         text,
         reasoning + thoughts,
-        tuple(_call(row, name, call) for call in _objects(row, name, calls)),
-        _train(row, name, turn),
+        tuple(_call(row, name, call) for call in _call_objects(row, name, calls)),
+        _training_mark(row, name, turn),
         {key: value for key, value in turn.items() if key not in _READ and value != []},
         tuple(parts) if len(parts) > 1 and text.strip() else (),
     )
 
 
 def _content(row: Row, name: str, role: str, content: Any) -> tuple[list[str], str]:
-    """The texts and the reasoning of a content, which may be a list of parts."""
+    """Return the text parts and the reasoning of a message's content, which may be a string or a list of parts."""
     if content is None or isinstance(content, str):
         return [content or ""], ""
     parts = content if isinstance(content, list) else [content]
@@ -121,7 +125,7 @@ def _content(row: Row, name: str, role: str, content: Any) -> tuple[list[str], s
         kind = part.get("type", "text") if isinstance(part, dict) else None
         if kind not in (*_TEXT_PARTS, *REASONING_KEYS):
             raise row.wrong(f"a part of {name}", part, "text; images, sound and files cannot be trained on")
-        if _train(row, name, part) is False:
+        if _training_mark(row, name, part) is False:
             raise row.error(f"{name} marks parts of its text for training. Give rows of input_ids and labels for that.")
         words = next((part[key] for key in ("text", kind, "content", "value") if part.get(key) is not None), None)
         if not isinstance(words, str):
@@ -134,7 +138,7 @@ def _is_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in (*_TEXT_PARTS, "image", "image_url")
 
 
-def _objects(row: Row, name: str, calls: Any) -> list[dict[str, Any]]:
+def _call_objects(row: Row, name: str, calls: Any) -> list[dict[str, Any]]:
     found = [] if is_empty(calls) else row.structure(calls)
     found = [row.structure(call) for call in found] if isinstance(found, list) else [found]
     if not all(isinstance(call, dict) for call in found):
@@ -154,11 +158,12 @@ def _call(row: Row, name: str, call: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_function(call: dict[str, Any], function: dict[str, Any]) -> dict[str, Any]:
-    """`call`, with `function` in the place of its own."""
+    """Return `call` with its function replaced."""
     return function if function_of(call) is call else call | {"function": function}
 
 
-def _train(row: Row, name: str, turn: dict[str, Any]) -> bool | None:
+def _training_mark(row: Row, name: str, turn: dict[str, Any]) -> bool | None:
+    """Return whether the turn is marked to be trained on, or None if it has no mark."""
     marks = {key: turn[key] for key in TRAINING_MARKS if not is_null(turn.get(key))}
     for key, value in marks.items():
         if value not in (0, 1):

@@ -18,41 +18,43 @@ from ds_tp.data.encode.shapes import (
     Chat,
     Completion,
     Shape,
+    exclusion_marks,
     find_shape,
-    given_tokens,
     is_undesirable,
-    marks_against,
     normal_form,
+    read_token_row,
 )
 from ds_tp.data.encode.text import NoCutError, TextEncoder, check_characters
 from ds_tp.data.encode.tokenizer import BYTES, LazyTokenizer
 from ds_tp.data.sources.row import Row, is_empty
 from ds_tp.data.sources.textfile import BLOCK
 
-_MOST_NAMES = 12
+_MAX_NAMES = 12
 _BATCH_CHARACTERS = 2**19
 _BATCH_ROWS = 1024
 _EMPTY = "Empty rows, left out"
 
 
 class RowWarnings:
+    """Counts the rows that each warning applies to, while they are encoded."""
+
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
         self._unused: set[str] = set()
 
-    def add(self, remark: str, row: Row | None = None) -> None:
-        """Count a row. Given it, the notice names the first such row."""
-        self._counts[remark] += 1
-        if row and remark not in self._firsts:
-            self._firsts[remark] = f" The first is {row.place}."
+    def add(self, warning: str, row: Row | None = None) -> None:
+        """Count one row for this warning. If `row` is given, the notice names the first such row."""
+        self._counts[warning] += 1
+        if row and warning not in self._firsts:
+            self._firsts[warning] = f" The first is {row.place}."
 
     def add_unused(self, field: str) -> None:
-        if len(self._unused) < _MOST_NAMES:
+        if len(self._unused) < _MAX_NAMES:
             self._unused.add(field)
 
     def notices(self) -> list[str]:
-        notices = [f"{remark}: {count:,}.{self._firsts.get(remark, '')}" for remark, count in self._counts.items()]
+        notices = [f"{warning}: {count:,}.{self._firsts.get(warning, '')}" for warning, count in self._counts.items()]
         if self._unused:
             notices.append(
                 f"Fields that change neither tokens nor labels: {', '.join(map(repr, sorted(self._unused)))}."
@@ -61,7 +63,7 @@ class RowWarnings:
 
 
 class EncodedRow(NamedTuple):
-    """The tokens of a row, or of a part of a long one. None stands for the usual labels or positions."""
+    """The tokens of a row, or one piece of a long row. By default, labels equal tokens and positions count from 0."""
 
     row: Row
     tokens: np.ndarray
@@ -76,24 +78,24 @@ class RowEncoder:
 
     Attributes:
         used_tokenizer: whether the tokens so far depend on the tokenizer.
-        notes: what the user should be told of the rows so far.
-        stop_tokens: those with which we have ended documents and answers so far.
+        warnings: the warnings about the rows so far.
+        stop_tokens: the tokens that have ended documents and answers so far.
     """
 
     def __init__(self, config: DataConfig, tokenizer: LazyTokenizer, vocab_size: int) -> None:
         self._config, self._lazy_tokenizer, self._vocab_size = config, tokenizer, vocab_size
         self._text_field = config.text_field
         self.used_tokenizer = False
-        self.notes = RowWarnings()
+        self.warnings = RowWarnings()
         self.stop_tokens: set[int] = set()
 
     def encode(self, rows: Iterable[Row]) -> Iterator[EncodedRow]:
-        """The pieces of the rows that are not empty."""
+        """Yield the tokens of each row that is not empty. A long text comes in several pieces."""
         batch: list[Row] = []
         characters = 0
         for row in rows:
             if not (shape := find_shape(row, self._text_field)):
-                self.notes.add(_EMPTY)
+                self.warnings.add(_EMPTY)
                 continue
             if shape != ("input_ids",):
                 self._need_tokenizer(row, shape)
@@ -135,13 +137,11 @@ class RowEncoder:
         if isinstance(text, str):
             check_characters(row, text)
             if self._chat and self._chat.answer_header and self._chat.answer_header in text:
-                self.notes.add(
-                    "Rows of text that the chat template has rendered, whose questions are trained on too", row
-                )
+                self.warnings.add("Rows of text with an already rendered chat, whose questions are trained on too", row)
         elif not isinstance(text, Iterator):
             raise row.wrong(self._text_field, text, "a string")
-        if len(row.fields) > 1:  # Whatever else stands beside a document is its metadata.
-            self._note_unused(row, {name: row.fields[name] for name in KNOWN_FIELDS.intersection(row.fields)}, ())
+        if len(row.fields) > 1:  # A document's other fields are usually metadata, so only known ones get a warning.
+            self._warn_of_unused(row, {name: row.fields[name] for name in KNOWN_FIELDS.intersection(row.fields)}, ())
         return text
 
     def _special_tokens(self, head: str, tail: str) -> tuple[np.ndarray, np.ndarray]:
@@ -159,7 +159,7 @@ class RowEncoder:
         blocks = (text[i : i + BLOCK] for i in range(0, len(text), BLOCK)) if isinstance(text, str) else text
         head = tail = next(blocks, "")
         if len(head) < BLOCK and not head.strip():
-            self.notes.add(_EMPTY)
+            self.warnings.add(_EMPTY)
             return
 
         def rest() -> Iterator[str]:
@@ -182,29 +182,29 @@ class RowEncoder:
     def _labelled(self, row: Row, shape: Shape) -> Iterator[EncodedRow]:
         kept = None
         if shape == ("input_ids",):
-            span, kept = given_tokens(row, self._vocab_size)
+            span, kept = read_token_row(row, self._vocab_size)
             per_token = {k: v for k, v in row.fields.items() if isinstance(v, list) and len(v) == len(kept)}
-            self._note_unused(row, per_token, (*TOKEN_FIELDS, "messages"))
+            self._warn_of_unused(row, per_token, (*TOKEN_FIELDS, "messages"))
         elif is_undesirable(row):
-            self.notes.add("Rows labelled false, as examples of what not to say, left out", row)
+            self.warnings.add("Rows labelled false (undesirable answers), left out", row)
             return
         else:
             tokens, labels = self._dialogue(row, shape)
             span = TokenSpan(tokens, labels, np.arange(len(tokens)))
         if span.position_ids[:1].any():
-            self.notes.add("Rows whose first document was numbered again, from position 0")
+            self.warnings.add("Rows whose first document was renumbered from position 0")
         span = span._replace(position_ids=start_at_zero(span.position_ids))
         if not span.has_target():
-            self.notes.add("Rows with no token to train on")
+            self.warnings.add("Rows with no token to train on")
         yield from self._checked(EncodedRow(row, *span, kept=kept))
 
     def _dialogue(self, row: Row, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         form, used = normal_form(row, shape, has_template=self._chat is not None)
-        self._note_unused(row, row.fields, used)
+        self._warn_of_unused(row, row.fields, used)
         if isinstance(form, Chat):
             return self._conversation(row, form)
         if shape[1] != "completion":
-            self.notes.add("Rows whose answer follows its question after a blank line, for want of a chat template")
+            self.warnings.add("Rows whose question and answer were joined by a blank line, for lack of a chat template")
         return self._completion(row, form)
 
     def _conversation(self, row: Row, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
@@ -214,11 +214,11 @@ class RowEncoder:
             )
         encoded = self._chat.encode(row, chat)
         self.stop_tokens.update(encoded.stop_tokens)
-        for remark in dict.fromkeys(encoded.remarks):
-            self.notes.add(remark, row)
+        for warning in dict.fromkeys(encoded.warnings):
+            self.warnings.add(warning, row)
         if self._chat.template.printed_date and not self._config.template_date:
-            self.notes.add(
-                f"Rows for which the chat template takes today to be {self._chat.template.date} (data.template_date)"
+            self.warnings.add(
+                f"Rows whose chat template prints {self._chat.template.date} as today's date (data.template_date)"
             )
         return encoded.tokens, encoded.labels
 
@@ -229,12 +229,12 @@ class RowEncoder:
         tokens = np.concatenate([opening, prompt, completion, closing])
         return tokens, np.where(np.arange(len(tokens)) < len(opening) + len(prompt), IGNORE_INDEX, tokens)
 
-    def _note_unused(self, row: Row, fields: Mapping[str, Any], used: Iterable[str]) -> None:
-        for mark in marks_against(row):
-            self.notes.add(f"Rows whose {mark}, which are trained on all the same", row)
+    def _warn_of_unused(self, row: Row, fields: Mapping[str, Any], used: Iterable[str]) -> None:
+        for mark in exclusion_marks(row):
+            self.warnings.add(f"Rows whose {mark}, which are still trained on", row)
         for name in sorted(fields.keys() - {*used, self._text_field}):
             if not is_empty(fields[name]):
-                self.notes.add_unused(name)
+                self.warnings.add_unused(name)
 
     def _checked(self, piece: EncodedRow) -> Iterator[EncodedRow]:
         if not len(piece.tokens):
@@ -242,6 +242,6 @@ class RowEncoder:
         if (highest := int(piece.tokens.max())) >= self._vocab_size:
             raise piece.row.error(
                 f"the tokenizer {self._lazy_tokenizer.name!r} gives token {highest}, which is outside the model's "
-                f"vocabulary (0 to {self._vocab_size - 1}). Use the model's own tokenizer."
+                f"vocabulary (0 to {self._vocab_size - 1}). Use the model's tokenizer."
             )
         yield piece

@@ -34,7 +34,7 @@ MEDIA_FIELDS = frozenset(
     | {"pixel_values", "pixel_values_videos", "input_features"}
 )
 PREFERENCE_FIELDS = frozenset({"chosen", "rejected", "rejected_response", "rejected_messages"})
-# The fields that bear on what a row trains.
+# The fields that can change a row's tokens or labels.
 KNOWN_FIELDS = frozenset(
     (*TOKEN_FIELDS, *_CONVERSATIONS, *sum(_PAIRS, ()), *_CHAT_FIELDS, *_INSTRUCTION_FIELDS, *TRAINING_MARKS, *_VERDICTS)
 )
@@ -44,8 +44,8 @@ Shape = tuple[str, ...]
 _PLACEHOLDER = re.compile(r"<\|?(?:start_of_)?(?:image|video|audio)[\w ]*\|?>", re.IGNORECASE)
 
 
-def given_tokens(row: Row, vocab_size: int) -> tuple[TokenSpan, np.ndarray]:
-    """A row of `input_ids` less its padding, and which of the given tokens those are."""
+def read_token_row(row: Row, vocab_size: int) -> tuple[TokenSpan, np.ndarray]:
+    """Read a row that has `input_ids`. Return it without its padding, and a mask of the tokens that were kept."""
     has = {name for name in TOKEN_FIELDS if not is_null(row.fields.get(name))}
     tokens = labels = _integers(row, "input_ids", vocab_size, "the model's vocabulary")
     if "labels" in has:
@@ -75,7 +75,7 @@ def _mask(row: Row, field: str) -> np.ndarray:
 
 
 def _integers(row: Row, field: str, limit: int, name: str, also: int | None = None) -> np.ndarray:
-    """The row's `field`: one value for each token, from 0 to below `limit` (the range called `name`), or `also`."""
+    """Read a field with one integer per token. Each must be `also`, or in `range(limit)`, which errors call `name`."""
     values = row.fields[field]
     if not isinstance(values, list):
         raise row.wrong(field, values, "a list of integers")
@@ -98,7 +98,7 @@ class Chat:
 
 
 class Completion(NamedTuple):
-    """Text that needs no template. The completion alone is trained on."""
+    """A prompt and a completion as plain text, with no chat template. Only the completion is trained on."""
 
     prompt: str
     completion: str
@@ -106,19 +106,19 @@ class Completion(NamedTuple):
 
 @cache
 def shapes_by_rank(text_field: str) -> list[Shape]:
-    """Rows often hold several forms. The most worked-out one wins, unless the user has named a field."""
+    """Return the shapes in order of preference: the user's `text_field` if set, then the most processed first."""
     first = ("input_ids", "messages", "text") if text_field == "text" else (text_field, "input_ids", "messages")
     return [*((name,) for name in (*first, *_CONVERSATIONS[1:])), *_PAIRS]
 
 
 def find_shape(row: Row, text_field: str) -> Shape | None:
-    """The first shape that the row fills, or None if it is empty."""
+    """Return the first shape whose fields the row fills, or None if the row is empty."""
     fields, shapes = row.fields, shapes_by_rank(text_field)
     for shape in shapes:
         if not is_empty(fields.get(shape[-1])) and _has_start(fields, shape[0]):
             return shape
     if not any(set(shape) <= fields.keys() for shape in shapes):
-        raise row.error(f"the row has no field {no_shape(list(fields), text_field)}")
+        raise row.error(f"the row has no field {explain_missing_fields(list(fields), text_field)}")
     return None
 
 
@@ -128,8 +128,8 @@ def _has_start(fields: dict[str, Any], name: str) -> bool:
     return not is_null(fields.get(name))
 
 
-def no_shape(names: list[str], text_field: str) -> str:
-    """What fields of these names lack, and the cure."""
+def explain_missing_fields(names: list[str], text_field: str) -> str:
+    """Finish the message for a row with these field `names`, which match no shape."""
     problem = f"{text_field!r}, 'messages', 'input_ids' or the like, only {names[:12]}."
     if {"chosen", "rejected"} <= set(names):
         return (
@@ -143,12 +143,12 @@ def no_shape(names: list[str], text_field: str) -> str:
 
 
 def is_undesirable(row: Row) -> bool:
-    """A `label` that is not a plain false may as well be a class, or meant for a loss of the user's own."""
+    """Whether the row is marked as a bad answer. A `label` must be JSON's false: 0 could be a class, for example."""
     return row.fields.get("label") is False or _truth(row.fields.get("kto_tag")) is False
 
 
-def marks_against(row: Row) -> Iterator[str]:
-    """The row's fields that may mean "do not train on this row", each with its value."""
+def exclusion_marks(row: Row) -> Iterator[str]:
+    """Describe each field of the row that may mean "do not train on this row"."""
     for name in sorted(row.fields.keys() & _ROW_MARKS.keys()):
         if _truth(value := row.fields[name]) is (not _ROW_MARKS[name]):
             yield f"{name!r} is {json.dumps(value)}"
@@ -159,7 +159,7 @@ def _truth(value: object) -> bool | None:
 
 
 def normal_form(row: Row, shape: Shape, *, has_template: bool) -> tuple[Chat | Completion, set[str]]:
-    """What a row of a chat, or of a question and its answer, says; and the fields that say it."""
+    """Convert a row with a chat, or a question and an answer, to normal form. Also return the fields that were read."""
     fields = row.fields
     used = {*shape, *(name for name in _VERDICTS if _truth(fields.get(name)) is not None)}
     if len(shape) == 1:
@@ -167,7 +167,7 @@ def normal_form(row: Row, shape: Shape, *, has_template: bool) -> tuple[Chat | C
     elif shape[0] == "instruction":
         messages, used = _instruction(row, shape[1]), {*used, *_INSTRUCTION_FIELDS}
     elif not isinstance(fields["prompt"], str) or first_role(row, "prompt"):
-        # Text is what the model should write, even if it is JSON, unless it is the assistant's next turn.
+        # A string is the text to train on, even if it is JSON, unless it holds the assistant's next turn.
         is_turn = first_role(row, shape[1]) in ("assistant", "call")
         answers = read_messages(row, shape[1]) if is_turn else _answers(row, shape[1])
         messages = [*(replace(message, train=False) for message in read_messages(row, "prompt")), *answers]
@@ -214,7 +214,7 @@ def _string(row: Row, name: str) -> str:
 
 
 def _variables(row: Row) -> tuple[dict[str, Any], set[str]]:
-    """Those of the template, and the fields that give them. A field of another form is taken for metadata."""
+    """Return the row's template variables, and the fields they came from. A field in an unexpected form is skipped."""
     given = {name: row.structure(value) for name in _CHAT_FIELDS[1:] if not is_empty(value := row.fields.get(name))}
     variables, read = {}, set()
     if isinstance(settings := given.pop("chat_template_kwargs", None), dict):
@@ -234,13 +234,13 @@ def _variables(row: Row) -> tuple[dict[str, Any], set[str]]:
 
 
 def check_trainable(row: Row, text_field: str) -> Row:
-    """Refuse a row that shows the model an image, a video or a sound, and a chat that is half of a preference pair."""
+    """Return the row, unless it needs an image, a video or a sound, or is a preference pair. Those are refused."""
     fields = row.fields
     given = {name for name in fields.keys() & (MEDIA_FIELDS | PREFERENCE_FIELDS) if _has_content(row, fields[name])}
     if not given or not (shape := find_shape(row, text_field)):
         return row
     is_text = shape == (text_field,)
-    # Beside a document, an image may be metadata. A question is about it, whether or not a placeholder says where.
+    # A document's image may be mere metadata. A question is assumed to need its image, even without a placeholder.
     found = _PLACEHOLDER.search(str([fields.get(name) for name in shape]))
     if (media := given & MEDIA_FIELDS) and (found or not is_text):
         problem = f"{found[0]} stands for the row's" if found else f"{shape[-1]!r} comes with"
@@ -260,7 +260,7 @@ def check_trainable(row: Row, text_field: str) -> Row:
 
 
 def _has_content(row: Row, value: object) -> bool:
-    """A number is a flag or a count, and a list or an object may hold only nulls."""
+    """Whether a media or preference field is really filled. A bare number is a flag or a count, and is not content."""
     value = row.structure(value)
     if isinstance(value, list | dict):
         items = value.values() if isinstance(value, dict) else value

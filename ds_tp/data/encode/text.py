@@ -1,4 +1,4 @@
-"""From text to tokens, in bounded memory however long a document is."""
+"""Tokenising text, in bounded memory however long a document is."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -11,14 +11,14 @@ from ds_tp.data.sources.row import Row
 from ds_tp.data.sources.textfile import MAX_LINE
 from ds_tp.decoding import SURROGATE
 
-_CONTEXT = 256  # characters on each side of a cut that are taken to bear on it
+_CONTEXT = 256  # characters on each side of a cut that are assumed to affect its tokens
 _CUTS_TRIED = 32
 _PIECES_AT_ONCE = 8
 _WORD_END = re.compile(r"(?<=\w)\W")
 
 
 class NoCutError(Exception):
-    """Too much text in which no place to cut was found."""
+    """A very long run of text has no place where it can be cut without changing its tokens."""
 
 
 class TextEncoder:
@@ -36,36 +36,36 @@ class TextEncoder:
         self._first, self._last = (tokenizer.decode(part) if tokenizer else "" for part in (opening, closing[-1:]))
 
     def missing_special_tokens(self, head: str, tail: str) -> tuple[np.ndarray, np.ndarray]:
-        """`opening` and `closing` for a text that starts and ends so, less what it spells out itself."""
+        """Return `opening` and `closing`, except for those that the text's `head` or `tail` already has."""
         is_open = bool(self._first) and head.startswith(self._first)
         is_closed = bool(self._last) and tail.rstrip().endswith(self._last)
-        # Outside a chat, more of them part the documents of a corpus, which is closed as a whole like any other.
+        # Without a chat template, several EOS tokens separate documents, and the text still gets a final one.
         is_closed = is_closed and (self._has_template or tail.count(self._last) == 1)
         return self.opening[:0] if is_open else self.opening, self.closing[:0] if is_closed else self.closing
 
     def encode_pair(self, prompt: str, completion: str) -> list[np.ndarray]:
-        """The tokens of the joined texts, parted. One that spans the joint belongs to the completion."""
+        """Tokenise the joined texts, and split the result. A token that spans both goes to the completion."""
         if self._tokenizer is None or not self._tokenizer.is_fast:
             return self.encode([prompt, completion])
         tokens, places = tokens_with_places(self._tokenizer, prompt + completion)
         return np.split(tokens, [int((places <= len(prompt)).sum())])
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """The tokens of each text, with no special tokens added. A fast tokenizer spreads the texts over the cores."""
+        """Tokenise each text, without special tokens. A fast tokenizer does this on several cores."""
         if self._tokenizer is None:
             return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
         batch = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [np.array(tokens, dtype=np.int64) for tokens in batch["input_ids"]]
 
     def encode_long(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-        """The tokens of the joined blocks, a piece at a time."""
+        """Yield the tokens of the joined blocks, a piece at a time."""
         pieces = self._pieces(blocks)
         while batch := list(islice(pieces, _PIECES_AT_ONCE)):
             texts, skips = zip(*batch, strict=True)
             yield from (tokens[skip:] for tokens, skip in zip(self.encode(list(texts)), skips, strict=True))
 
     def _pieces(self, blocks: Iterable[str]) -> Iterator[tuple[str, int]]:
-        """Pieces of the text, each with the number of its first tokens that repeat the piece before.
+        """Yield overlapping pieces of the text, each with the number of tokens that overlap the previous one.
 
         They overlap because many tokenizers treat the start of a text specially, as by adding a space.
         """
@@ -86,7 +86,7 @@ class TextEncoder:
         yield "".join(held), skip
 
     def _find_cut(self, block: str) -> tuple[int, int] | None:
-        """The end of a word at which the tokens before stay the same whatever follows, and the overlap's tokens."""
+        """Find the end of a word where cutting changes no earlier token. Return it, and the overlap in tokens."""
         for match in islice(_WORD_END.finditer(block, _CONTEXT, len(block) - _CONTEXT), _CUTS_TRIED):
             cut = match.start()
             before, across = self.encode([block[cut - _CONTEXT : cut], block[cut - _CONTEXT : cut + _CONTEXT]])
@@ -96,19 +96,20 @@ class TextEncoder:
 
 
 def check_characters(row: Row, text: str) -> None:
+    """Refuse text with an unpaired surrogate, which tokenizers cannot encode."""
     if not text.isascii() and (bad := SURROGATE.search(text)):
         raise row.error(f"the text holds {bad.group()!r}, which is half a character.")
 
 
 def tokens_with_places(tokenizer: Any, text: str) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens of a text, and where the last visible character of each ends: some take in white space."""
+    """Return the tokens of a text, and the offset at which each ends, not counting its trailing white space."""
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     places = [start + (len(text[start:stop].rstrip()) or stop - start) for start, stop in encoded["offset_mapping"]]
     return np.array(encoded["input_ids"], dtype=np.int64), np.array(places, dtype=np.int64)
 
 
 def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """What the tokenizer puts before and after a text, the latter made to end in EOS."""
+    """Return the tokens that the tokenizer adds before and after a text. EOS is appended if it is missing."""
     probe = tokenizer("a", return_special_tokens_mask=True)
     tokens, added = probe["input_ids"], probe["special_tokens_mask"]
     start = added.index(0) if 0 in added else len(added)

@@ -1,4 +1,4 @@
-"""Loading a tokenizer, and telling without loading it whether it has changed."""
+"""Loading a tokenizer, and detecting changes to its files without loading it."""
 
 import hashlib
 import json
@@ -21,28 +21,28 @@ class LazyTokenizer:
 
     @cached_property
     def loaded(self) -> Any | None:
-        """None for `BYTES`, and if there is no tokenizer."""
+        """The tokenizer, or None for `BYTES` and if there is no name."""
         tokenizer = None if self.name is None or self.name == BYTES else load_tokenizer(self.name)
-        self.look_again()  # loading may have downloaded its files
+        self.forget_stamps()  # loading may have downloaded its files
         return tokenizer
 
     @cached_property
     def stamps(self) -> tuple[str | None, list[object]]:
-        """Its `tokenizer_stamp`, and the fields of the model's config by which transformers picks its class."""
+        """The hash of its files, and the fields of the model's config from which transformers picks its class."""
         fields = {}
         if self.name and self.name != BYTES and (folder := hub.local_folder(self.name)):
             with suppress(OSError, ValueError, TypeError):  # a tokenizer needs no model beside it
                 fields = dict(json.loads((folder / "config.json").read_bytes()))
         return tokenizer_stamp(self.name), [fields.get("model_type"), fields.get("tokenizer_class")]
 
-    def look_again(self) -> None:
-        """Forget `stamps`, since files may have arrived meanwhile. Once it is loaded, all are there."""
+    def forget_stamps(self) -> None:
+        """Drop the cached `stamps`, in case files were downloaded. Once it is loaded, no more can arrive."""
         if "loaded" not in vars(self):
             vars(self).pop("stamps", None)
 
 
 def load_tokenizer(name: str) -> Any:
-    """The transformers tokenizer of a hub name or a folder."""
+    """Load the transformers tokenizer of a hub name or a folder."""
     from transformers import AutoTokenizer
 
     advice = f"Name a model or a folder that has one, use {BYTES!r}, or train on token data."
@@ -59,7 +59,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def _named_config(folder: Path, name: str) -> Any:
-    """transformers picks some models' tokenizer class by their hub name, which the cache's path would hide."""
+    """Load the model's config under its hub name, from which transformers picks some tokenizer classes."""
     from transformers import AutoConfig
 
     try:
@@ -71,7 +71,7 @@ def _named_config(folder: Path, name: str) -> Any:
 
 
 def tokenizer_stamp(name: str | None) -> str | None:
-    """A hash of the tokenizer's files on this machine, chat template included; its name if it has none here."""
+    """Hash the tokenizer's local files, including its chat template. Return its name if it has no local files."""
     if name is None or name == BYTES or (folder := hub.local_folder(name)) is None:
         return name
     digest = hashlib.sha256()

@@ -1,7 +1,7 @@
-"""Which samples a step reads.
+"""The order in which training reads the samples.
 
-Stored runs resume on this order, so it must never change. That is why it is plain integer arithmetic: numpy does
-not promise that its generators stay the same, and their permutations take memory for the whole corpus.
+Stored runs resume on this order, so it must never change. That is why it uses plain integer arithmetic: numpy does not
+promise that its generators stay the same, and its permutations take memory for every sample.
 """
 
 import math
@@ -17,14 +17,14 @@ _POWERS_OF_FOUR = 4 ** np.arange(32, dtype=np.uint64)
 
 
 def sample_indices(step: int, batch_size: int, count: int, *, shuffle: bool, seed: int) -> np.ndarray:
-    """The `batch_size` samples of step `step` (from 1), out of `count`. Each epoch reads every sample once."""
+    """Return the `batch_size` samples, out of `count`, for `step` (from 1). Each epoch reads every sample once."""
     if min(step, batch_size, count) < 1:
         raise ValueError(f"step, batch_size and count must be at least 1, not {step}, {batch_size} and {count}")
     return samples_at(np.arange((step - 1) * batch_size, step * batch_size), count, shuffle=shuffle, seed=seed)
 
 
 def samples_at(places: np.ndarray, count: int | np.ndarray, *, shuffle: bool, seed: int | np.ndarray) -> np.ndarray:
-    """The samples at these places (from 0) of the endless order. Each place may have its own `count` and `seed`."""
+    """Return the samples at these positions (from 0) of the order. `count` and `seed` may be given per position."""
     counts = np.full(len(places), count, dtype=np.uint64)
     epochs, indices = np.divmod(places.astype(np.uint64), counts)
     if shuffle:
@@ -56,7 +56,7 @@ class Interleaving:
         self._ratios = list(zip(weights, totals, strict=True))
 
     def at(self, places: range) -> tuple[np.ndarray, np.ndarray]:
-        """For each place: its source, and how many places that source has had before."""
+        """Return the source at each position, and how many earlier positions that source had."""
         sources, before = [0] * len(places), [0] * len(places)
         for offset in range(0, len(places), _PLACES_AT_ONCE):
             # `start` counts the earlier places that the sources before this one left free.

@@ -21,13 +21,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ds_tp.config import DataConfig
-from ds_tp.data.cache.entries import Cache, publish, reading
+from ds_tp.data.cache.entries import Cache, reading
 from ds_tp.data.corpus import Corpus, FileArray, Segment
 from ds_tp.errors import UserError
 
 _BLOCK = 2**7  # consecutive rows
 _WINDOW = 2**7  # blocks that are packed together
-_LEAST_GAP = 1 / 64  # of a sample. To fill a smaller one is not worth cutting a text.
+_MIN_GAP = 1 / 64  # of a sample. A smaller gap is not worth splitting a document for.
 _PART = Struct("<3q")
 
 Part = tuple[int, int, int]
@@ -45,11 +45,7 @@ class PackedSamples:
     def __init__(self, corpus: Corpus, config: DataConfig) -> None:
         cache = Cache(config.cache_dir)
         entry = cache.entry("packing", corpus.fingerprint, config.seq_len, config.overlong, config.shuffle)
-        if not entry.exists():
-            with cache.building(entry) as draft:
-                if not entry.exists():
-                    _write(draft, corpus, config)
-                    publish(draft, entry)
+        cache.build_once(entry, lambda draft: _write(draft, corpus, config))
         with reading(entry):
             counts = json.loads((entry / "manifest.json").read_text())
             self._firsts = FileArray(entry / "samples.bin", "<i8", counts["samples"] + 1)
@@ -79,7 +75,7 @@ def _write(folder: Path, corpus: Corpus, config: DataConfig) -> None:
 
 
 class _TextStream:
-    """The rows of plain text that wait for a sample. They may be cut anywhere."""
+    """A queue of the plain-text rows that are not in a sample yet. They may be split anywhere."""
 
     def __init__(self) -> None:
         self._parts: deque[Part] = deque()
@@ -91,7 +87,7 @@ class _TextStream:
         self.tokens += _length(part)
 
     def take(self, count: int) -> list[Part]:
-        """The next `count` tokens, or all that are left."""
+        """Remove and return the next `count` tokens, or all that are left."""
         taken = []
         while count and self._parts:
             row, start, stop = self._parts.popleft()
@@ -110,7 +106,7 @@ class _TextStream:
 
 
 def _pack(corpus: Corpus, config: DataConfig, texts: _TextStream) -> Iterator[list[Part]]:
-    """Rows with context are placed by best fit. Text fills the gaps between them, and then samples of its own."""
+    """Pack the rows that have context by best fit. Plain text fills the gaps, and the rest of it makes new samples."""
     seq_len, waiting = config.seq_len, list[Part]()
     windows = _windows(len(corpus.bounds) - 1, spread=config.shuffle)
     for window in windows:
@@ -125,13 +121,13 @@ def _pack(corpus: Corpus, config: DataConfig, texts: _TextStream) -> Iterator[li
         waiting = samples.pop() if samples and not is_last else []  # the leftovers join the next window
         samples.sort()
         for sample in samples:
-            if (gap := seq_len - sum(map(_length, sample))) >= max(2, _LEAST_GAP * seq_len):
+            if (gap := seq_len - sum(map(_length, sample))) >= max(2, _MIN_GAP * seq_len):
                 sample += texts.take(gap)
         yield from heapq.merge(samples, texts.samples(seq_len, partial=is_last), key=itemgetter(0))
 
 
 def best_fit(parts: Iterable[Part], seq_len: int) -> list[list[Part]]:
-    """Samples that hold the parts, each sorted. Looking ahead mostly needs fewer, but not always, so both are tried."""
+    """Pack the parts into samples. Looking ahead usually needs fewer samples, but not always, so both are tried."""
     by_length = sorted(parts, key=lambda part: (_length(part), -part[1]))  # of equal ones, the earliest is taken first
     return min((_fill(by_length.copy(), seq_len, look_ahead) for look_ahead in (False, True)), key=len)
 
@@ -156,7 +152,7 @@ def _fill(left: list[Part], seq_len: int, look_ahead: bool) -> list[list[Part]]:
 
 
 def _windows(rows: int, *, spread: bool) -> list[range]:
-    """The first row of each block, by window.
+    """Group the blocks of rows into windows, giving each block by its first row.
 
     `spread` draws each window from all over the corpus, so that long rows meet short ones even in a sorted file.
     """
@@ -166,7 +162,7 @@ def _windows(rows: int, *, spread: bool) -> list[range]:
 
 
 def _rows(corpus: Corpus, blocks: range) -> Iterator[tuple[Part, bool]]:
-    """The rows of these blocks, and whether each has context tokens."""
+    """Yield the rows of these blocks, and whether each has context tokens."""
     for first in blocks:
         _, starts, stops, has_context = corpus.row_block(first, _BLOCK)
         parts = zip(range(first, first + len(starts)), starts.tolist(), stops.tolist(), strict=True)
@@ -197,7 +193,7 @@ class ConsecutiveSamples:
 
 
 class Cut(NamedTuple):
-    """A corpus as samples, and what that did to its rows."""
+    """The samples of a corpus, with counts of the rows that had to be split or truncated."""
 
     corpus: Corpus
     samples: ConsecutiveSamples | PackedSamples
@@ -207,6 +203,7 @@ class Cut(NamedTuple):
 
 
 def cut_corpus(corpus: Corpus, config: DataConfig) -> Cut:
+    """Cut a corpus into samples, as the `data` settings ask."""
     seq_len = config.seq_len
     crossing = crossing_with_context = overlong = excess = 0
     splits = []
@@ -230,6 +227,7 @@ def cut_corpus(corpus: Corpus, config: DataConfig) -> Cut:
 
 
 def cut_notices(cuts: list[Cut], config: DataConfig) -> list[str]:
+    """Tell the user how many rows were split or truncated."""
     rows = sum(len(cut.corpus.bounds) - 1 for cut in cuts)
     if config.overlong == "split":
         outcome = f"are longer than {config.seq_len:,} tokens and were split into several samples"
@@ -237,14 +235,14 @@ def cut_notices(cuts: list[Cut], config: DataConfig) -> list[str]:
         excess = sum(cut.excess for cut in cuts)
         outcome = f"were truncated to {config.seq_len:,} tokens, which leaves out {excess:,} tokens"
     counts = {
-        "cross a sample's end as plain text, and continue in another as a new document": sum(c.texts_cut for c in cuts),
+        "of plain text were split across samples; each part is a separate document": sum(c.texts_cut for c in cuts),
         outcome: sum(cut.overlong for cut in cuts),
     }
     return [f"{count:,} of {rows:,} rows {what}." for what, count in counts.items() if count]
 
 
 def _stream_edges(corpus: Corpus, seq_len: int) -> range:
-    """Every `seq_len` tokens. What is left at the end is a sample only if it has a target."""
+    """Cut every `seq_len` tokens. The remainder becomes a sample only if it has a token to train on."""
     total = len(corpus.tokens)
     full = total - total % seq_len
     keep_rest = full < total and corpus.span(corpus.segment(full, total)).has_target()
@@ -256,7 +254,7 @@ def _too_long(corpus: Corpus, config: DataConfig, row: int) -> UserError:
         int((stops - starts).max(initial=0, where=has_context | (not config.pack)))
         for _, starts, stops, has_context in corpus.row_blocks()
     )
-    why = ", and a cut would part its answer from its context" if config.pack else ""
+    why = ", and splitting it would separate its answer from its context" if config.pack else ""
     other = " For plain text, data.pack=true also works." if not config.pack and corpus.has_context is None else ""
     return UserError(
         f"{corpus.locate(row)}: the row has {corpus.bounds[row + 1] - corpus.bounds[row]:,} tokens, but data.seq_len "

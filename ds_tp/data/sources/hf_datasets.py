@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ds_tp.data.cache.entries import Cache, publish, reading
+from ds_tp.data.cache.entries import Cache, reading
 from ds_tp.data.sources.paths import HfSource, Source, stamp
 from ds_tp.errors import UserError
 from ds_tp.outputs import commit
@@ -18,7 +18,7 @@ Revisions = dict[str, str | None]
 
 
 def at_revision(source: HfSource, revisions: Revisions, cache: Cache) -> HfSource:
-    """A hub data set at the commit that `revisions` gives. If it has none, the newest is entered there."""
+    """Pin a hub data set to its commit in `revisions`. If it has none yet, the newest commit is added there."""
     if Path(source.name).exists():
         return source
     if source.name not in revisions:
@@ -27,7 +27,7 @@ def at_revision(source: HfSource, revisions: Revisions, cache: Cache) -> HfSourc
 
 
 def _newest_revision(name: str, cache: Cache) -> str | None:
-    """Where the hub cannot be reached, the last that it gave to any user of this cache."""
+    """Ask the hub for the newest commit. If it cannot be reached, return the last one recorded in the cache."""
     from huggingface_hub import constants, dataset_info
 
     record = cache.entry("revision", name).with_suffix(".revision")
@@ -43,7 +43,7 @@ def _newest_revision(name: str, cache: Cache) -> str | None:
 
 
 def load_split(source: HfSource) -> Any:
-    """The `datasets.Dataset` of the source's rows."""
+    """Load the source's rows as a `datasets.Dataset`."""
     if not source.is_saved():
         return _load(source, source.split)
     splits = _splits(source)
@@ -54,15 +54,11 @@ def load_split(source: HfSource) -> Any:
 
 
 def without_held_out(source: HfSource, held_out: HfSource, cache: Cache) -> tuple[HfSource | None, int]:
-    """The source less the rows that `held_out` names too, or None if that leaves none; and how many those are."""
+    """Remove the rows that are also in `held_out`. Return what is left, or None, and how many were removed."""
     if _identity(source) != _identity(held_out):
         return source, 0
     entry = cache.entry("held out", stamp(source), held_out.split)  # so that a warm open need not load the data set
-    if not entry.exists():
-        with cache.building(entry) as draft:
-            if not entry.exists():
-                (draft / "split.json").write_text(json.dumps(_difference(source, held_out)))
-                publish(draft, entry)
+    cache.build_once(entry, lambda draft: (draft / "split.json").write_text(json.dumps(_difference(source, held_out))))
     with reading(entry):
         split, shared = json.loads((entry / "split.json").read_text())
     if not shared:
@@ -75,7 +71,7 @@ def _identity(source: HfSource) -> tuple[Path, str]:
 
 
 def _difference(source: HfSource, held_out: HfSource) -> tuple[str, int]:
-    """The split that names the source's rows which are not held out, and the number of those that are."""
+    """Return a split expression for the rows that are not held out, and the number of rows that are."""
     splits = _splits(source)
     parts = kept = _parts(source, splits)
     for held_name, held in _parts(held_out, splits):
@@ -89,13 +85,13 @@ def _difference(source: HfSource, held_out: HfSource) -> tuple[str, int]:
 
 
 def _splits(source: HfSource) -> dict[str, Any]:
-    """A lone saved Dataset is `train`, and also the split that it came from."""
+    """Load all the splits. A single saved Dataset is available as `train`, and as the split that it was saved from."""
     loaded = _load(source, None)
     return loaded if isinstance(loaded, dict) else {"train": loaded, str(loaded.split or "train"): loaded}
 
 
 def _parts(source: HfSource, splits: dict[str, Any]) -> list[tuple[str, range]]:
-    """The rows that a split such as `train[:80%]+test` names."""
+    """Return the ranges of rows that a split such as `train[:80%]+test` names."""
     sizes = {name: len(table) for name, table in splits.items()}
     if source.split in sizes:
         return [(source.split, range(sizes[source.split]))]
@@ -122,6 +118,7 @@ def _load(source: HfSource, split: str | None) -> Any:
 
 
 def import_extra(module: str, source: Source) -> ModuleType:
+    """Import a library of the `datasets` extra, or tell the user how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

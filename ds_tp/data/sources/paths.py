@@ -1,4 +1,4 @@
-"""From `data.path` to the files or the `datasets` data set that it names."""
+"""Finding the files, or the `datasets` data set, that `data.path` names."""
 
 import glob
 import re
@@ -50,10 +50,11 @@ def find_sources(
     held_out: Collection[Source] = (),
     text_field: str | None = None,
 ) -> tuple[list[Source], list[str]]:
-    """The sources that `spec` names, in order, and a notice of any files that were passed over.
+    """Return the sources that `spec` names, in order, and notices about any files that were skipped.
 
-    Those of `held_out`, whose paths are resolved, are among them, but do not make a .json file count as metadata.
-    Given `text_field`, nor is a .json file metadata if any of its rows can be trained on.
+    In a folder with other training data, a .json file is skipped as metadata. Files in `held_out` (resolved paths) are
+    returned too, but do not count as other training data. If `text_field` is given, a .json file with any row that can
+    be trained on is kept.
     """
     if spec.startswith("hf:"):
         if not (match := _HF.fullmatch(spec)):
@@ -62,11 +63,11 @@ def find_sources(
     path = Path(spec).expanduser()
     if (saved := HfSource(str(path))).is_saved():
         return [saved], []
-    # Megatron names its pair of files by what they start with.
+    # Megatron names its pair of files by their common prefix.
     files = _files_at(path) if path.exists() else _matching(str(path)) or _matching(f"{path}.idx")
     if not files:
         raise UserError(f"No file matches the data path {spec!r} (the working folder is {Path.cwd()}).")
-    files = sorted({_described(file) for file in files})
+    files = sorted({_bin_for_index(file) for file in files})
     used = [file for file in files if _is_known(file) and (is_read is None or is_read(file))]
     if path.is_dir():
         kept = set(_without_metadata(used, held_out))
@@ -75,14 +76,14 @@ def find_sources(
         used = sorted(kept)
     if not used:
         raise UserError(
-            f"{files[0]} is of no known kind. The name of a data file ends in {', '.join(_BINARY)} or "
+            f"{files[0]} is of an unknown kind. The name of a data file ends in {', '.join(_BINARY)} or "
             f"{', '.join(_TEXT)}. The latter may be compressed, as {', '.join(DECOMPRESSORS)}."
         )
     training = [file for file in used if not held_out or file.resolve() not in held_out] or used
     if len({kind(file) in FLAT for file in training}) > 1:
         raise UserError(f"{spec} mixes token files (.npy, .bin) with other data. Pick one kind with a glob.")
     skipped = sorted(set(files) - set(used))
-    notices = [f"Files of no known kind, left out: {len(skipped):,}, such as {skipped[0]}."] if skipped else []
+    notices = [f"Files of an unknown kind, left out: {len(skipped):,}, such as {skipped[0]}."] if skipped else []
     with suppress(UserError):  # A file that is not used need not be readable.
         if array := next((file for file in skipped if file.suffix.lower() == ".json" and holds_array(file)), None):
             notices.append(f"{array} was taken for metadata. If it holds rows, name the files with a glob.")
@@ -90,7 +91,7 @@ def find_sources(
 
 
 def _without_metadata(files: list[Path], held_out: Collection[Source]) -> list[Path]:
-    """A .json file that lies beside other training data is far more often its metadata."""
+    """Drop the .json files if there is other training data, since they are then usually its metadata."""
     others = [file for file in files if file.suffix.lower() != ".json"]
     if others and all(file.resolve() in held_out for file in others):
         return [file for file in files if file.suffix.lower() != ".json" or _holds_rows(file)]
@@ -98,24 +99,24 @@ def _without_metadata(files: list[Path], held_out: Collection[Source]) -> list[P
 
 
 def _holds_rows(file: Path) -> bool:
-    """An array or several lines, where metadata is one object."""
+    """Whether a JSON file holds an array or several lines of rows. Metadata is a single object."""
     with suppress(UserError):
         return holds_array(file) or len(list(islice(json_rows(file, lambda _: None), 2))) == 2
     return False
 
 
 def _has_data(file: Path, text_field: str) -> bool:
-    """Whether any row has a known shape, or seems to in a file that is not valid. Reading it refuses the bad rows."""
+    """Whether any row has a known shape. An invalid file that seems to have one counts, so that reading reports it."""
     if not _names_a_shape(file, text_field):
         return False
     try:
         return any(_has_shape(row, text_field) for row in json_values(file, lambda _: None))
-    except UserError:  # An indented object is no file of rows either, but it is the usual form of metadata.
+    except UserError:  # One indented object is not valid JSON lines, but it is the usual form of metadata.
         return not _ONE_OBJECT.fullmatch(next(read_blocks(file, lambda _: None)))
 
 
 def _names_a_shape(file: Path, text_field: str) -> bool:
-    """Far quicker than parsing the file."""
+    """Whether the file's text has the key of any shape. This is much quicker than parsing it."""
     keys = [f'"{shape[-1]}"' for shape in shapes_by_rank(text_field)]
     with suppress(UserError):  # It is not text.
         blocks = map("".join, pairwise(chain([""], read_blocks(file, lambda _: None))))
@@ -128,19 +129,19 @@ def _has_shape(row: Row, text_field: str) -> bool:
 
 
 def kind(source: Source) -> str:
-    """The suffix that says how to read a file, whether or not it is compressed; "hf" for a data set."""
+    """Return the suffix that says how to read a file, ignoring compression, or "hf" for a data set."""
     if isinstance(source, HfSource):
         return "hf"
     return (source.with_suffix("") if source.suffix.lower() in DECOMPRESSORS else source).suffix.lower()
 
 
 def index_of(path: Path) -> Path | None:
-    """The .idx file of a .bin file, if both are there."""
+    """Return the .idx file of a .bin file, if both exist."""
     return index if path.suffix == ".bin" and (index := path.with_suffix(".idx")).is_file() and path.is_file() else None
 
 
-def _described(file: Path) -> Path:
-    """For a .idx file, its .bin file."""
+def _bin_for_index(file: Path) -> Path:
+    """Return the .bin file for a .idx file. Any other file is returned unchanged."""
     return file.with_suffix(".bin") if file.suffix == ".idx" and index_of(file.with_suffix(".bin")) else file
 
 
@@ -149,7 +150,7 @@ def _is_known(file: Path) -> bool:
 
 
 def stamp(source: Source) -> list[object]:
-    """JSON values that change when the source does, and are quick to get."""
+    """Return JSON values that change when the source does, without reading it."""
     if isinstance(source, HfSource):
         return [str(source), *filter(None, [source.revision]), *map(stamp, _files_at(Path(source.name)))]
     status = source.stat()

@@ -1,11 +1,17 @@
-"""The rows of a source, as it holds them."""
+"""Reading the rows of text, JSON and Parquet files, and of `datasets` data sets."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ds_tp.config import DataConfig
-from ds_tp.data.encode.shapes import KNOWN_FIELDS, MEDIA_FIELDS, PREFERENCE_FIELDS, no_shape, shapes_by_rank
+from ds_tp.data.encode.shapes import (
+    KNOWN_FIELDS,
+    MEDIA_FIELDS,
+    PREFERENCE_FIELDS,
+    explain_missing_fields,
+    shapes_by_rank,
+)
 from ds_tp.data.progress import Report
 from ds_tp.data.sources.hf_datasets import import_extra, load_split
 from ds_tp.data.sources.paths import HfSource, Source, kind
@@ -17,7 +23,7 @@ _ROWS_AT_ONCE = 64
 
 
 def read_rows(sources: Sequence[Source], config: DataConfig, report: Report) -> Iterator[Row]:
-    """The rows of all sources, in order."""
+    """Yield the rows of all the sources, in order."""
     for index, source in enumerate(sources):
 
         def report_part(done: float, index: int = index) -> None:
@@ -73,10 +79,10 @@ def _table_rows(
 
 
 def _columns(source: Source, schema: Any, text_field: str) -> tuple[list[str], dict[str, Any]]:
-    """The columns worth reading, and a placeholder for each of the others, which may be as large as images."""
+    """Return the columns to read, and a placeholder for each of the others, which may hold large values like images."""
     shapes = shapes_by_rank(text_field)
     if not any(set(shape) <= set(schema.names) for shape in shapes):
-        raise UserError(f"{source} has no column {no_shape(schema.names, text_field)}")
+        raise UserError(f"{source} has no column {explain_missing_fields(schema.names, text_field)}")
     types = import_extra("pyarrow.types", source)
 
     def is_numeric(kind: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A row as its source holds it."""
+"""A raw row of a source, before it is tokenised."""
 
 import json
 import reprlib
@@ -8,7 +8,7 @@ from ds_tp.errors import UserError
 
 
 class Row(NamedTuple):
-    """A row's fields and its origin. The text of a whole .txt file is an iterator of blocks."""
+    """A row's fields, and where it came from. If the row is an entire .txt file, its text is an iterator of blocks."""
 
     source: str  # such as "a.jsonl, line" or "b.parquet, row"
     line: int
@@ -26,7 +26,7 @@ class Row(NamedTuple):
         return self.error(f"{name} is {reprlib.repr(value)}, but must be {expected}.")
 
     def structure(self, value: Any) -> Any:
-        """The list or object that `value` is, or holds as JSON text. Any other value comes back as it is."""
+        """Return `value` as a list or an object, parsing it if it is JSON text. Other values are returned unchanged."""
         if not isinstance(value, str):
             return _without_nulls(value) if self.from_table else value
         try:
@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
 
 def is_null(value: object) -> bool:
-    """Data frames write a missing value as NaN."""
+    """Whether a value is None or NaN, which is how data frames write a missing value."""
     return value is None or value != value
 
 
@@ -48,7 +48,7 @@ def is_empty(value: object) -> bool:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A table gives each object the keys of all the others in its column, as nulls."""
+    """Remove the nulls that a table adds, to give all the objects in a column the same keys."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

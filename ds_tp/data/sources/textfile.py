@@ -17,7 +17,7 @@ from typing import Any, TextIO
 
 from ds_tp.data.progress import Report
 from ds_tp.data.sources.row import Row
-from ds_tp.decoding import check_decoded, open_text
+from ds_tp.decoding import InvalidByteError, check_decoded, open_text
 from ds_tp.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -42,7 +42,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def read_lines(path: Path, report: Report) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, without their endings, each with its number."""
+    """Yield the number and the text of each line that is not blank, without its ending."""
     with _open(path, report) as (file, report_position):
         for number in count(1):
             if not (line := file.readline(MAX_LINE + 1)):
@@ -58,7 +58,7 @@ def read_lines(path: Path, report: Report) -> Iterator[tuple[int, str]]:
 
 
 def read_blocks(path: Path, report: Report) -> Iterator[str]:
-    """The whole text, `BLOCK` characters at a time."""
+    """Yield the file's text, `BLOCK` characters at a time."""
     number = 1
     with _open(path, report) as (file, report_position):
         while block := file.read(BLOCK):
@@ -74,6 +74,8 @@ def _open(path: Path, report: Report) -> Iterator[tuple[TextIO, Callable[[], Non
         decompress = DECOMPRESSORS.get(path.suffix.lower())
         with path.open("rb") as raw, open_text(decompress(raw) if decompress else raw) as file:
             yield file, lambda: report(raw.tell() / size)
+    except InvalidByteError as error:
+        raise UserError(f"{path}, {error}") from error
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error
 
@@ -83,11 +85,12 @@ def holds_array(path: Path) -> bool:
 
 
 def json_values(path: Path, report: Report) -> Iterator[Row]:
-    """The array's items or the file's lines, whether or not they are objects."""
+    """Yield the items of a JSON array, or the value on each line, whether or not they are objects."""
     return _array_items(path, report) if holds_array(path) else _json_lines(path, report)
 
 
 def json_rows(path: Path, report: Report) -> Iterator[Row]:
+    """Yield the rows of a JSON file, each of which must be an object."""
     for row in json_values(path, report):
         if not isinstance(row.fields, dict):
             raise row.error(f'{reprlib.repr(row.fields)} is not an object. A row must be one, like {{"text": "..."}}.')
@@ -103,7 +106,7 @@ def _json_lines(path: Path, report: Report) -> Iterator[Row]:
             reason = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise UserError(
                 f"{source} {number}: {reprlib.repr(line)} is not valid JSON ({reason}). "
-                "The file must hold one whole object per line, or one array of objects."
+                "The file must hold one complete object per line, or one array of objects."
             ) from error
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ds_tp.config import DataConfig
-from ds_tp.data.cache.entries import Cache, publish, reading
+from ds_tp.data.cache.entries import Cache, reading
 from ds_tp.data.corpus import Corpus, DataFileError, FileArray, token_dtype
 from ds_tp.data.progress import Report, progress_bar
 from ds_tp.data.sources.paths import index_of, stamp
@@ -20,7 +20,7 @@ _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # the magic, the version, the type's code, the sequences and the document edges
 # From 6 on, DeepSpeed's copy of the format numbers the types in another way. The size of the .bin tells which it is.
 _TYPES = {1: ["u1"], 2: ["i1"], 3: ["i2"], 4: ["i4"], 5: ["i8"], 6: ["u2"], 7: ["u4"], 8: ["u2", "u8"]}
-_AT_ONCE = 2**20
+_SEQUENCES_AT_ONCE = 2**20
 # Files that are called .bin, but start with a header that would be read as tokens.
 _HEADERS = {
     b"\x93NUMPY": "was saved by numpy.save. Rename it to end in .npy",
@@ -33,7 +33,7 @@ _HEADERS = {
 
 
 class TokenFile(FileArray):
-    """A .npy file, or raw tokens of `dtype`, as a flat array.
+    """A user's .npy file, or raw tokens of `dtype`, as a flat array. It notices if the file is rewritten.
 
     Attributes:
         digest: the hash of the tokens. Once it is set, reading fails if the file no longer has it.
@@ -63,11 +63,14 @@ class TokenFile(FileArray):
             yield start, super()._read(start, min(start + _TOKENS_AT_ONCE, self._size))
 
     def new_hash(self) -> "hashlib._Hash":
-        """To be updated with each block, as `<u4`."""
+        """Start the hash of the tokens. Update it with each block, as `<u4`."""
         return hashlib.sha256(repr(self.shape).encode())
 
     def check_unchanged(self) -> None:
-        """Costs one `fstat`, unless the file's times have changed: a `touch` or a `chmod` must not end a run."""
+        """Raise if the tokens changed. This costs one `fstat`, unless the file's times changed.
+
+        Then the tokens are hashed again, because a `touch` or a `chmod` must not end a run.
+        """
         with self._descriptor() as descriptor:
             version = _version(os.fstat(descriptor))
         if version == self._version:
@@ -96,6 +99,8 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 class MegatronIndex:
+    """The .idx file that Megatron writes beside a .bin: the tokens' dtype, and where each document starts."""
+
     def __init__(self, path: Path) -> None:
         self.path, self._bin = path, path.with_suffix(".bin")
         try:
@@ -108,7 +113,7 @@ class MegatronIndex:
             self._edges = np.memmap(path, "<i8", "r", _HEADER.size + 12 * sequences, edges)
         except (OSError, ValueError, OverflowError, struct.error) as error:
             raise UserError(
-                f"Cannot read {path} as Megatron's index of {self._bin.name}: {error}. If it is none, move it away."
+                f"Cannot read {path} as Megatron's index of {self._bin.name}: {error}. If it is unrelated, rename it."
             ) from error
         self._bytes = self._bin.stat().st_size
         last_offset, last_length = int(self._offsets[-1]), int(self._lengths[-1])
@@ -119,18 +124,21 @@ class MegatronIndex:
         self.dtype = types[0]
 
     def bounds(self) -> Iterator[np.ndarray]:
-        """In blocks: the token at which each document that has any starts, and then the total."""
+        """Yield, in blocks, the first token of each non-empty document, and then the number of tokens."""
         size, sequences, end = self.dtype.itemsize, len(self._offsets), 0
-        for first in range(0, sequences, _AT_ONCE):
-            offsets, lengths = self._offsets[first : first + _AT_ONCE], self._lengths[first : first + _AT_ONCE]
+        for first in range(0, sequences, _SEQUENCES_AT_ONCE):
+            offsets, lengths = (
+                self._offsets[first : first + _SEQUENCES_AT_ONCE],
+                self._lengths[first : first + _SEQUENCES_AT_ONCE],
+            )
             ends = offsets + lengths.astype(np.int64) * size
             if lengths.min() < 0 or not np.array_equal(offsets, np.append(end, ends[:-1])):
                 raise self._mismatch("its sequences do not follow one another")
             end = int(ends[-1])
         yield np.zeros(1, dtype=np.int64)
         start = 0
-        for first in range(0, len(self._edges), _AT_ONCE):
-            edges = self._edges[first : first + _AT_ONCE]
+        for first in range(0, len(self._edges), _SEQUENCES_AT_ONCE):
+            edges = self._edges[first : first + _SEQUENCES_AT_ONCE]
             if edges.min() < 0 or edges.max() > sequences:
                 raise self._mismatch("a document starts beyond its sequences")
             starts = np.append(start, self._offsets[edges[edges < sequences]] // size)
@@ -141,11 +149,13 @@ class MegatronIndex:
         yield np.array([self._bytes // size])
 
     def _mismatch(self, problem: str) -> UserError:
-        return UserError(f"{self.path} does not describe {self._bin.name}: {problem}. One of them is cut or damaged.")
+        return UserError(
+            f"{self.path} does not describe {self._bin.name}: {problem}. One of them is truncated or damaged."
+        )
 
 
 def open_flat(path: Path, config: DataConfig, vocab_size: int, cache: Cache, progress: bool) -> Corpus:
-    """The corpus of one token file. The cache remembers that its tokens have been checked, and their hash."""
+    """Open a token file as a corpus. The cache records that its tokens have been checked, and their hash."""
     index = MegatronIndex(found) if cache.format > 1 and (found := index_of(path)) else None
     if index and config.token_dtype and np.dtype(config.token_dtype).itemsize != index.dtype.itemsize:
         raise UserError(
@@ -155,14 +165,14 @@ def open_flat(path: Path, config: DataConfig, vocab_size: int, cache: Cache, pro
     if cache.format > 1 and path.suffix.lower() == ".bin" and not index:
         _check_raw(tokens, is_guess=not config.token_dtype)
     entry = cache.entry(stamp(path), tokens.dtype.str, vocab_size, *([stamp(index.path)] if index else []))
-    if not entry.exists():
-        with cache.building(entry) as draft:
-            if not entry.exists():
-                with progress_bar(f"Checking {path.name}", progress) as report:
-                    (draft / "fingerprint").write_text(_scan(tokens, vocab_size, report))
-                if index:
-                    _write_bounds(index, draft)
-                publish(draft, entry)
+
+    def build(draft: Path) -> None:
+        with progress_bar(f"Checking {path.name}", progress) as report:
+            (draft / "fingerprint").write_text(_scan(tokens, vocab_size, report))
+        if index:
+            _write_bounds(index, draft)
+
+    cache.build_once(entry, build)
     bounds: FileArray | range
     with reading(entry):
         fingerprint = tokens.digest = (entry / "fingerprint").read_text()
@@ -171,14 +181,14 @@ def open_flat(path: Path, config: DataConfig, vocab_size: int, cache: Cache, pro
             fingerprint += (entry / "bounds_fingerprint").read_text()
         elif len(tokens.shape) == 2:
             bounds = range(0, len(tokens) + 1, tokens.shape[1])
-        else:  # A row for each sample, but none for a last token alone, which is no target.
+        else:  # One row per sample. A single token at the end is dropped, since it cannot be a target.
             bounds = range(0, len(tokens) + config.seq_len - 1, config.seq_len)
     unit = "document" if index else "row"
     return Corpus(tokens, bounds, lambda row: f"{path}, {unit} {row + 1}", fingerprint)
 
 
 def _check_raw(tokens: TokenFile, *, is_guess: bool) -> None:
-    """Refuse what would pass for tokens of this type, though it is something else."""
+    """Refuse a .bin file that has a header, or that seems to hold wider integers than its dtype."""
     first = tokens[:8]
     head = first.tobytes()
     for magic, problem in _HEADERS.items():
@@ -195,7 +205,7 @@ def _check_raw(tokens: TokenFile, *, is_guess: bool) -> None:
 
 
 def _is_wider(tokens: TokenFile, count: int) -> bool:
-    """Whether only the first of every `count` values is ever other than zero, in the whole file."""
+    """Whether, throughout the file, only the first of every `count` values is ever non-zero."""
     has_token = False
     for _, block in tokens.blocks():
         if block.reshape(-1, count)[:, 1:].any():

@@ -23,7 +23,7 @@ Cause = Literal["device", "stage", "heads", "documents", "experts"]
 _LEAST_STRAGGLER_STEPS = 5
 _LEAST_SPREAD = 1.2
 _LEAST_SHARE_OF_STEPS = 0.8
-_SAME_WEIGHTS = 1e-3  # of a rank's work: a row of the vocabulary more is no cause
+_SAME_WEIGHTS = 1e-3  # of a rank's work: so that one more row of the vocabulary does not count
 _MORE_WORK = {
     "stage": "a larger pipeline stage",
     "heads": "more attention heads",
@@ -49,7 +49,7 @@ class Straggler(NamedTuple):
 
 
 def lasting_straggler(run: Run, recent: int) -> Straggler | None:
-    """The rank that was clearly the slowest in nearly all of the last steps."""
+    """Return the rank that was clearly the slowest in nearly all of the `recent` steps, if there is one."""
     slowest, spread = (run.steady(f"rank/{name}")[-recent:] for name in ("slowest", "spread"))
     rank = int(np.bincount(slowest.astype(int)).argmax())
     is_late = (slowest == rank) & (spread >= _LEAST_SPREAD)
@@ -57,12 +57,12 @@ def lasting_straggler(run: Run, recent: int) -> Straggler | None:
         return None
     extra = {kind: run.steady(f"rank/extra_work/{kind}")[-recent:][is_late].mean() for kind in WORK_KINDS}
     usual = float(np.median(spread[is_late]))
-    # FLOPs only roughly foretell time, so work that explains half the delay is taken for its cause.
+    # FLOPs predict time only roughly, so extra work counts as the cause if it explains half the delay.
     return Straggler(rank, usual, _cause_of_work(run, extra) if sum(extra.values()) >= (usual - 1) / 2 else "device")
 
 
 def _cause_of_work(run: Run, extra: dict[str, float]) -> Cause:
-    """`extra` is the slowest rank's work beyond the median rank's, by kind."""
+    """Name the cause of the slowest rank's `extra` work, which is given by kind, relative to the median rank."""
     layout = run.config["parallelism"]
     if max(extra, key=extra.__getitem__) == "experts" and layout.get("ep", 1) > 1:
         return "experts"
@@ -86,11 +86,11 @@ def describe_straggler(straggler: Straggler, run: Run) -> str:
 
 
 def _move_ranks(config: Mapping[str, Any], factor: int, source: str, target: str) -> Changes:
-    """Divide one axis by `factor`, and multiply another by it."""
+    """Return the changes that divide the `source` axis by `factor`, and multiply the `target` axis by it."""
     old, engine = config["parallelism"], config["deepspeed"]
     new = old | {source: old[source] // factor, target: old[target] * factor}
     new["ep"] = math.gcd(old.get("ep", 1), new["tp"] * new["cp"] * new["dp"])
-    if new["cp"] != old["cp"]:  # the ring asks nothing of the heads
+    if new["cp"] != old["cp"]:  # ring attention works for any number of heads
         new |= {"cp_mode": "ring", "ulysses_size": None}
     if new["pp"] != old["pp"] and old.get("pp_engine") == "dualpipev":
         new["pp_engine"] = "1f1b"
@@ -105,14 +105,14 @@ def _move_ranks(config: Mapping[str, Any], factor: int, source: str, target: str
 
 
 def _batch_changes(config: Mapping[str, Any], micro_batch: int, dp: int) -> Changes:
-    """The same global batch, in micro-batches as near that size as dp allows."""
+    """Return the batch keys that keep the global batch, with a micro-batch as near `micro_batch` as dp allows."""
     share = config["deepspeed"]["train_batch_size"] // dp
     micro_batch = math.gcd(micro_batch, share)
     return {MICRO_BATCH: micro_batch, ACCUMULATION: share // micro_batch}
 
 
 def _as_overrides(config: Mapping[str, Any], changes: Changes) -> list[str]:
-    """As words of a command. There are none if the config would be refused with them."""
+    """Format the changes as command-line overrides. Return none if they would make the config invalid."""
     try:
         Config(**config).updated(changes).resolved()
     except UserError:
@@ -132,7 +132,7 @@ class Advice(NamedTuple):
 
 
 def advise(run: Run) -> list[Advice]:
-    """For one segment, the largest gain first."""
+    """Return the advice for one segment of a run, the largest gain first."""
     if not run.has("time/forward"):
         return []
     timed = (
@@ -144,10 +144,13 @@ def advise(run: Run) -> list[Advice]:
 
 
 def advice_lines(run: Run) -> list[tuple[str, str]]:
-    """Each piece of advice in words, with its overrides; or why there is none."""
+    """Return the text and the overrides of each piece of advice, or one line that says why there is none."""
     step = run.mean("step_seconds")
     lines = [
-        (f"{text} It could win up to {units.seconds(seconds)} a step ({min(seconds / step, 1):.0%}).", " ".join(words))
+        (
+            f"{text} It could save up to {units.seconds(seconds)} per step ({min(seconds / step, 1):.0%}).",
+            " ".join(words),
+        )
         for _, seconds, text, words in advise(run)
     ]
     return lines or [(_why_no_advice(run), "")]
@@ -161,10 +164,10 @@ def _why_no_advice(run: Run) -> str:
         return f"There are too few steps for advice: it takes {least} after the first, not skipped or profiled."
     if (idle := run.median("time/bubble") / run.median("step_seconds")) >= _LEAST_BUBBLE:
         return (
-            f"The pipeline's ranks are idle for {idle:.0%} of a step, and more micro-batches would win little of that. "
+            f"The pipeline's ranks are idle for {idle:.0%} of a step, and more micro-batches would barely reduce that. "
             "Look at the link between the stages, and at whether they share processors."
         )
-    text = "There is nothing to gain from a setting: no one rank, link, data, padding or bubble holds this run up much."
+    text = "There is nothing to gain from a setting: no rank, link, data, padding or bubble slows this run much."
     if (late := run.mean("time/late_peers") / run.mean("step_seconds")) >= _LEAST_LATE:
         text += f" The ranks wait for each other for {late:.0%} of a step, as they do when they share processors."
     return text
@@ -179,7 +182,7 @@ def _slow_device(run: Run) -> Iterator[Advice]:
 
 
 def _uneven_work(run: Run) -> Iterator[Advice]:
-    """It need not be the same rank in every step."""
+    """Find steps in which extra work delayed the slowest rank, which need not be the same rank each time."""
     extra = {kind: run.steady(f"rank/extra_work/{kind}") for kind in WORK_KINDS}
     delay = np.maximum(run.steady("rank/spread") - 1, 1e-9)
     is_explained = sum(extra.values()) >= delay / 2
@@ -226,7 +229,7 @@ def _slow_data(run: Run) -> Iterator[Advice]:
         remedy, changes = "Keep the token cache", {"data.cache_dir": str(_LOCAL_DISK / "ds_tp")}
     where = "to" if run.facts.reads_token_files else "on"
     overrides = _as_overrides(run.config, changes)
-    remedy = f"{remedy} {where} each node's own disk." if overrides else "Look at the disk that it is on."
+    remedy = f"{remedy} {where} each node's local disk." if overrides else "Look at the disk that it is on."
     yield Advice("data", seconds, f"Reading the data takes longer than computing on it. {remedy}", overrides)
 
 
@@ -245,7 +248,7 @@ def _bubble(run: Run) -> Iterator[Advice]:
     config, step, measured = run.config, run.median("step_seconds"), run.median("time/bubble")
     layout, engine = config["parallelism"], config["deepspeed"]
     pp, count, size = layout["pp"], engine["gradient_accumulation_steps"], engine["train_micro_batch_size_per_gpu"]
-    seconds = min(measured, step * (pp - 1) / (count + pp - 1))  # the rest is not the schedule's
+    seconds = min(measured, step * (pp - 1) / (count + pp - 1))  # the schedule does not cause the rest
     if seconds < _LEAST_BUBBLE * step:
         return
     batches = f"{count} micro-batch{'es' * (count > 1)}"
@@ -265,7 +268,7 @@ def _slow_link(run: Run) -> Iterator[Advice]:
     if transfer[axis] < _LEAST_TRANSFER * step:
         return
     text = (
-        f"The link is slow for what it carries: {TIME_PARTS[f'time/{axis}']} of "
+        f"The link is too slow for its traffic: {TIME_PARTS[f'time/{axis}']} of "
         f"{units.size(run.mean(f'comm/{axis}/bytes'))} take {transfer[axis] / step:.0%} of a step, with no rank late."
     )
     remedies = (
@@ -273,13 +276,13 @@ def _slow_link(run: Run) -> Iterator[Advice]:
         for seconds, remedy, changes in _ways_to_send_less(run, transfer)
     )
     fallback = transfer[axis], "No setting sends much less, so look at the network.", list[str]()
-    least = _LEAST_GAIN * run.mean("step_seconds")  # a remedy that wins less would hide the cause with it
+    least = _LEAST_GAIN * run.mean("step_seconds")  # `advise` would drop a smaller gain, and hide the cause
     seconds, remedy, overrides = max((each for each in remedies if each[2] and each[0] >= least), default=fallback)
     yield Advice("link", seconds, f"{text} {remedy}", overrides)
 
 
 def _ways_to_send_less(run: Run, transfer: dict[str, float]) -> Iterator[tuple[float, str, Changes]]:
-    """Ways to send less on the slowest axis, each with the seconds that it could win."""
+    """Yield the ways to send less on the slowest axis, each with the seconds that it could save."""
     config, axis = run.config, max(transfer, key=transfer.__getitem__)
     layout, engine = config["parallelism"], config["deepspeed"]
     stage, reductions = engine["zero_optimization"]["stage"], engine["gradient_accumulation_steps"]
@@ -288,7 +291,7 @@ def _ways_to_send_less(run: Run, transfer: dict[str, float]) -> Iterator[tuple[f
     if axis == "tp" and layout["tp_mode"] == "reduce_scatter":  # one of the five transfers of a block
         yield transfer["tp"] / 5, "Gather once, if memory allows.", {"parallelism.tp_recompute_allgather": False}
 
-    # pp is the outermost axis, so it takes the place of those that cross from node to node.
+    # pp is the outermost axis, so it replaces the axis that crosses between nodes.
     outermost = next(each for each in ("dp", "cp", "tp", "pp") if layout[each] > 1)
     source = outermost if axis in ("dp", "ep") else axis
     factors = [each for each in divisors(layout[source]) if 1 < each <= run.facts.layers // layout["pp"]]

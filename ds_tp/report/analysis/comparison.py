@@ -1,4 +1,4 @@
-"""Which of several runs of the same steps to pick, and why."""
+"""Comparing runs of the same steps, and choosing the best one."""
 
 import math
 from collections.abc import Sequence
@@ -12,15 +12,15 @@ from ds_tp.report import units
 from ds_tp.report.analysis.tables import label_runs, markdown, run_costs
 from ds_tp.report.run import Run
 
-LEAST_ROUNDS = 6  # fewer can all agree by chance more than one time in twenty
+LEAST_ROUNDS = 6  # with fewer, one run wins them all by chance more than 5% of the time
 _ERROR_RATE = 0.05
-# Two launches of one config can differ by a few percent for as long as they live, which only restarts average out.
+# Two launches of one config can differ by a few percent throughout, which only restarts average out.
 _LEAST_LEAD, _LEAST_LEAD_WITH_RESTARTS = 1.07, 1.03
 _MEMORY_TIE = 0.01
 
 
 class Ratio(NamedTuple):
-    """Of two step times: the median over rounds, and its 95% confidence interval."""
+    """The ratio of two runs' step times: its median over the rounds, and a 95% confidence interval."""
 
     median: float
     low: float
@@ -28,7 +28,7 @@ class Ratio(NamedTuple):
 
     @classmethod
     def of(cls, ratios: np.ndarray) -> "Ratio":
-        """The number of rounds below the true median is binomial, whatever the noise is."""
+        """Use the sign test: the number of rounds below the true median is binomial, whatever the noise is."""
         count, ordered = len(ratios), [0.0, *np.sort(ratios).tolist(), math.inf]
         tails = np.cumsum([math.comb(count, below) / 2**count for below in range(count)])
         outside = int(np.searchsorted(tails, _ERROR_RATE / 2, side="right"))
@@ -71,15 +71,16 @@ class _Candidate(NamedTuple):
 
 
 def compare_runs(runs: Sequence[Run], rounds: Sequence[Sequence[float]] | None = None) -> Comparison:
-    """Picks the fastest run or, among runs that the rounds cannot tell from it, the one with the least activations.
+    """Pick the fastest run. If several are tied, pick the one that needs the least activation memory.
 
-    `rounds` has each run's step time in each of its launches. By default the runs took turns, and a round is one step.
+    `rounds` holds each run's step time in each of its launches. By default, the runs alternated step by step, and each
+    step is a round.
     """
     if len(runs) < 2:
         raise UserError("A comparison needs at least two runs.")
     seconds = np.array(_steps_as_rounds(runs) if rounds is None else rounds)
     first = int(np.median(seconds / seconds.mean(0), axis=1).argmin())
-    ratios = [Ratio.of(own / seconds[first]) for own in seconds]
+    ratios = [Ratio.of(times / seconds[first]) for times in seconds]
     rest = list(map(_Candidate, runs, label_runs(runs), ratios))
     fastest = rest.pop(first)
     rest.sort(key=lambda each: each.ratio.median)
@@ -111,7 +112,7 @@ def _explain_lead(best: _Candidate, second: _Candidate, rounds: int) -> str:
 
 
 def _pick_on_memory(tied: Sequence[_Candidate], rounds: int) -> tuple[_Candidate, str]:
-    """`tied` is sorted by step time."""
+    """Pick the run with the least activation memory from `tied`, which is sorted by step time."""
     labels = [each.label for each in tied]
     names = " and ".join(labels) if len(labels) == 2 else f"{len(labels)} runs ({'; '.join(labels)})"
     if rounds < LEAST_ROUNDS:
@@ -126,10 +127,13 @@ def _pick_on_memory(tied: Sequence[_Candidate], rounds: int) -> tuple[_Candidate
 
 
 def _loss_difference(runs: Sequence[Run]) -> float:
-    """NaN if a loss is not finite, only some runs skipped a step, or they share none: that is no agreement."""
+    """Return the largest difference between the runs' losses in any step.
+
+    It is NaN if a loss is not finite, if only some runs skipped a step, or if they have no step in common.
+    """
     skipped_by_all = set.intersection(*(run.skipped_steps for run in runs))
     losses = [{row["step"]: math.nan if row.get("skipped") else row["loss"] for row in run.rows} for run in runs]
-    steps = [[own[step] for own in losses] for step in set(losses[0]).intersection(*losses) - skipped_by_all]
+    steps = [[by_step[step] for by_step in losses] for step in set(losses[0]).intersection(*losses) - skipped_by_all]
     if not steps or not all(math.isfinite(loss) for step in steps for loss in step):
         return math.nan
     return max(max(step) - min(step) for step in steps)

@@ -28,10 +28,10 @@ MEMORY_PARTS = {
 }
 PER_TOKENS = "per 1k tokens"
 UNEQUAL_WORK = (
-    "The steps of these runs hold unequal work, so costs are given for 1,000 tokens, and activations for 1,000 tokens "
+    "These runs differ in tokens per step, so costs are given for 1,000 tokens, and activations for 1,000 tokens "
     "of a micro-batch."
 )
-_EQUAL = 1.05
+_MAX_EQUAL_RATIO = 1.05
 _IN_THE_LAYOUT = [f"parallelism.{name}" for name in (*AXES, "tp_mode", "cp_mode", "pp_engine")]
 _SHORT_NAMES = {
     "deepspeed.zero_optimization.stage": "zero",
@@ -51,7 +51,7 @@ def describe_memory(held: Mapping[str, float]) -> str:
 
 
 class Scale(NamedTuple):
-    """Factors for what a step costs, and for what a micro-batch holds."""
+    """The factors that convert the costs of a step, and the memory of a micro-batch, to those of 1,000 tokens."""
 
     step: float = 1.0
     micro_batch: float = 1.0
@@ -63,7 +63,8 @@ def _tokens(runs: Sequence[Run]) -> list[float]:
 
 
 def is_unequal(runs: Sequence[Run]) -> bool:
-    return max(tokens := _tokens(runs)) > _EQUAL * min(tokens)
+    """Whether the runs' tokens per step differ so much that their costs must be compared per token."""
+    return max(tokens := _tokens(runs)) > _MAX_EQUAL_RATIO * min(tokens)
 
 
 def scales_of(runs: Sequence[Run]) -> list[Scale]:
@@ -74,11 +75,11 @@ def scales_of(runs: Sequence[Run]) -> list[Scale]:
 
 
 def label_runs(runs: Sequence[Run]) -> list[str]:
-    """Every difference that bears on cost, then as many other ones as make the labels distinct."""
+    """Label each run by the settings that differ and affect cost, plus any others needed to tell the runs apart."""
     parallelisms = [run.config["parallelism"] for run in runs]
     layouts = [
-        "an unrecorded layout" if run.is_unrecorded else short_layout(own)
-        for run, own in zip(runs, parallelisms, strict=True)
+        "an unrecorded layout" if run.is_unrecorded else short_layout(parallelism)
+        for run, parallelism in zip(runs, parallelisms, strict=True)
     ]
     modes = [
         ["" if run.is_unrecorded else active_modes(run.config["parallelism"]).get(key, "") for run in runs]
@@ -99,19 +100,19 @@ def label_runs(runs: Sequence[Run]) -> list[str]:
 
 
 def _columns(settings: Sequence[Mapping[str, Any]]) -> list[list[str]]:
-    """For each key on which the runs differ, every run's `name=value`."""
+    """Return a column for each key in which the runs differ, holding each run's `name=value`."""
     columns = []
-    for key in dict.fromkeys(key for own in settings for key in own if key not in _IN_THE_LAYOUT):
+    for key in dict.fromkeys(key for values in settings for key in values if key not in _IN_THE_LAYOUT):
         name = _SHORT_NAMES.get(key, key.rpartition(".")[2])
-        column = [f"{name}={own[key]}" if key in own else "" for own in settings]
-        # The options of an axis that only some runs have are no difference: the layout says it.
+        column = [f"{name}={values[key]}" if key in values else "" for values in settings]
+        # Ignore the options of an axis that only some runs have, since the layout already shows that difference.
         if len(set(filter(None, column) if key.startswith("parallelism.") else column)) > 1:
             columns.append(column)
     return columns
 
 
 def markdown(table: Table) -> str:
-    """The first column is aligned left, and the figures right."""
+    """Format a table, with its first column aligned left and the others right."""
     cells = [[cell.replace("|", r"\|") for cell in row] for row in table]
     first, *rest = (max(3, *map(len, column)) for column in zip(*cells, strict=True))
     lines = [[name.ljust(first), *map(str.rjust, figures, rest)] for name, *figures in cells]
@@ -120,14 +121,14 @@ def markdown(table: Table) -> str:
 
 
 def step_parts(run: Run) -> Table:
-    """Where a mean step went."""
+    """Tabulate where the time of a mean step went."""
     step, parts = run.mean("step_seconds"), {name: run.mean(key) for key, name in TIME_PARTS.items()}
     rows = ([name, units.seconds(seconds), f"{seconds / step:.1%}"] for name, seconds in parts.items() if seconds)
     return [["part of a step", "time", "share"], *rows]
 
 
 def axis_costs(run: Run) -> Table:
-    """The mean cost in a step of each axis that sent anything."""
+    """Tabulate the mean cost per step of each axis that sent anything."""
     table = [["axis", "sent", "calls", "time", "exposed", "share of step"]]
     for axis in (axis for axis in AXES if run.mean(f"comm/{axis}/bytes")):
         exposed = run.mean(f"comm/{axis}/exposed_seconds")
@@ -153,7 +154,7 @@ def _axis_name(run: Run, axis: str) -> str:
 
 
 def run_costs(runs: Sequence[Run]) -> Table:
-    """What a step costs in each run, or what 1,000 tokens do if the steps hold unequal work."""
+    """Tabulate each run's cost per step, or per 1,000 tokens if the runs' steps differ in size."""
     per = f" {PER_TOKENS}" if is_unequal(runs) else ""
     time = f"time{per}" if per else "step time"
     table = [["run", f"sent{per}", "calls a step" if per else "calls", f"exposed{per}", f"{time} (range)"]]

@@ -25,7 +25,7 @@ _WIDTH = 100
 
 
 class RunLog:
-    """A context manager for rank 0. Entering it drops the logged steps from `first_step` on."""
+    """Logs a run on rank 0, as a context manager. Entering it drops any logged steps from `first_step` on."""
 
     def __init__(
         self, config: Config, *, run_id: str, first_step: int, stream: TextIO, facts: Facts | None = None
@@ -65,7 +65,7 @@ class RunLog:
         self._watch_ranks(metrics)
 
     def note_save(self, seconds: float) -> None:
-        """It goes into the next step's row. A step is logged before it is saved, so that a kill loses no row."""
+        """Add a save's duration to the next step's row. A step is logged before it is saved, so a kill loses no row."""
         self._save_seconds.append(seconds)
         self._unlogged = {"save_seconds": seconds}
 
@@ -79,25 +79,25 @@ class RunLog:
                 self.say(f"WARNING: {describe_straggler(straggler, recent)}")
 
     def hurry(self) -> None:
-        """Makes leaving wait only briefly for W&B, as a job that was told to stop may have little time left."""
+        """Wait only briefly for W&B on exit, because a job that was told to stop may have little time left."""
         if self._wandb:
             self._wandb.hurry()
 
     def say(self, text: str) -> None:
-        """Prints a notice above the progress bar."""
+        """Print a notice above the progress bar."""
         self._terminal.say(text)
 
     def announce(self, facts: Mapping[str, str]) -> None:
-        """Prints how the run is laid out, then the caller's own facts."""
+        """Print the banner: the layout, the optimizer and the batch, followed by the caller's `facts`."""
         config = self._config
         parallelism = config.to_dict()["parallelism"]
         ranks = config.parallelism.world_size
         banner = {
             "layout": f"{layout(parallelism)} ({ranks} rank{'s' if ranks != 1 else ''})",
             "modes": ", ".join(f"{key} {mode}" for key, mode in active_modes(parallelism).items()),
-            "engine": describe_engine(config),
-            "optimizer": describe_optimizer(config),
-            "schedule": describe_schedule(config),
+            "engine": _describe_engine(config),
+            "optimizer": _describe_optimizer(config),
+            "schedule": _describe_schedule(config),
             "batch": f"{config.batch_size} samples of {config.data.seq_len} tokens (micro batch "
             f"{config.micro_batch_size} x accumulation {config.accumulation_steps} x dp {parallelism['dp']})",
             **facts,
@@ -106,24 +106,24 @@ class RunLog:
         self.say("".join(f"{name:<{width}}  {value}\n" for name, value in banner.items() if value))
 
     def summarize(self) -> None:
-        """Prints where the time went and what to change, how the loss moved and where the files are."""
+        """Print where the time went, what to change, how the loss moved and where the files are."""
         self._terminal.close()
-        whole = Run(self._dir, self._start.config, read_rows(self._dir / METRICS_FILE))
+        full_run = Run(self._dir, self._start.config, read_rows(self._dir / METRICS_FILE))
         # Steps before a resume may have run on another layout.
-        if own_rows := whole.rows[int(whole.steps.searchsorted(self._first_step)) :]:
-            for line in summary_lines(Run(self._dir, whole.config, own_rows, [self._start]), self._save_seconds):
+        if new_rows := full_run.rows[int(full_run.steps.searchsorted(self._first_step)) :]:
+            for line in _summary_lines(Run(self._dir, full_run.config, new_rows, [self._start]), self._save_seconds):
                 self.say(line)
-        if whole.rows:
-            ends = (f"{row['loss']:.4f} at step {row['step']}" for row in whole.trained_ends)
+        if full_run.rows:
+            ends = (f"{row['loss']:.4f} at step {row['step']}" for row in full_run.trained_ends)
             self.say("loss     " + " -> ".join(ends))
-            if whole.skipped_steps:
-                self.say(f"skipped  {len(whole.skipped_steps)} of {len(whole.rows)} steps, as non-finite")
+            if full_run.skipped_steps:
+                self.say(f"skipped  {len(full_run.skipped_steps)} of {len(full_run.rows)} steps, as non-finite")
         self.say(f"metrics  {self._dir / METRICS_FILE}")
         if self._wandb:
             self.say(f"W&B      {self._dir / WANDB_DIR}")
 
 
-def describe_engine(config: Config) -> str:
+def _describe_engine(config: Config) -> str:
     parts = [f"ZeRO stage {config.zero_stage}", config.precision]
     if config.precision == "fp16":
         fixed = config.deepspeed["fp16"].get("loss_scale")
@@ -134,7 +134,7 @@ def describe_engine(config: Config) -> str:
     return ", ".join([*parts, f"gradients clipped at {clipping}" if clipping else "no gradient clipping"])
 
 
-def describe_optimizer(config: Config) -> str:
+def _describe_optimizer(config: Config) -> str:
     optimizer = config.deepspeed["optimizer"]
     params = dict(optimizer["params"])
     peak = config.deepspeed.get("scheduler", {}).get("params", {}).get("warmup_max_lr", params.pop("lr"))
@@ -143,7 +143,7 @@ def describe_optimizer(config: Config) -> str:
     return ", ".join([optimizer["type"], f"peak lr {peak:g}", decay, *_listed(params)])
 
 
-def describe_schedule(config: Config) -> str:
+def _describe_schedule(config: Config) -> str:
     train, length = config.train, f"{config.steps:,} steps"
     if scheduler := config.deepspeed.get("scheduler"):
         params = {name: value for name, value in scheduler["params"].items() if name != "warmup_max_lr"}
@@ -157,9 +157,9 @@ def _listed(settings: Mapping[str, Any]) -> list[str]:
     return [f"{name} {value}" for name, value in settings.items()]
 
 
-def summary_lines(run: Run, save_seconds: Sequence[float]) -> Iterator[str]:
-    """`run` is the steps of one start."""
-    yield f"\nA mean step of {units.seconds(run.mean('step_seconds'))}, on the mean rank\n"
+def _summary_lines(run: Run, save_seconds: Sequence[float]) -> Iterator[str]:
+    """Yield the summary of the costs of `run`, which holds only the steps since the latest start."""
+    yield f"\nA mean step of {units.seconds(run.mean('step_seconds'))}, averaged over the ranks\n"
     yield markdown(step_parts(run)) + "\n"
     if len(costs := axis_costs(run)) > 1:
         yield "Its communication (exposed: compute waited, for the transfer or for a late rank)\n"
@@ -167,9 +167,9 @@ def summary_lines(run: Run, save_seconds: Sequence[float]) -> Iterator[str]:
     for text, overrides in advice_lines(run):
         yield textwrap.fill(text, _WIDTH, break_on_hyphens=False) + (f"\n    {overrides}\n" if overrides else "\n")
     step = run.mean("step_seconds")
-    whole, real, trained = (units.count(run.mean(f"{kind}tokens") / step) for kind in ("", "real_", "trained_"))
-    yield f"speed    {whole} tokens/s, of which {real} are not padding and {trained} are trained on"
+    total, real, trained = (units.count(run.mean(f"{kind}tokens") / step) for kind in ("", "real_", "trained_"))
+    yield f"speed    {total} tokens/s, of which {real} are not padding and {trained} are trained on"
     yield f"memory   {describe_memory(run.rows[-1])}; peak {units.size(run.rows[-1]['memory/peak_bytes'])}"
-    beside = {"saving": save_seconds, "evaluation": list(run.series("eval_seconds").values())}
-    if spent := [f"{name} {len(each)} x {units.seconds(fmean(each))}" for name, each in beside.items() if each]:
+    outside_steps = {"saving": save_seconds, "evaluation": list(run.series("eval_seconds").values())}
+    if spent := [f"{name} {len(each)} x {units.seconds(fmean(each))}" for name, each in outside_steps.items() if each]:
         yield f"beside   {', '.join(spent)}"

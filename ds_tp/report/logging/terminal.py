@@ -51,7 +51,7 @@ class Terminal:
             self.say(f"{step}  eval loss {row['eval/loss']:.4f}  perplexity {units.number(row['eval/perplexity'])}")
 
     def close(self) -> None:
-        """Ends the bar, leaving its last state on the screen."""
+        """End the bar, leaving its last state on the screen."""
         if self._bar:
             with suppress(OSError):
                 self._bar.stop()
@@ -69,5 +69,5 @@ class Terminal:
         line.add_row(step, ProgressBar(self._total_steps, row["step"], width=18), figures)
         with suppress(OSError):
             self._bar.start()
-            self._console.show_cursor()  # a killed rank could not give a hidden cursor back
+            self._console.show_cursor()  # if the rank were killed, a hidden cursor would stay hidden
             self._bar.update(line, refresh=True)

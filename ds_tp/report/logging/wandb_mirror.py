@@ -18,7 +18,7 @@ import psutil
 
 from ds_tp.report.files import METRICS_FILE, WANDB_DIR
 
-PATIENCE_SECONDS = 60  # for any one call into the client, beyond its own timeout
+PATIENCE_SECONDS = 60  # for any one call into the client, on top of the client's timeout
 REPLAY_SECONDS_A_STEP = 0.01
 FINISH_SECONDS = 60  # for the last upload; the client's default is to wait for ever
 HURRIED_SECONDS = 15
@@ -26,7 +26,7 @@ FAILED_SECONDS = 7  # the other ranks hold their GPUs until this one has reporte
 
 
 def kill_descendants(pid: int) -> None:
-    """The client's service starts a session of its own, so signalling a process group would miss it."""
+    """Kill a process's descendants. W&B's service starts a new session, so a signal to the group would miss it."""
     with suppress(psutil.NoSuchProcess):
         for child in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
@@ -34,7 +34,7 @@ def kill_descendants(pid: int) -> None:
 
 
 def finish_seconds() -> float:
-    with suppress(KeyError, ValueError):  # the client reports a value that is no number
+    with suppress(KeyError, ValueError):  # the client reports a value that is not a number
         if 0 < (seconds := float(os.environ["WANDB_FINISH_TIMEOUT"])) < math.inf:
             return seconds
     return FINISH_SECONDS
@@ -45,7 +45,7 @@ def sync_command(client_folder: Path) -> str:
 
 
 class WandbMirror:
-    """Copies a run folder's metrics to W&B as they are written. A failure costs one notice, given to `say`."""
+    """Copies a run's metrics to W&B as they are written. A failure only results in one notice, passed to `say`."""
 
     def __init__(self, run_dir: Path, run_id: str, first_step: int, say: Callable[[str], None]) -> None:
         self._say = say
@@ -69,11 +69,11 @@ class WandbMirror:
         self._listener.start()
 
     def hurry(self) -> None:
-        """Shortens the wait in `close`. A resume sends W&B whatever it then lacks."""
+        """Shorten the wait in `close`. Any steps that W&B misses are sent on the next resume."""
         self._close_seconds = HURRIED_SECONDS
 
     def close(self, *, failed: bool) -> None:
-        """Lets W&B catch up and finish the run."""
+        """Wait for W&B to catch up and finish the run, and kill the worker if that takes too long."""
         assert self._worker.stdin
         try:
             with suppress(BrokenPipeError), self._worker.stdin as stdin:
@@ -98,7 +98,7 @@ class WandbMirror:
 
 
 def logged_in() -> bool:
-    """Looks where the client does (environment, netrc, its settings), with no prompt and no request."""
+    """Whether W&B has credentials in the environment, netrc or its settings. It never prompts or sends a request."""
     import wandb
 
     # The public wandb.login() asks the server about the user and rewrites their settings file.

@@ -34,9 +34,9 @@ POLL_SECONDS = 0.5
 def open_run(
     run_dir: Path, run_id: str, first_step: int, say: Callable[[str], None], allow: Callable[[float], None]
 ) -> tuple["wandb.Run", int]:
-    """The run, and the first step that it lacks.
+    """Start or resume the W&B run. Return it, and the first step that it lacks.
 
-    Before each start of a run, `allow` is told for how many seconds the client itself will try.
+    Before each call to `wandb.init`, `allow` is given the client's timeout for that call, in seconds.
     """
     import wandb
 
@@ -84,11 +84,11 @@ def finish_run(run: "wandb.Run", exit_code: int, say: Callable[[str], None]) -> 
     try:
         run.finish(exit_code)
     except TimeoutError:
-        say(f"W&B did not take the end of the run within {seconds:g} s. To upload the rest, run `{command}`.")
+        say(f"W&B did not finish uploading the run within {seconds:g} s. To upload the rest, run `{command}`.")
 
 
 def drop_superseded(run_dir: Path, run: "wandb.Run") -> None:
-    """Removes the run's earlier offline copies, once `run` has their steps: `wandb sync` would upload them all."""
+    """Delete the run's earlier offline copies once `run` has their steps, or `wandb sync` would upload them all."""
     for file in (run_dir / WANDB_DIR).glob(f"offline-run-*/run-{run.id}.wandb"):
         if not run.disabled and not file.parent.samefile(Path(run.dir).parent):
             shutil.rmtree(file.parent, ignore_errors=True)
@@ -173,13 +173,13 @@ def _mirror(run_dir: Path, run_id: str, first_step: int, patience: int, say: Cal
 
 
 def _abandon(*_: object) -> NoReturn:
-    """Leaves without the client's exit hooks, which would wait for a service that is dead or stuck."""
+    """Exit without the client's exit hooks, which would wait for a service that is dead or stuck."""
     kill_descendants(os.getpid())
     os._exit(1)
 
 
 def main(run_dir: str, run_id: str, first_step: str, patience: str) -> None:
-    # The trainer answers these by finishing its step, which we must live to log.
+    # On these signals the trainer finishes its step, so this process must stay alive to log it.
     for stop in (*STOP_SIGNALS, signal.SIGHUP):
         signal.signal(stop, signal.SIG_IGN)
     signal.signal(signal.SIGALRM, _abandon)

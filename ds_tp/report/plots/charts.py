@@ -1,4 +1,4 @@
-"""Draws the panels for a set of segments, with matplotlib."""
+"""Drawing the panels of a set of runs as SVG, with matplotlib."""
 
 import io
 import textwrap
@@ -39,7 +39,7 @@ _PART_COLORS = (
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "ds_tp",  # the same runs give the same file
-    "text.parse_math": False,  # a user's $ is no formula
+    "text.parse_math": False,  # a $ in a label must not start a formula
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "axes.titlelocation": "left",
@@ -54,7 +54,7 @@ _STYLE = {
     **dict.fromkeys(("axes.spines.top", "axes.spines.right"), False),
 }
 _WIDTH, _BAR = 4.9, 0.19  # inches
-_MOST_POINTS = 300
+_MAX_POINTS = 300
 
 Bars = dict[str, list[float]]
 
@@ -64,7 +64,7 @@ def color(index: int) -> str:
 
 
 def draw(panel: Panel, runs: Sequence[Run]) -> str | None:
-    """An `<svg>` element, or None when no run has anything to show."""
+    """Return the panel as an `<svg>` element, or None if no run has anything to show."""
     bars = {} if panel.curve else bars_of(panel, runs)
     if not (any(np.isfinite(run.rows.column(panel.pattern)).any() for run in runs) if panel.curve else bars):
         return None
@@ -79,7 +79,7 @@ def draw(panel: Panel, runs: Sequence[Run]) -> str | None:
 
 
 def draw_together(panels: Sequence[Panel], runs: Sequence[Run]) -> str:
-    """Bar charts side by side, with a legend."""
+    """Draw several bar charts side by side, with a legend."""
     charts = [(panel, bars_of(panel, runs)) for panel in panels]
     with _styled():
         figure = Figure((2 * _WIDTH, max(_height(bars, runs) for _, bars in charts) + 0.5 + 0.2 * len(runs)))
@@ -92,7 +92,7 @@ def draw_together(panels: Sequence[Panel], runs: Sequence[Run]) -> str:
 
 
 def bars_of(panel: Panel, runs: Sequence[Run]) -> Bars:
-    """Each run's value for each bar that is not empty in all."""
+    """Return each run's value for each bar of the panel, leaving out bars that are zero in all runs."""
     keys = panel.select(panel.parts or dict.fromkeys(key for run in runs for key in run.rows.keys))
     factors = [getattr(scale, panel.grows_with) if panel.grows_with else 1 for scale in scales_of(runs)]
     bars = {
@@ -111,11 +111,11 @@ def _height(bars: Bars, runs: Sequence[Run]) -> float:
 
 
 def _curves(axes: Axes, panel: Panel, runs: Sequence[Run]) -> None:
-    """A long run is drawn as the means of equal spans of steps, in a band from their least to their greatest value."""
+    """Draw a metric over the steps. A long run shows the mean of each span of steps, in a band from min to max."""
     for index, run in enumerate(runs):
         values = run.rows.column(panel.pattern)
         steps, values = run.steps[np.isfinite(values)], values[np.isfinite(values)]
-        firsts = np.arange(0, len(values), max(1, len(values) // _MOST_POINTS))
+        firsts = np.arange(0, len(values), max(1, len(values) // _MAX_POINTS))
         sizes = np.diff(firsts, append=len(values))
         middles, means = (np.add.reduceat(each, firsts) / sizes for each in (steps, values))
         axes.plot(middles, means, color=color(index), linewidth=1.3, marker="." if len(values) < 12 else None)
@@ -135,7 +135,7 @@ def _curves(axes: Axes, panel: Panel, runs: Sequence[Run]) -> None:
 def _bars(axes: Axes, panel: Panel, bars: Bars, runs: Sequence[Run]) -> None:
     pitch = len(runs) + 0.8
     for index in range(len(runs)):
-        values = [own[index] for own in bars.values()]
+        values = [of_runs[index] for of_runs in bars.values()]
         drawn = axes.barh(np.arange(len(bars)) * pitch + index, values, 0.85, color=color(index))
         axes.bar_label(drawn, [panel.unit(value) if value else "" for value in values], padding=3, fontsize=8)
     axes.set_yticks(np.arange(len(bars)) * pitch + (len(runs) - 1) / 2, list(bars))

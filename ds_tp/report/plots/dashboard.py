@@ -1,4 +1,4 @@
-"""The panels as a W&B workspace."""
+"""Building a W&B workspace from the panels, for `ds-tp dashboard`."""
 
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ GROUP_BY = ("layout", "tp_mode", "cp_mode")
 
 
 def build_workspace(entity: str, project: str, name: str) -> "Workspace":
-    """Needs no account and no network."""
+    """Build the workspace in memory. This needs no account and no network."""
     try:
         from wandb_workspaces import workspaces
         from wandb_workspaces.reports.v2 import LinePlot
@@ -36,7 +36,7 @@ def build_workspace(entity: str, project: str, name: str) -> "Workspace":
 
 
 def save_workspace(workspace: "Workspace") -> str:
-    """Saves it as a new view, under the user's default entity if it names none, and returns its address."""
+    """Save the workspace as a new view, and return its URL. Without an entity, the user's default is used."""
     import wandb
 
     if not logged_in():

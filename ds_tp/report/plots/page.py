@@ -13,7 +13,7 @@ from ds_tp.report.analysis.tables import UNEQUAL_WORK, is_unequal, label_runs, r
 from ds_tp.report.plots.panels import ACTIVATIONS, BYTES_BY_AXIS, EXPOSED_BY_AXIS, SECTIONS
 from ds_tp.report.run import Run
 
-# How an earlier report, which may be overwritten, is told from any other file.
+# A file that starts with this is an earlier report, and may be overwritten.
 OPENING = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="ds-tp report">\n'
 
 TEMPLATE = """\
@@ -87,6 +87,7 @@ TEMPLATE = """\
 
 
 def write_report(runs: Sequence[Run], path: str | Path, comparison: Comparison | None = None) -> None:
+    """Write the runs' charts, costs and advice to an HTML file."""
     path = Path(path)
     if path.exists() and not _is_report(path):
         raise UserError(f"{path} exists and is not an earlier report. Remove it, or choose another name.")
@@ -116,7 +117,7 @@ def write_report(runs: Sequence[Run], path: str | Path, comparison: Comparison |
 
 
 def cost_svg(runs: Sequence[Run]) -> str:
-    """An SVG file of its own: bytes and exposed time by axis, beside the activation memory that they buy."""
+    """Return a standalone SVG of the bytes and the exposed time by axis, next to the activation memory."""
     from ds_tp.report.plots import charts
 
     return charts.draw_together((BYTES_BY_AXIS, EXPOSED_BY_AXIS, ACTIVATIONS), runs)

@@ -1,4 +1,4 @@
-"""The charts, as data: the W&B dashboard and the local report both draw these."""
+"""The definitions of the charts, shared by the W&B dashboard and the HTML report."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -15,15 +15,15 @@ class Panel:
     pattern: str  # a metric's key, or a regular expression whose groups name a bar
     unit: Callable[[float], str]
     curve: bool = False  # the report draws it over the steps, not as bars of its mean
-    grows_with: Literal["step", "micro_batch"] | None = None  # whose tokens it is divided by, where work is unequal
-    parts: Mapping[str, str] = field(default_factory=dict)  # if the keys add up to a whole: their names, in order
+    grows_with: Literal["step", "micro_batch"] | None = None  # whose tokens to divide by, if runs differ in size
+    parts: Mapping[str, str] = field(default_factory=dict)  # for a stacked bar: each key's name, in order
 
     @property
     def is_family(self) -> bool:
         return re.compile(self.pattern).groups > 0
 
     def select(self, keys: Iterable[str]) -> dict[str, list[str]]:
-        """Those of `keys` that the panel shows, under the name of the bar they add up to."""
+        """Group the `keys` that the panel shows by the name of the bar that they add up to."""
         bars: dict[str, list[str]] = {}
         for key in keys:
             if match := re.fullmatch(self.pattern, key):
