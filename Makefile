@@ -30,8 +30,8 @@ lint: $(DEV)
 
 # the cases that `test` and `test-stub` leave out, and 200 random ones
 sweep: $(DEV) $(STUB)
-	$(BIN)/pytest $(SUITE) -m 'slow and not separate' --timeout 7200
-	$(ON_STUB) -m pytest -m slow -q tests/stub
+	$(BIN)/pytest $(SUITE) -m 'slow and not separate' --timeout 7200; on_cpu=$$?; \
+	$(ON_STUB) -m pytest $(SUITE) -m slow tests/stub && exit $$on_cpu
 
 # every causal model type of transformers on real ranks; writes the table that `ds-tp models` shows
 census: $(DEV)

@@ -5,10 +5,13 @@ python -m tests.census --export-only  only whether each type's export loads as i
 """
 
 import argparse
+import gc
 import json
+import multiprocessing.util
 import os
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -94,23 +97,33 @@ def measure_export(model_type):
     return {"export": result}
 
 
+def _close_ranks_at_exit():
+    multiprocessing.util.Finalize(None, SHARED.close, exitpriority=0)  # a worker does not run `atexit`
+
+
+def _write_table(types):
+    rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in sorted(types.items()))
+    TABLE.write_text(f'{{"transformers": "{transformers.__version__}", "types": {{\n{rows}\n}}}}\n')
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("types", nargs="*", default=TYPES)
     parser.add_argument("--export-only", action="store_true")
+    parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
+    gc.freeze()
+    gc.set_threshold(50_000)
     transformers.logging.disable_progress_bar()
     os.environ["OMP_NUM_THREADS"] = "1"  # for the ranks
     torch.set_num_threads(1)
     types = json.loads(TABLE.read_text())["types"] if TABLE.exists() else {}
-    for model_type in args.types:
-        if not args.export_only:
-            types[model_type] = measure(model_type)
-        elif "runs" in types.get(model_type, {}):
-            types[model_type] |= measure_export(model_type)
-        rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in sorted(types.items()))
-        TABLE.write_text(f'{{"transformers": "{transformers.__version__}", "types": {{\n{rows}\n}}}}\n')
-    SHARED.close()
+    chosen = [name for name in args.types if not args.export_only or "runs" in types.get(name, {})]
+    # A probe or an export keeps one core busy, so several types are measured at once, each worker with its own ranks.
+    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("fork"), _close_ranks_at_exit) as workers:
+        for name, row in zip(chosen, workers.map(measure_export if args.export_only else measure, chosen), strict=True):
+            types[name] = types[name] | row if args.export_only else row
+            _write_table(types)
     return any(row.get(axes) in ("WRONG", "CRASH") for row in types.values() for axes in (*WITH_EXPERTS, "export"))
 
 

@@ -1,5 +1,8 @@
+import gc
 import json
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +10,23 @@ os.environ.update(WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1", TOKENIZERS
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or the compiler first tries each instruction set in a new interpreter
 if "STUB_DRIVER" not in os.environ:  # but for tests/stub, these tests run on the CPU wherever they are
     os.environ["DS_ACCELERATOR"] = "cpu"
+
+
+def pytest_configure(config):
+    """Give the run an empty cache, so that no probe is skipped. Other libraries keep their downloads and fonts."""
+    gc.set_threshold(50_000)  # the imports alone make millions of objects
+    if hasattr(config, "workerinput"):  # a worker inherits the variables
+        return
+    users_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    for variable, name in {"HF_HOME": "huggingface", "MPLCONFIGDIR": "matplotlib", "PIP_CACHE_DIR": "pip"}.items():
+        os.environ.setdefault(variable, str(users_cache / name))
+    cache = tempfile.TemporaryDirectory(prefix="ds_tp-tests-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["XDG_CACHE_HOME"] = cache.name
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_sessionfinish():

@@ -4,6 +4,7 @@ import os
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -128,10 +129,15 @@ def validate_keys(
             passed[name] = validate_keys(rule, value, key, errors, unset=unset) or None
         else:
             try:
-                passed[name] = TypeAdapter(rule).validate_python(value)
+                passed[name] = _validator(rule).validate_python(value)
             except ValidationError as error:
                 errors.refuse(key, value, "; ".join(dict.fromkeys(map(_explain_item, error.errors()))))
     return {name: value for name, value in passed.items() if value is not None}
+
+
+@cache  # building one costs far more than using it
+def _validator(rule: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(rule)
 
 
 def _explain_item(error: ErrorDetails) -> str:

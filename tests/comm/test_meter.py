@@ -1,12 +1,14 @@
 """What each mode sends, and that each setting shows in the meter."""
 
-import time
+import threading
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import ds_tp
-from ds_tp.comm import collectives
+from ds_tp.comm import collectives, timing
 from tests.support.ranks import SHARED
 from tests.support.tiny import make_workspace, reuse_groups, run_config, shared_context
 
@@ -107,17 +109,32 @@ def test_only_the_stream_crosses_the_pipeline(depths, tmp_path):
     assert row["comm/tp/bytes"] == row["comm/cp/bytes"] == row["comm/dp/bytes"] == 0
 
 
+def _cost_on_a_fake_clock(context, overlap):
+    """The transfer takes 1 s. If it is overlapped, 4 s of compute run beside it."""
+    now, arrived = [0.0], threading.Event()
+
+    def arrival(works):
+        timing.wait_for(works)
+        arrived.set()
+        return 1.0
+
+    with (
+        mock.patch.object(timing, "time", SimpleNamespace(perf_counter=lambda: now[0])),
+        mock.patch.object(timing.HostClock, "_arrival", staticmethod(arrival)),
+        ds_tp.Meter(context.device) as meter,
+    ):
+        pending = collectives.all_gather(torch.ones(4), context.tp_pg, overlap=overlap)
+        if overlap:
+            assert arrived.wait(60)  # the meter sees the arrival although nobody waits for it yet
+            now[0] = 4.0
+        pending()
+    (cost,) = meter.costs.values()
+    return cost
+
+
 def _hidden_and_exposed():
     context = shared_context({"tp": 2})
-    costs = []
-    for overlap in (True, False):
-        torch.distributed.barrier()
-        with ds_tp.Meter(context.device) as meter:
-            time.sleep(0.3 * context.rank)  # so that rank 0's transfer takes this long
-            pending = collectives.all_gather(torch.ones(4), context.tp_pg, overlap=overlap)
-            time.sleep(1.0 * overlap)
-            pending()
-        costs += meter.costs.values()
+    costs = [_cost_on_a_fake_clock(context, overlap) for overlap in (True, False)]
     with pytest.raises(ValueError, match="contiguous"):
         collectives.all_reduce(torch.ones(2, 2)[:, 0], context.tp_pg)
     return costs
@@ -125,6 +142,6 @@ def _hidden_and_exposed():
 
 def test_a_blocking_call_is_exposed_for_all_of_its_time_and_one_behind_other_work_for_none():
     overlapped, blocking = SHARED.run(2, _hidden_and_exposed)[0]
-    assert blocking.exposed_seconds == pytest.approx(blocking.seconds, abs=1e-3)
+    assert (blocking.seconds, blocking.exposed_seconds) == (1, 1)
     assert (overlapped.calls, overlapped.bytes) == (blocking.calls, blocking.bytes) == (1, 16)
-    assert 0 < overlapped.exposed_seconds < 0.25 * overlapped.seconds
+    assert (overlapped.seconds, overlapped.exposed_seconds) == (1, 0)

@@ -35,7 +35,7 @@ REFUSED = {
     "activation_checkpointing_kwargs": {"every_n_layers": 2},
 }
 # These act in code of the Trainer's that the mixin leaves as it is, or the mixin reads them.
-HONOURED = """
+LET_THROUGH = """
     activation_checkpointing adam_beta1 adam_beta2 adam_epsilon average_tokens_across_devices batch_eval_metrics bf16
     data_seed dataloader_drop_last dataloader_multiprocessing_context dataloader_num_workers
     dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor ddp_backend
@@ -54,10 +54,11 @@ HONOURED = """
 """
 
 
-def test_every_training_argument_is_honoured_or_refused():
+def test_transformers_has_no_training_argument_that_we_have_not_reviewed():
+    """A new argument fails this test until someone has read what it does, and has put it in one of the lists."""
     from transformers import TrainingArguments
 
-    known = {*REFUSED, *HONOURED.split(), "parallelism_config"}
+    known = {*REFUSED, *LET_THROUGH.split(), "parallelism_config"}
     assert {each.name for each in fields(TrainingArguments)} - known == set()
 
 

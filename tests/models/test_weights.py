@@ -20,6 +20,7 @@ from ds_tp.hf.conversion import StoredForm
 from ds_tp.hf.empty import cast_buffers, empty_model, load_buffers
 from ds_tp.hf.initialization import RandomWeights
 from ds_tp.models.weights import PretrainedWeights, open_files, weights_fingerprint
+from ds_tp.probe.census import read_census
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.random import derive_seed, normal_box
 from ds_tp.sharding.source import SAFETENSORS_DTYPES, SafetensorsSource, read_full
@@ -36,6 +37,8 @@ def _config(model_type):
     try:
         return zoo_config(model_type)
     except Exception as error:
+        if read_census()["types"].get(model_type, {"pp": "untried"})["pp"] != "untried":
+            raise  # the census has made a tiny model of this type
         pytest.skip(f"transformers makes no tiny model of this type: {error}")
 
 

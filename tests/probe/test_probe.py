@@ -5,6 +5,7 @@ import json
 import sys
 from dataclasses import replace
 from functools import wraps
+from unittest import mock
 
 import pytest
 import torch
@@ -262,11 +263,11 @@ def test_a_refusal_names_the_cause_and_the_axes_that_work():
 
 def test_findings_are_cached_by_config_and_layout(monkeypatch):
     findings = admission.findings_for(new_model(""), LAYOUT)
-    monkeypatch.delattr("ds_tp.probe.trial.Trial")
-    assert admission.findings_for(new_model(""), LAYOUT) == findings
-    for model, layout in ((new_model("normed"), LAYOUT), (new_model(""), ParallelismConfig(tp=4))):
-        with pytest.raises(UserError, match="NameError"):
-            admission.findings_for(model, layout)
+    monkeypatch.setattr(admission, "probe", probed := mock.Mock(wraps=probe))
+    assert admission.findings_for(new_model(""), LAYOUT) == findings and not probed.called
+    admission.findings_for(new_model("normed"), LAYOUT)
+    admission.findings_for(new_model(""), ParallelismConfig(tp=4))
+    assert probed.call_count == 2
 
 
 PLUGIN = {
@@ -322,7 +323,8 @@ def test_models_takes_any_type_but_a_folder_first(tmp_path, capsys, monkeypatch)
         assert "'t5' is an encoder-decoder" in capsys.readouterr().err
 
 
-def test_models_lists_the_census(capsys):
+def test_models_prints_the_stored_census_which_has_no_failure(capsys):
+    """`test_a_sample_of_the_census` runs some of its rows again, and `make census` runs them all."""
     assert main(["models"]) == 0
     rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines() if line}
     assert rows["gpt2"][:2] == ["exact", "exact"]

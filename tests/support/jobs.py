@@ -76,7 +76,7 @@ class Job:
     """`python ARGUMENTS`, in the folder of `output`, which takes both streams. `absent` modules cannot be imported."""
 
     def __init__(self, output, *arguments, absent=(), **variables):
-        self.output = output
+        self.output, self._older = output, set(psutil.process_iter())
         output.write_text("")
         variables = variables | {"TMPDIR": str(output.parent)}
         self.launcher = FORKS.Process(target=_job_main, args=([*map(str, arguments)], output, variables, absent))
@@ -91,7 +91,8 @@ class Job:
 
     def processes(self):
         """Those that hold the job's output open: the launcher, its ranks and their monitors."""
-        return [process for process in psutil.process_iter() if _holds(process.pid, self.output)]
+        newer = (process for process in psutil.process_iter() if process not in self._older)
+        return [process for process in newer if _holds(process.pid, self.output)]
 
     def finish(self):
         """The exit status and the lines of output, once no process of the job is left."""

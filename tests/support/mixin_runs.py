@@ -13,21 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import ds_tp
 from ds_tp.engine.workarounds import without_shared_memory_op
-from tests.support.ranks import Pool, Ranks
+from tests.support.ranks import Pool
 from tests.support.tiny import SHAPE, relative_error, reuse_groups, tiny_model
 
 RANKS, ROWS = 4, 13
 
 
-class _KeptRanks(Ranks):
-    def rest(self):
-        """New ones would import TRL again."""
-        super().rest()
-        return True
-
-
 # Not the shared ranks: a trainer changes its process's seeds and Accelerate's state.
-PARALLEL, STOCK = Pool(_KeptRanks), Pool(_KeptRanks)
+PARALLEL, STOCK = Pool(), Pool()
 _STOCK_RUNS = {}
 # A step of 8 rows, so an epoch ends with a shorter one, whose last micro-batch has one row.
 # With a large epsilon, Adam does not magnify rounding.

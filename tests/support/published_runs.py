@@ -71,6 +71,7 @@ def _job(model):
     return replace(Workload.of(config_for(MODELS[model], 2048, 1)), chunks_per_rank=2)
 
 
+@cache
 def estimated(run):
     """Tokens/s per GPU."""
     gpus = run.tp * run.pp * run.dp * run.cp

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from wandb.proto.wandb_internal_pb2 import Record, RunRecord
-
 # The file is a LevelDB log: a header, then records cut into fragments that never cross a block.
 BLOCK_BYTES = 32768
 FILE_HEADER_BYTES = 7
@@ -15,8 +13,10 @@ FRAGMENT_HEADER = struct.Struct("<IHB")  # checksum, length, kind
 WHOLE, LAST = 1, 4
 
 
-def read_records(output_dir: str | Path) -> Iterator[Record]:
+def read_records(output_dir: str | Path) -> Iterator[Any]:
     """The records of every offline run under `output_dir`, oldest first."""
+    from wandb.proto.wandb_internal_pb2 import Record  # slow, and ranks that import a test module do not need it
+
     for path in sorted(Path(output_dir).glob("wandb/offline-run-*/*.wandb")):
         data, position, pending = path.read_bytes(), FILE_HEADER_BYTES, b""
         while position + FRAGMENT_HEADER.size <= len(data):
@@ -31,7 +31,7 @@ def read_records(output_dir: str | Path) -> Iterator[Record]:
                 pending = b""
 
 
-def read_run(output_dir: str | Path) -> tuple[dict[str, Any], list[dict[str, Any]], list[RunRecord]]:
+def read_run(output_dir: str | Path) -> tuple[dict[str, Any], list[dict[str, Any]], list[Any]]:
     """The newest config, all history rows, and one run record (id, project, group, ...) for each file."""
     config, history, runs = {}, [], []
     for record in read_records(output_dir):

@@ -238,6 +238,13 @@ def _run_out_of_memory(file):
 def test_running_out_of_memory_shows_what_was_held_and_a_layout_that_needs_less(workspace, tmp_path):
     (file := tmp_path / "run.json").write_text(run_config(workspace, tmp_path / "run").model_dump_json())
     (message,) = run_ranks(1, _run_out_of_memory, file)
-    assert re.search(r"weights 72.7 kB, gradients 72.7 kB, optimizer state 145 kB, activations \d+ kB so far", message)
-    overrides = message.rpartition(": ")[2].split()
-    assert ds_tp.Config.from_file(file, overrides).resolved() != ds_tp.Config.from_file(file).resolved()
+    held = re.search(r"weights (\S+) kB, gradients (\S+) kB, optimizer state (\S+) kB, activations \d+ kB", message)
+    weights = 4e-3 * shape_of(AutoConfig.from_pretrained(workspace / "model")).parameters
+    assert [float(size) for size in held.groups()] == pytest.approx([weights, weights, 2 * weights], rel=0.01)
+
+    def measured_bytes(name, overrides):
+        config = ds_tp.Config.from_file(file, overrides)
+        (row,) = train_on_ranks(config.updated({"train.output_dir": tmp_path / name, "train.steps": 1}))
+        return sum(row[key] for key in MEMORY_PARTS)
+
+    assert measured_bytes("advised", message.rpartition(": ")[2].split()) < measured_bytes("failed", [])

@@ -6,7 +6,4 @@ import torch
 
 # torch refuses CUDA in a fork of a process that has counted the devices, which transformers does as it loads.
 with mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: 8):
-    import peft  # noqa: F401
-    from trl import DPOTrainer, SFTTrainer  # noqa: F401
-
     import tests.support.preload  # noqa: F401
