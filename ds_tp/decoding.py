@@ -18,7 +18,7 @@ def open_text(binary: IO[bytes]) -> TextIO:
     binary.seek(0)
     encoding = json.detect_encoding(head)
     if b"\0" in head and encoding not in ("utf-16", "utf-32"):  # NUL is valid UTF-8, so it would be trained on
-        raise UnicodeError("it is not UTF-8 text, but binary or UTF-16 without a byte-order mark; save it as UTF-8")
+        raise UnicodeError("it has NUL bytes, like binary data or UTF-16 without a byte-order mark; save it as UTF-8")
     # Invalid bytes become surrogates, because a UnicodeDecodeError would not know its line.
     return io.TextIOWrapper(binary, encoding, "surrogateescape")
 

@@ -15,7 +15,7 @@ def test_packing_restarts_a_cut_document_and_pads_the_last_sample(load, jsonl):
     assert column(dataset, "labels") == [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, -100, -100]]
     assert column(dataset, "position_ids") == [[0, 1, 0, 1], [0, 1, 2, 0], [0, 1, 0, 1]]
     assert dataset.tokens == 10
-    assert dataset.notices[0].startswith("2 of 3 rows cross")
+    assert dataset.notices[0].startswith("2 of 3 rows of plain text were split")
     assert {array.dtype for array in dataset.read([2, 0]).values()} == {np.dtype(np.int64)}
     with pytest.raises(IndexError):
         dataset.read([3])
