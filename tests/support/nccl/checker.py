@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ds_tp.comm import collectives
+from tests.support.nccl.side_channel import all_gather_json
 
 # The parameters that each collective sends from, and receives into.
 BUFFERS = {
@@ -91,7 +92,7 @@ class Checker(TorchDispatchMode):
         try:
             with torch.no_grad(), torch._C._DisableTorchDispatch():
                 yield
-        except RuntimeError as error:
+        except (RuntimeError, TimeoutError) as error:
             if "timed out" not in str(error).lower():
                 raise
             raise Violation("The ranks wait for each other: their order differs.") from error
@@ -126,7 +127,8 @@ class Checker(TorchDispatchMode):
 
     def _new_group(self, arguments):
         ranks = list(arguments["ranks"] or ())
-        if not arguments["use_local_synchronization"] and any(other != ranks for other in _gathered(ranks, None)):
+        by_rank = [] if arguments["use_local_synchronization"] else all_gather_json(ranks, None, PATIENCE)
+        if any(other != ranks for other in by_rank):
             raise Violation("The ranks make their groups in an order that differs.")
         return TORCH["new_group"](**arguments)
 
@@ -136,7 +138,8 @@ class Checker(TorchDispatchMode):
         self._check_buffers(name, sent + received)
         options = [str(arguments.get(key)) for key in ("op", "src", "dst", "group_src", "group_dst")]
         kind = [name, *{str(tensor.dtype) for tensor in sent}, *options]
-        kinds, sizes = zip(*_gathered([kind, _sizes(name, arguments, sent, received)], group), strict=True)
+        by_rank = all_gather_json([kind, _sizes(name, arguments, sent, received)], group, PATIENCE)
+        kinds, sizes = zip(*by_rank, strict=True)
         if any(other != kind for other in kinds):
             raise Violation(f"The ranks' order differs: they are at {kinds}.")
         # What each rank sends to each must be what that one expects from it.
@@ -231,14 +234,6 @@ def _exchange(ops, tensors):
 
 def _header(value):
     return torch.frombuffer(bytearray(json.dumps(value).encode().ljust(HEADER_BYTES)), dtype=torch.uint8)
-
-
-def _gathered(value, group):
-    if dist.get_world_size(group) == 1:
-        return [value]
-    headers = [_header(None) for _ in range(dist.get_world_size(group))]
-    TORCH["all_gather"](headers, _header(value), group, async_op=True).wait(PATIENCE)
-    return [json.loads(header.numpy().tobytes()) for header in headers]
 
 
 def _cloned(tensors):
