@@ -99,7 +99,7 @@ def stage_for(model: nn.Module, topology: Topology) -> Stage | None:
 
 
 def _shard_peft_model(peft_model: Any, topology: Topology, layout: ParallelismConfig, seq_len: int) -> None:
-    """The `PeftModel` stays, as a shell around the parallelized model."""
+    """Shard a `PeftModel`'s base model and adapters. The `PeftModel` stays, as a shell around them."""
     check_fit(shape_of(peft_model.config), layout)  # while a refusal still leaves the model as it was
     if layout.pp > 1 and getattr(peft_model.active_peft_config, "trainable_token_indices", None):
         raise UserError("trainable_token_indices does not work with pp. Use modules_to_save, or set pp to 1.")
@@ -155,7 +155,7 @@ def _shard_in_place(
 
 
 def _own_loss_as_given(model: Any) -> OwnLoss:
-    """A script's class may keep the weight of a term in an attribute, which the probe's tiny copy does not have."""
+    """Find the loss of the model itself: a script may set a term's weight in an attribute that a tiny copy lacks."""
     modes = {module: module.training for module in model.modules()}
     with undisturbed(), torch_form(model):
         found = own_loss_of(model.train())

@@ -19,7 +19,7 @@ from ds_tp.models.state import current_state, running
 
 @dataclass(frozen=True)
 class ActivationPolicy:
-    """The default keeps everything.
+    """Decides which parts of a layer are recomputed in backward. By default, none are.
 
     Attributes:
         has_pending_collectives: whether a layer starts collectives that it waits for only later, as experts and
@@ -36,7 +36,7 @@ class ActivationPolicy:
         return cls(layout.recompute_layer, recomputes_experts, has_pending_collectives)
 
     def run_layer(self, compute: Callable[[Tensor], Any], hidden_states: Tensor) -> Any:
-        """Run a layer that seeds its random numbers itself."""
+        """Run a layer, checkpointed if the policy says so. `compute` must seed its random numbers itself."""
         if not (self.recomputes_layers and torch.is_grad_enabled()):
             return compute(hidden_states)
         early_stop = not self.has_pending_collectives
@@ -54,9 +54,8 @@ def _recomputed(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, 
     state = current_state()
 
     def compute(hidden_states: Tensor) -> Any:
-        with running(
-            replace(state, seed=None), sequence_parallel=True
-        ):  # With no seed, the generator is left as it is.
+        # With no seed, the generator is left as it is.
+        with running(replace(state, seed=None), sequence_parallel=True):
             return forward(hidden_states.clone(), *args, **kwargs)  # A router's jitter changes its input in place.
 
     is_random = state.seed is not None

@@ -86,7 +86,7 @@ def install(
 
 
 def _replicated_outside_layers(spec: ModelSpec, pg: ProcessGroup) -> list[PartialGrad]:
-    """Trained token rows are left out: they sum their gradient themselves, in both tp modes."""
+    """The replicated parameters outside the layers, except trained token rows, which sum their gradient themselves."""
     in_layers = set(spec.layers.modules())
     outside = (grad for grad in partial_grads_of(spec.model, pg) if grad.module not in in_layers)
     return [grad for grad in outside if placement_of(grad.parameter) is None and grad.name != ROWS]

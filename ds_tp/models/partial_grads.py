@@ -33,7 +33,7 @@ class PartialGrad(NamedTuple):
 
 
 def partial_grads_of(module: nn.Module, pg: ProcessGroup, but: Container[Any] = ()) -> list[PartialGrad]:
-    """One for each parameter of the module that is not in `but`, to be summed over the whole group."""
+    """List the module's parameters, except those in `but`, as gradients to be summed over all ranks of `pg`."""
     return [
         PartialGrad(owner, name, range(pg.size()))
         for owner in module.modules()
@@ -99,7 +99,7 @@ def _select(weights: Weights, grads: Iterable[PartialGrad]) -> Weights:
 
 
 def sum_without_bucket(parameter: nn.Parameter, pg: ProcessGroup) -> None:
-    """For a model with a plan. A script may use its weights anywhere, so there is no pass in which to swap them."""
+    """Sum a parameter's gradient in a hook. A plan needs this, as a script may use its weights outside any stage."""
     is_trained = parameter.requires_grad  # A frozen weight needs the hook too, in case it is unfrozen.
     parameter.requires_grad_().register_hook(partial(all_reduced, pg=pg))
     parameter.requires_grad_(is_trained)

@@ -106,12 +106,12 @@ def first_argument(module: nn.Module) -> str:
 
 
 def hidden_of(output: Any) -> Tensor:
-    """Blocks and layers return their hidden states alone, or first of several values."""
+    """The hidden states in the output of a block or a layer, which returns them alone or first in a tuple."""
     return output if isinstance(output, Tensor) else output[0]
 
 
 def sequence_dim(hidden_states: Tensor) -> int:
-    """It is 1, except in layers that flatten their one row away."""
+    """The dimension of the tokens: 1, or 0 in a layer that flattens its one row away."""
     return int(hidden_states.ndim > 2)
 
 

@@ -35,7 +35,7 @@ class PipelineCut:
         self._received: Tensor | None = None
 
     def drop_other_ends(self, sequence_shards: int) -> None:
-        """The first stage keeps the parameters that are used before the layers, and the last those after them."""
+        """Keep the parameters used before the layers only on the first stage, and those after only on the last."""
         spec = self._spec
         if self._is_uncut:
             return
@@ -57,7 +57,7 @@ class PipelineCut:
             wrap_forward(layer, partial(self._in_chunk, index))
 
     def run(self, forward: Callable[[], Tensor], received: Tensor | None, chunk: Chunk) -> Tensor:
-        """The last chunk returns what `forward` does. Any other returns the hidden states for the next one."""
+        """Run one chunk. The last returns the result of `forward`, and any other the hidden states for the next."""
         for module, name in self._dropped_at_ends:
             setattr(module, name, self._zeros().expand(getattr(module, name).shape))
         self._running, self._received = chunk, received

@@ -142,7 +142,7 @@ def _refuse_crossings_into_heads(
 def _check_mixed_depths(
     model: nn.Module, rules: Mapping[str, _Rule], crossed: Mapping[str, str], layout: ParallelismConfig
 ) -> None:
-    """Modules at different depths may well need different rules.
+    """Check each pattern that matches modules at different depths, which may need different rules.
 
     A rule that leaves a gradient unsummed is refused, unless the module's weights show that it takes hidden states.
     """

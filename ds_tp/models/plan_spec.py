@@ -25,7 +25,7 @@ from ds_tp.tensor_parallel.mappings import gather_sequence, leave_parallel, spli
 
 
 def spec_from_plan(model: nn.Module, topology: Topology, layout: ParallelismConfig) -> ModelSpec:
-    """It lists no blocks, since the plan has left none to shard."""
+    """Build the spec of a model that a plan has sharded. It lists no blocks, since none is left to shard."""
     shards = layout.tp if splits_sequence(layout.tp_mode) else 1
     parallel_layers = [module for module in model.modules() if isinstance(module, TensorParallelLayer)]
     logits = _FullLogits(type(model).__name__, parallel_layers, topology.tp_pg, shards)

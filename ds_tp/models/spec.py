@@ -187,7 +187,10 @@ def _blocks(module: nn.Module, tp: int, tp_rank: int) -> Iterator[Block]:
 
 
 def _other_tables(outside: Mapping[str, nn.Module], findings: ProbeResult, tp: int) -> Iterator[nn.Module]:
-    """Tables such as those of learned positions. Their output is added to the embedding's, so it is sharded alike."""
+    """Find the other tables that are read before the layers, such as learned positions, whether they train or not.
+
+    Their output is added to the embedding's, so they must be sharded like it.
+    """
     for name, table in outside.items():
         if (
             type(table) is nn.Embedding

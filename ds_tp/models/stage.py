@@ -127,7 +127,7 @@ class Stage:
         return [block.module for block in blocks if block.has_matrices and block.is_replicated]
 
     def _forward_packed(self, batch: Batch) -> Tensor:
-        """The head's input. The rows are laid end to end, so that a shard of the sequence is contiguous."""
+        """Run all rows in one call, and return the head's input. They lie end to end, so a shard is contiguous."""
         ids, positions = batch.input_ids.view(1, -1), batch.position_ids.view(1, -1)
         # With no mask for attention, transformers would wait for the device to find the documents. For a recurrence it
         # would wait to look for padding, but only in a mask of two dimensions.
@@ -146,7 +146,7 @@ class Stage:
             return self.head.input_from(self.spec.document_logits(self._original_forward, input_ids, position_ids))
 
     def _run_by_document(self, batch: Batch, received: Tensor | None, chunk: Chunk) -> Tensor:
-        """Every cp rank runs every document, and then scores only its local tokens."""
+        """Run the documents one at a time. Every cp rank runs all of them, and then scores only its local tokens."""
         if batch.split.is_packed and hasattr(next(self.model.parameters()), "ds_id"):
             raise refusal_of_zero_3(self.model)
         results, done = [], 0

@@ -21,7 +21,7 @@ from ds_tp.hf.config import is_tested, meta_model
 from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.own_loss import check_own_loss
 from ds_tp.hf.patches import patches
-from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT, CpTier, Tier, TpTier
+from ds_tp.models.blocks.base import FUSED, REPLICATED, CpTier, Tier, TpTier
 from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, pattern_of
 from ds_tp.models.stage import refusal_of_zero_3
 from ds_tp.outputs import replacing
@@ -106,7 +106,7 @@ def describe_tiers(model: Any, layout: ParallelismConfig) -> tuple[str, list[str
     for block in spec.all_blocks:
         sizes[block.class_name, block.tier, block.has_matrices] += _size(block.module)
     tiers = [f"{name} {tier}" for name, tier, _ in sizes]
-    tiers.append(f"embedding and head {SPLIT if findings.splits_vocabulary else REPLICATED}")
+    tiers.append(f"embedding and head {spec.head.tier}")
 
     rest = _size(spec.layers) - sizes.total()
     if rest > 0.01 * total:
@@ -121,7 +121,7 @@ def describe_tiers(model: Any, layout: ParallelismConfig) -> tuple[str, list[str
             )
     if spec.dispatched_blocks() and layout.ep == 1 and layout.dp and layout.world_size > layout.pp:
         costs.append("ep is 1, so every rank holds all the experts of its layers. parallelism.ep shards them.")
-    if not findings.splits_vocabulary:
+    if spec.head.is_replicated:
         costs.append("The head is replicated: every tp rank holds all of it, and all its logits.")
     if not findings.sharding:
         alike = f" All {layout.cp} cp ranks run every document, so cp saves little but ZeRO's state." * (layout.cp > 1)

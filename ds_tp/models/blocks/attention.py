@@ -40,7 +40,7 @@ _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 
 
 class Attention(SplitBlock):
-    """The fused tier computes q, k and v in one matmul, and their norms and rotation with our kernels."""
+    """Splits attention by heads. The fused tier computes q, k and v in one matmul, and norms and rotates in kernels."""
 
     @classmethod
     def match(cls, module: nn.Module, tp: int, tp_rank: int) -> Self | None:
@@ -132,7 +132,7 @@ def _resize(module: Any, sizes: dict[str, int]) -> None:
 
 
 class _Mask(NamedTuple):
-    """Travels to each layer in the place of a mask tensor. A model may make masks that no layer of it uses."""
+    """Describes a mask, in place of its tensor. It is checked only on use, as a model may make masks that go unused."""
 
     window: int | None
     is_causal: bool  # within the window, and with no other rule
@@ -184,7 +184,7 @@ def _attention(
     is_causal: bool | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
-    """The model sees one row, `[1, heads, tokens, head_dim]`, in which the micro-batch's rows lie end to end."""
+    """Our attention function for transformers. Its inputs are `[1, heads, tokens, head_dim]`: all rows, end to end."""
     _check_understood(module, attention_mask, is_causal, others)
     state = current_state()
     storage = value.untyped_storage()

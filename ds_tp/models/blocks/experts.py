@@ -38,7 +38,7 @@ _ALONE = TensorParallel(SimulatedGroup())  # type: ignore[arg-type]
 
 
 class Experts(Block):
-    """The fused tier also takes our kernels for the router and the shared expert."""
+    """Shards a mixture's experts over ep. The fused tier also uses our kernels for the router and shared expert."""
 
     has_experts = True
 
@@ -53,7 +53,7 @@ class Experts(Block):
         return cls(module) if (is_named_so or hasattr(module, "experts")) and not is_single_layer(module) else None
 
     def choose_tier(self, best: Tier | None, *, in_sharded_model: bool) -> None:
-        """Ranks that run one document at a time do not call their experts together."""
+        """Replicate the experts of a model that runs by document, since its ranks do not call them in step."""
         super().choose_tier(best if in_sharded_model else REPLICATED, in_sharded_model=in_sharded_model)
 
     def install(self, context: BlockContext) -> Applied:
@@ -88,7 +88,7 @@ class Experts(Block):
 
 
 def fuse_router(router: Any) -> None:
-    """If it takes the top k of a softmax, our kernel computes that."""
+    """Replace a router that takes the top k of a softmax with our kernel. Any other router is left as it is."""
     form = next((form for form, kind in _router_classes().items() if has_code_of(router, kind)), None)
     if "forward" in vars(router) or form is None:
         return

@@ -25,7 +25,9 @@ from ds_tp.tensor_parallel.recomputed import Recomputed, recipe_of
 
 
 class SplitBlock(Block):
-    """At the split tier the block's original code runs. At the fused one, it finds its column layers computed already.
+    """A block whose linear layers are sharded over tp. The block's original code runs on the shards.
+
+    At the fused tier, its column layers are computed beforehand in one matmul.
 
     Attributes:
         split: None if it can only be replicated.
@@ -98,7 +100,7 @@ def _matrix(layer: Any) -> Tensor:
 
 
 def fused_columns(columns: list[Any], tp: TensorParallel, hidden_states: Tensor) -> Tensor:
-    """All column layers in one matmul, which hides their one gather.
+    """Compute all column layers in one matmul, so that their input is gathered once, beside that matmul.
 
     In reduce_scatter mode only this rank's shard is kept for backward.
     """

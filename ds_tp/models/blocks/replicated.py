@@ -33,7 +33,7 @@ def _on_full_sequence(
 
 
 def _by_document(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A recurrence or a convolution needs its tokens in order, and would carry one document into the next."""
+    """Gather the tokens over cp and run the block on each document, so that no state carries over into the next."""
     state = current_state()
     split, rows = state.split, state.split.local_shape
 

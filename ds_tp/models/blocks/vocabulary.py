@@ -26,7 +26,7 @@ from ds_tp.tensor_parallel.loss import TokenStatistics, Vocabulary
 _TINY, _HUGE = 2.0**-20, 2.0**40
 _BIAS_COLUMNS = 8  # one would leave the matmul an odd width
 
-Report = Callable[[TokenStatistics], None]
+StatisticsCallback = Callable[[TokenStatistics], None]
 
 
 def _local_vocabulary(size: int, tp: TensorParallel) -> Vocabulary:
@@ -34,7 +34,7 @@ def _local_vocabulary(size: int, tp: TensorParallel) -> Vocabulary:
 
 
 class Embedding(Block):
-    """The module's original `forward` still looks the rows up, so any scale that it applies is kept."""
+    """Splits an embedding table by rows. Its original `forward` still looks them up, so any scale is kept."""
 
     def placements(self, context: BlockContext) -> dict[str, Placement]:
         shape = self.module.num_embeddings, self.module.embedding_dim
@@ -76,14 +76,14 @@ class Head(Block):
         reduction: Reduction = "sum",
         *,
         scale: Tensor | float = 1.0,
-        report: Report | None = None,
+        report: StatisticsCallback | None = None,
     ) -> Tensor:
         """The loss of the labels times `scale`, or without labels this rank's logits."""
         raise NotImplementedError
 
 
 class SplitHead(Head):
-    """In training it never holds all the logits.
+    """A head that is split by vocabulary. In training it never holds all the logits.
 
     The model's `forward` hands its last hidden states to the output layer, and gets test logits back. What it makes of
     those shows the scale and the soft cap that it applies. A script that calls the layer directly calls this head.
@@ -124,7 +124,7 @@ class SplitHead(Head):
         reduction: Reduction = "sum",
         *,
         scale: Tensor | float = 1.0,
-        report: Report | None = None,
+        report: StatisticsCallback | None = None,
     ) -> Tensor:
         weight, bias = weight_with_rows(self.module), self.module.bias
         if bias is not None:
@@ -162,14 +162,14 @@ def _fit(given: Tensor, returned: Tensor) -> tuple[float, float | None]:
 def _gathered_logits(
     widths: list[int], tp: TensorParallel, forward: Callable[..., Tensor], hidden_states: Tensor
 ) -> Tensor:
-    """Generation samples from all the logits, on every rank."""
+    """Gather the full logits on every rank, for generation to sample from."""
     local = F.pad(forward(hidden_states), (0, max(widths) - widths[tp.pg.rank()]))
     parts = collectives.all_gather(local.unsqueeze(0), tp.pg)()
     return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
 
 
 class ReplicatedHead(Head):
-    """For a model whose original `forward` computes all the logits, on every tp rank."""
+    """The head of a model whose original `forward` computes all the logits, on every tp rank."""
 
     def __init__(self) -> None:
         super().__init__(None, [REPLICATED])
@@ -185,7 +185,7 @@ class ReplicatedHead(Head):
         reduction: Reduction = "sum",
         *,
         scale: Tensor | float = 1.0,
-        report: Report | None = None,
+        report: StatisticsCallback | None = None,
     ) -> Tensor:
         if report:
             report(self.vocabulary.statistics(local_moments(inputs.detach(), None)))
