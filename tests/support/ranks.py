@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 
 import psutil
 
-MOST_THREADS = 60
+MOST_THREADS = 80
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preload"])
 
@@ -78,7 +78,7 @@ class Ranks:
             process.join()
 
     def rest(self):
-        """Stop the ranks until `wake`, unless they are worn out. Every gloo group has a thread that polls for ever."""
+        """Stop the ranks until `wake`, unless they are worn out. The threads of gloo groups never end."""
         for process in self.processes:
             os.kill(process.pid, signal.SIGSTOP)
         return psutil.Process(self.processes[0].pid).num_threads() < MOST_THREADS

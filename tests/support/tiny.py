@@ -4,8 +4,11 @@ import json
 import pickle
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_tp
@@ -74,6 +77,16 @@ def shared_context(layout):
     return context_for(layout)
 
 
+class _OnSharedDevice(dist.ProcessGroupGloo):
+    """A gloo group on the world's device. Each further device has a thread that wakes a hundred times a second."""
+
+    def __init__(self, store, rank, size, timeout, **_):
+        options = self._Options()
+        options._devices = dist.group.WORLD._get_backend(torch.device("cpu")).options._devices
+        options._timeout = timeout
+        super().__init__(store, rank, size, options)
+
+
 @cache
 def reuse_groups():
     """Groups are never freed, so from now on this process makes each only once."""
@@ -81,7 +94,8 @@ def reuse_groups():
 
     def split_once(*arguments):
         if (key := repr(arguments)) not in made:
-            made[key] = split_world(*arguments)
+            with mock.patch.object(c10d, "ProcessGroupGloo", _OnSharedDevice):
+                made[key] = split_world(*arguments)
         return made[key]
 
     topology._split_world = split_once
