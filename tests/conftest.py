@@ -13,15 +13,16 @@ if "STUB_DRIVER" not in os.environ:  # but for tests/stub, these tests run on th
 
 
 def pytest_configure(config):
-    """Give the run an empty cache, so that no probe is skipped. Other libraries keep their downloads and fonts."""
+    """Give the run an empty cache, so that no probe is skipped. Other libraries keep what is slow to remake."""
     gc.set_threshold(50_000)  # the imports alone make millions of objects
-    if hasattr(config, "workerinput"):  # a worker inherits the variables
+    if hasattr(config, "workerinput"):  # a worker inherits the variable
         return
     users_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    for variable, name in {"HF_HOME": "huggingface", "MPLCONFIGDIR": "matplotlib", "PIP_CACHE_DIR": "pip"}.items():
-        os.environ.setdefault(variable, str(users_cache / name))
     cache = tempfile.TemporaryDirectory(prefix="ds_tp-tests-")
     config.add_cleanup(cache.cleanup)
+    for name in ("huggingface", "matplotlib", "pip", "torch_extensions"):
+        (users_cache / name).mkdir(parents=True, exist_ok=True)
+        Path(cache.name, name).symlink_to(users_cache / name)
     os.environ["XDG_CACHE_HOME"] = cache.name
 
 
