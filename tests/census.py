@@ -58,6 +58,7 @@ def _how_it_runs(model):
 
 
 def measure(model_type):
+    gc.collect()  # the last type's models, which refer to themselves
     try:
         hf_config, row = zoo_config(model_type), {}
         has_experts = shape_of(hf_config).experts

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         print(notice)
     for path, dataset in ((config.data.name, inputs.dataset), (config.data.eval_path, inputs.held_out)):
         if dataset is not None:
-            print(f"{path}: {dataset.tokens:,} tokens, {len(dataset):,} samples of {seq_len}")
+            print(f"{path}: {dataset.tokens:,} tokens, {len(dataset):,} sample{'s' * (len(dataset) != 1)} of {seq_len}")
             print(f"  {describe_shares(dataset, seq_len)}")
     return 0
 

@@ -39,7 +39,7 @@ def test_a_sample_is_shown_as_the_model_sees_it(show, jsonl, chat_tokenizer):
         "trained  | é!</s>",
         "padding  | 9 tokens",
         "",
-        "rows.jsonl: 41 tokens, 1 samples of 50",
+        "rows.jsonl: 41 tokens, 1 sample of 50",
         "  22.0% trained on, 60.0% context, 18.0% padding",
     ]
 

@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 
 import psutil
 
-MOST_THREADS = 80
+MOST_THREADS, MOST_BYTES = 80, 2**30
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preload"])
 
@@ -78,10 +78,11 @@ class Ranks:
             process.join()
 
     def rest(self):
-        """Stop the ranks until `wake`, unless they are worn out. The threads of gloo groups never end."""
+        """Stop the ranks until `wake`, unless they are worn out. Gloo's threads never end, and engines leak."""
         for process in self.processes:
             os.kill(process.pid, signal.SIGSTOP)
-        return psutil.Process(self.processes[0].pid).num_threads() < MOST_THREADS
+        first = psutil.Process(self.processes[0].pid)
+        return first.num_threads() < MOST_THREADS and first.memory_info().rss < MOST_BYTES
 
     def wake(self):
         for process in self.processes:
