@@ -234,7 +234,7 @@ def test_rotary_settings_by_layer_type_read_as_the_source_s_did(model_type):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"rms_norm_eps": 0.5}, "would read rms_norm_eps otherwise"), ({"hidden_size": "x"}, "cannot read the config")],
+    [({"rms_norm_eps": 0.5}, "would read rms_norm_eps differently"), ({"hidden_size": "x"}, "cannot read the config")],
 )
 def test_an_export_whose_config_does_not_read_back_fails(finished, tmp_path, monkeypatch, capsys, change, message):
     monkeypatch.setattr(model, "config_fields", lambda *arguments: config_fields(*arguments) | change)

@@ -28,6 +28,7 @@ def free_port():
 
 def _rank_main(pipe, environment):
     os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)  # or a DataLoader's workers would start another server
     os.setpgid(0, 0)  # the kernel hangs up on a whole group that is orphaned while one of its members is stopped
     if sys.platform == "linux":
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # less spinning in gloo's threads
