@@ -16,9 +16,11 @@ class TemperedForCausalLM(GPT2LMHeadModel):
         super().__init__(config)
         self.register_buffer("logit_shift", torch.linspace(0, 1, config.vocab_size))
 
-    def forward(self, *args, **kwargs):
+    def forward(self, *args, labels=None, **kwargs):
         output = super().forward(*args, **kwargs)
         output.logits = output.logits / self.config.logit_divisor + self.logit_shift
+        if labels is not None:
+            output.loss = self.loss_function(output.logits, labels, self.config.vocab_size)
         return output
 
 
