@@ -26,6 +26,8 @@ OURS = {
     "ds_tp reduce_scatter, one gather": {"tp": 2, "tp_mode": "reduce_scatter", "tp_recompute_allgather": False},
     "ds_tp all_reduce": {"tp": 2},
     "ds_tp ring": {"cp": 2},
+    "ds_tp ulysses": {"cp": 2, "cp_mode": "ulysses"},
+    "ds_tp on one rank": {"dp": 1},
     "ds_tp ep over tp": {"tp": 2, "ep": 2, "tp_mode": "reduce_scatter"},
     "ds_tp ep over dp": {"dp": 2, "ep": 2},
 }
@@ -51,6 +53,12 @@ EVENTS = {
     "slow-link": Event("wide", 11, slow_link=True),
     "phi3": Event("phi3", 11, peers=("DTensor TP", "DeepSpeed Ulysses")),
     "gemma2": Event("gemma2", 11, peers=("DTensor TP", "DeepSpeed AutoTP")),
+    "qwen3.5": Event(
+        "qwen3_5_text",
+        9,
+        peers=("DeepSpeed AutoTP", "DeepSpeed ZeRO-3"),
+        others=("ds_tp ring", "ds_tp ulysses", "ds_tp on one rank"),
+    ),
     "experts": Event(
         "qwen3_moe", 11, "ds_tp ep over tp", peers=tuple(EXPERT_PEERS), others=("ds_tp ep over dp",), in_heats=True
     ),
@@ -58,15 +66,16 @@ EVENTS = {
 
 
 class Team:
-    """A contestant's two ranks."""
+    """A contestant's ranks: two, unless its layout has one."""
 
     def __init__(self, stack, name, workload, folder, hosts):
         self._log = folder / f"{name}.log"
         arguments = json.dumps([name.removesuffix(TUNED), workload, str(folder), OURS.get(name), TUNED in name])
-        shared = {"WORLD_SIZE": "2", "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
+        world_size = 1 if OURS.get(name) == {"dp": 1} else 2
+        shared = {"WORLD_SIZE": str(world_size), "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
         shared |= {"MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1"}
         self._ranks = []
-        for rank in range(2):
+        for rank in range(world_size):
             command = [sys.executable, "-m", "benchmarks.contestant", arguments]
             process = subprocess.Popen(
                 hosts[rank].command(*command) if hosts else command,

@@ -14,6 +14,9 @@ _BEYOND_LLAMA = {
     "phi3": {"pad_token_id": None, "eos_token_id": None},
     "gemma2": {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 256, "pad_token_id": None}
     | {"tie_word_embeddings": False},  # the peers would untie them
+    # Qwen3.5's proportions: three delta nets to one attention, with keys half as wide as the values.
+    "qwen3_5_text": {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    | {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
     "qwen3_moe": {"head_dim": 64, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 704},
 }
 

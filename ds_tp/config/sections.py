@@ -236,6 +236,7 @@ class TrainConfig(ConfigSection):
     warmup_ratio: Ratio = 0.0
     lr_scheduler_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     no_decay: Annotated[list[Annotated[NoDecay, AnyCase]], AsList] = Field(default_factory=list)
+    router_bias_rate: Number = 0.0
     seed: Count = 0
     output_dir: PathText = "runs/default"
     save_every: Annotated[Count | None, AfterValidator(lambda steps: steps or None)] = None

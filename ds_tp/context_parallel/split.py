@@ -1,6 +1,8 @@
 """How one micro-batch's sequences lie across the cp ranks."""
 
+from collections.abc import Callable, Hashable
 from itertools import accumulate, pairwise
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from ds_tp.kernels.attention.block_mask import BlockMask, block_mask
 from ds_tp.kernels.attention.interface import AttentionTile, Documents
 from ds_tp.sharding.ring import attended_pairs, live_hops, zigzag_chunks
 from ds_tp.tensor_parallel.mappings import enter_parallel, gather_sequence
+
+Plan = TypeVar("Plan")
 
 
 class SequenceSplit:
@@ -28,8 +32,9 @@ class SequenceSplit:
         self.ring_size = pg.size() // ulysses_size
         self.ring_rank = pg.rank() // ulysses_size
         starts = position_ids[:, 1:] == 0
-        self._edges = [[0, *(row.nonzero().flatten() + 1).tolist(), self.length] for row in starts]
+        self.edges = [[0, *(row.nonzero().flatten() + 1).tolist(), self.length] for row in starts]
         self.is_packed = bool(starts.any())
+        self._planned: dict[Hashable, Any] = {}
         self._hops: dict[int | None, list[int]] = {}
         self._pairs: dict[int | None, float] = {}
         self._plans: dict[tuple[int, int | None, torch.device | None], list[AttentionTile]] = {}
@@ -44,8 +49,28 @@ class SequenceSplit:
 
     def documents(self) -> list[tuple[slice, slice]]:
         """Each document's index into a full `[batch, length, ...]` tensor. Padding belongs to a row's last one."""
-        spans = ((row, span) for row, edges in enumerate(self._edges) for span in pairwise(edges))
+        spans = ((row, span) for row, edges in enumerate(self.edges) for span in pairwise(edges))
         return [(slice(row, row + 1), slice(*span)) for row, span in spans]
+
+    def columns(self) -> Tensor:
+        """`[cp, local length]`: the tokens of a full row that each rank holds, in its order."""
+        held = (torch.arange(chunk.start, chunk.stop) for rank in range(self.ring_size) for chunk in self._chunks(rank))
+        return torch.cat([*held]).view(self.pg.size(), -1)
+
+    def offsets(self) -> Tensor:
+        """`[batch, length]`: how many tokens of its document come before each token."""
+        starts = (torch.tensor(edges[:-1]).repeat_interleave(torch.tensor(edges).diff()) for edges in self.edges)
+        return torch.arange(self.length) - torch.stack([*starts])
+
+    def in_chunks(self, size: int) -> "SequenceSplit":
+        """The same split, in which every `size` tokens of a document are a document of their own."""
+        return SequenceSplit(self.offsets() % size, self.pg, self.ulysses_size)
+
+    def planned(self, plan: Callable[..., Plan], *arguments: Hashable) -> Plan:
+        """`plan(self, *arguments)`, computed once for all the layers."""
+        if (key := (plan, *arguments)) not in self._planned:
+            self._planned[key] = plan(self, *arguments)
+        return self._planned[key]
 
     def take(self, full: Tensor) -> Tensor:
         """This rank's tokens of a `[batch, length, ...]` tensor."""
@@ -71,7 +96,7 @@ class SequenceSplit:
         key = (hops, window, pack_on)
         if key not in self._plans:
             source = (self.ring_rank - hops) % self.ring_size
-            tiles = plan_tiles(self._edges, self._chunks(self.ring_rank), self._chunks(source), window)
+            tiles = plan_tiles(self.edges, self._chunks(self.ring_rank), self._chunks(source), window)
             self._plans[key] = tiles if pack_on is None else _packed(tiles, window, pack_on)
         return self._plans[key]
 
@@ -80,7 +105,7 @@ class SequenceSplit:
         key = (hops, window, device)
         if key not in self._masked:
             source = (self.ring_rank - hops) % self.ring_size
-            start, stop = visible_keys(self._edges, self._chunks(self.ring_rank), self._chunks(source), window)
+            start, stop = visible_keys(self.edges, self._chunks(self.ring_rank), self._chunks(source), window)
             self._masked[key] = []
             if (start < stop).any():
                 mask = BlockMask(*(to_device(tensor, device) for tensor in block_mask(start, stop)))
@@ -90,13 +115,13 @@ class SequenceSplit:
     def hops(self, window: int | None) -> list[int]:
         """The hops that have a tile on any rank. Every rank has all the edges, so all find the same ones."""
         if window not in self._hops:
-            self._hops[window] = live_hops(self._edges, self.ring_size, window)
+            self._hops[window] = live_hops(self.edges, self.ring_size, window)
         return self._hops[window]
 
     def pairs(self, window: int | None) -> float:
         """The number of query-key pairs that this ring rank scores for each head."""
         if window not in self._pairs:
-            self._pairs[window] = attended_pairs(self._edges, self._chunks(self.ring_rank), window)
+            self._pairs[window] = attended_pairs(self.edges, self._chunks(self.ring_rank), window)
         return self._pairs[window]
 
     def _chunks(self, ring_rank: int) -> list[range]:

@@ -1,6 +1,6 @@
 """Ulysses: a group of cp ranks exchanges its shards of the sequence for shards of the heads, and back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count, islice
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 from ds_tp.comm import collectives
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.kernels.forms import precise
+from ds_tp.kernels.scan import ScanInputs
 from ds_tp.sharding.splits import HeadSlice, split_heads
 
 
@@ -37,6 +38,35 @@ def ulysses_attention(
         by_rank, split, [len(local.query)] * size, [len(head_slice.query) for head_slice in slices]
     )
     return returned.movedim(0, 2)
+
+
+def ulysses_scan(inputs: ScanInputs, split: SequenceSplit, scan: Callable[[ScanInputs], Tensor]) -> Tensor:
+    """Run `scan` on all the group's tokens for the local heads, and return all heads for the local tokens."""
+    slices = split_heads(inputs.v.shape[1], inputs.k.shape[1], split.ulysses_size)
+    by_key, by_value = zip(*((each.kv, each.query) for each in slices), strict=True)
+    gates = [each for each in (inputs.log_decay, inputs.beta) if each is not None]
+    q, k, v = _to_local_heads(inputs[:3], (by_key, by_key, by_value), split)
+    output = scan(ScanInputs(q, k, v, *_to_local_heads(gates, [by_value] * len(gates), split)))  # these travel in fp32
+
+    by_rank = output.unflatten(0, (split.local_shape[0], len(slices), -1)).permute(1, 3, 0, 2, 4).flatten(0, 1)
+    returned = _AllToAll.apply(by_rank, split, [output.shape[1]] * len(slices), [*map(len, by_value)])
+    return returned.flatten(1, 2).transpose(0, 1).contiguous()
+
+
+def _to_local_heads(tensors: Sequence[Tensor], heads: Sequence[Sequence[range]], split: SequenceSplit) -> list[Tensor]:
+    """One exchange for several tensors, `[tokens, heads, ...]`. `heads` has each rank's heads of each tensor."""
+    size, rank = split.ulysses_size, split.pg.rank() % split.ulysses_size
+    parts = [
+        [tensor[:, at[peer].start : at[peer].stop] for tensor, at in zip(tensors, heads, strict=True)]
+        for peer in range(size)
+    ]
+    sizes = [[part.numel() for part in each] for each in parts]
+    flat = torch.cat([part.flatten() for each in parts for part in each])
+    received = _AllToAll.apply(flat, split, [*map(sum, sizes)], [sum(sizes[rank])] * size).view(size, -1)
+    return [
+        each.view(size, *split.local_shape, *like.shape[1:]).transpose(0, 1).flatten(0, 2).to(like.dtype)
+        for each, like in zip(received.split(sizes[rank], 1), parts[rank], strict=True)
+    ]
 
 
 def ulysses_local_heads(heads: int, kv_heads: int, split: SequenceSplit) -> HeadSlice:

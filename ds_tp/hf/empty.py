@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from ds_tp.errors import UserError
 from ds_tp.hf.config import build_model, meta_model
 from ds_tp.hf.fields import HfConfig
+from ds_tp.hf.moe import ROUTING_BIASES
 from ds_tp.sharding.random import seeded
 from ds_tp.sharding.source import TensorSource, read_full
 
 # Tokens are routed by the small differences between these. Some models, such as Laguna, do not ask fp32 for theirs.
-_ROUTING_BIASES = ("e_score_correction_bias", "expert_bias")
 
 
 def empty_model(hf_config: HfConfig) -> nn.Module:
@@ -80,7 +80,7 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
 def _named_for_fp32(model: Any, dtype: torch.dtype) -> set[str]:
     from transformers.core_model_loading import build_glob_alternation
 
-    pattern = build_glob_alternation([*model._get_dtype_plan(dtype), *_ROUTING_BIASES])[0]
+    pattern = build_glob_alternation([*model._get_dtype_plan(dtype), *ROUTING_BIASES])[0]
     return {name for name, tensor in model.state_dict().items() if tensor.is_floating_point() and pattern.search(name)}
 
 

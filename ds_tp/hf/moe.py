@@ -11,6 +11,7 @@ from ds_tp.errors import UserError
 
 _EXPERT_WEIGHTS = {f"{name}{bias}" for name in ("gate_up_proj", "up_proj", "down_proj") for bias in ("", "_bias")}
 _SHARED_EXPERTS = ("shared_expert", "shared_experts", "shared_mlp")
+ROUTING_BIASES = ("e_score_correction_bias", "expert_bias")
 NO_BALANCING = "Set model.overrides.output_router_logits=false."
 
 
@@ -31,6 +32,12 @@ def find_experts(block: nn.Module) -> Any:
 
 def shared_expert_name(block: nn.Module) -> str | None:
     return next((name for name, _ in block.named_children() if name in _SHARED_EXPERTS), None)
+
+
+def routing_bias(block: nn.Module) -> Tensor | None:
+    """What the block's router adds to each expert's score when it chooses, and not when it weights their outputs."""
+    tensors = (*block.named_buffers(), *block.named_parameters())
+    return next((tensor for name, tensor in tensors if name.rpartition(".")[2] in ROUTING_BIASES), None)
 
 
 class Balancing(NamedTuple):

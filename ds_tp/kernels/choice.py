@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, activate_flash_attention_impl, current_flash_attention_impl
+from torch.torch_version import TorchVersion
 
 from ds_tp.errors import UserError
 from ds_tp.kernels.attention.cudnn import TOKEN_MULTIPLE, CudaCudnn
@@ -143,3 +144,32 @@ def _torch_prefers_cudnn(device: torch.device, dtype: torch.dtype, head_dim: int
     q, kv = (torch.empty(1, heads, TOKEN_MULTIPLE, head_dim, device=device, dtype=dtype) for heads in (2, 1))
     backend = torch._fused_sdp_choice(q.requires_grad_(), kv, kv, is_causal=True, enable_gqa=True)
     return backend == SDPBackend.CUDNN_ATTENTION.value
+
+
+@cache
+def runs_fla(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a recurrence takes flash-linear-attention's kernels. They multiply fp32 as tf32, which is not exact."""
+    return device.type == "cuda" and dtype.itemsize == 2 and bool(find_spec("fla")) and not fla_fault(device)
+
+
+def fla_fault(device: torch.device) -> str | None:
+    """Why flash-linear-attention's kernels would be wrong on this GPU, if they would."""
+    if _is_hopper(device) and (version := _faulty_triton()):
+        return (
+            f"on Hopper GPUs, Triton {version} gives fla's kernels wrong gradients. They need Triton 3.7.1 or later, "
+            "which comes with a newer torch"
+        )
+    return None
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _faulty_triton() -> str | None:
+    """Triton's version, if it miscompiles the gated delta rule's backward (fla-org/flash-linear-attention#640)."""
+    try:
+        from triton import __version__ as version  # type: ignore[import-not-found, import-untyped, unused-ignore]
+    except ImportError:
+        return None
+    return version if "3.4.0" <= TorchVersion(version) < "3.7.1" else None

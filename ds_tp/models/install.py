@@ -46,7 +46,8 @@ def install(
     tp_at_ends = replace(tp, sequence_parallel=spec.shards_sequence_at_ends(layout))
     activations = ActivationPolicy.of(layout, has_pending_collectives=has_pending_collectives)
     ep_pg = topology.expert_groups(layout.ep)[0] if spec.dispatched_blocks() else None
-    context, grads = BlockContext(tp, ep_pg, routing.add_choices, activations), PartialGrads(tp.pg)
+    context = BlockContext(tp, ep_pg, routing.add_choices, activations, is_packed=bool(findings.sharding))
+    grads = PartialGrads(tp.pg)
 
     # 1. What holds for the whole model.
     if findings.sharding or findings.needs_eager:

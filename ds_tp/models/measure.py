@@ -20,7 +20,7 @@ def shape_of(hf_config: HfConfig) -> ModelShape:
     text = model.config.get_text_config(decoder=True)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = find_layers(model)
-    first = text.per_layer_config[0] if text.is_heterogeneous else text
+    first = _first_layer(model.config)
     hidden = _size(first, "hidden_size") or embedding.weight.shape[1]
     heads = _size(first, "decoder_attention_heads", "num_attention_heads")
     kinds = getattr(text, "layer_types", None) or [None] * len(layers)
@@ -42,9 +42,14 @@ def shape_of(hf_config: HfConfig) -> ModelShape:
         ),
         experts=math.gcd(*stacks),
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        active_weights=_active_weights(layers, _size(first, *_EXPERTS_PER_TOKEN)),
+        active_weights=active_weights(layers, model.config),
         positions=_positions(model.get_decoder(), _size(text, "max_position_embeddings", "max_target_positions")),
     )
+
+
+def _first_layer(hf_config: HfConfig) -> HfConfig:
+    text = hf_config.get_text_config(decoder=True)
+    return text.per_layer_config[0] if text.is_heterogeneous else text
 
 
 def _size(hf_config: Any, *names: str) -> int:
@@ -52,9 +57,9 @@ def _size(hf_config: Any, *names: str) -> int:
     return next((size for name in names if type(size := getattr(hf_config, name, None)) is int and size > 0), 0)
 
 
-def _active_weights(layers: nn.ModuleList, experts_per_token: int) -> int:
+def active_weights(layers: nn.Module, hf_config: HfConfig) -> int:
     """Elements of the matrices by which one token is multiplied."""
-    total = 0
+    total, experts_per_token = 0, _size(_first_layer(hf_config), *_EXPERTS_PER_TOKEN)
     for module in layers.modules():
         for weight in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
             if is_expert_stack(module, weight) and experts_per_token:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_tp.hf.patches import is_upstream
+from ds_tp.hf.patches import functions_in, is_upstream, is_written_upstream
 
 Wrapper = Callable[..., Any]
 """A function that takes the `forward` that it wraps, the hidden states, and the call's other arguments."""
@@ -79,6 +79,15 @@ def _nan(dtype: torch.dtype, device: torch.device) -> Tensor:
 def placeholder(like: Tensor, *shape: int) -> Tensor:
     """An input of which a module may use only the shape. It holds NaN, so the probe notices any other use."""
     return _nan(like.dtype, like.device).expand(shape)
+
+
+def undecorated_forward(module: nn.Module) -> Any:
+    """The function behind the `forward` of the module's class, or None if its decorators cannot be left out.
+
+    transformers' own can: they only rename deprecated arguments, or choose a hub kernel.
+    """
+    functions = [*functions_in(type(module).forward)]
+    return functions[-1] if functions and all(map(is_written_upstream, functions[:-1])) else None
 
 
 def with_globals(method: Any, module: nn.Module, **names: Any) -> Callable[..., Any]:

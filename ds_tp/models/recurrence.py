@@ -1,7 +1,8 @@
-"""Which form of a recurrence runs: the kernels of a package such as fla, or transformers' torch code.
+"""Which form of a recurrence runs: the kernels of a package such as fla, or torch code.
 
-transformers chooses between them as it imports a model's file, and offers no switch. So to run the torch code, we put
-it in the place of the function that chooses.
+For the mixers that we shard, `kernels/choice.py` decides. The others, generation and the references run transformers'
+code. transformers chooses between the forms as it imports a model's file, and offers no switch. So to run its torch
+code, we put that in the place of the function that chooses.
 """
 
 import inspect
@@ -14,10 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.torch_version import TorchVersion
 
+from ds_tp.kernels.choice import fla_fault, runs_fla
 from ds_tp.models.patching import wrap_forward
 from ds_tp.models.spec import find_layers
+from ds_tp.models.stage import stage_of
 
 _INSTALL_COMMANDS = {"fla": "pip install fla-core", "mamba_ssm": "pip install mamba-ssm"}
 
@@ -41,13 +43,24 @@ def avoid_unusable_kernels(model: nn.Module, device: torch.device) -> None:
     """From now on, this model runs torch code where an installed package would fail or be wrong on `device`."""
     if unusable := [each for each in _dispatchers(model) if each.is_installed and _obstacle(each.package, device)]:
         if device.type == "cuda":  # only `ds-tp train` has a banner
-            warnings.warn(f"This model's recurrence runs as {describe_recurrence(model, device)}.", stacklevel=1)
+            warnings.warn(f"This model's recurrence runs as {_describe_original(model, device)}.", stacklevel=1)
         for layer in find_layers(model):
             wrap_forward(layer, partial(_call_bypassing, unusable))
 
 
-def describe_recurrence(model: nn.Module, device: torch.device) -> str:
+def describe_recurrence(model: nn.Module, device: torch.device, dtype: torch.dtype) -> str:
     """Say which form runs, for the banner. The result is empty if the model has no recurrence with several forms."""
+    stage = stage_of(model)
+    blocks = stage.spec.all_blocks if stage and stage.spec.findings.sharding else []
+    if not any(getattr(block, "scans", None) and not block.runs_by_document for block in blocks):
+        return _describe_original(model, device)
+    if runs_fla(device, dtype):
+        return "fla's kernels"
+    obstacle = _obstacle("fla", device) or (dtype.itemsize > 2 and "fla's kernels are not exact in fp32")
+    return f"ds_tp's torch form: {obstacle or 'for the much faster kernels, ' + _INSTALL_COMMANDS['fla']}"
+
+
+def _describe_original(model: nn.Module, device: torch.device) -> str:
     dispatchers = _dispatchers(model)
     packages = sorted({each.package for each in dispatchers} & _INSTALL_COMMANDS.keys())
     installed = {each.package for each in dispatchers if each.is_installed}
@@ -66,25 +79,7 @@ def _obstacle(package: str, device: torch.device) -> str | None:
     """Why the package's kernels must not run on this device, whether they are installed or not."""
     if device.type != "cuda":
         return f"{package}'s kernels need a GPU"
-    if package == "fla" and _is_hopper(device) and (version := _faulty_triton()):
-        return (
-            f"on Hopper GPUs, Triton {version} gives fla's kernels wrong gradients. They need Triton 3.7.1 or later, "
-            "which comes with a newer torch"
-        )
-    return None
-
-
-def _is_hopper(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
-
-
-def _faulty_triton() -> str | None:
-    """Triton's version, if it miscompiles the gated delta rule's backward (fla-org/flash-linear-attention#640)."""
-    try:
-        from triton import __version__ as version  # type: ignore[import-not-found, import-untyped, unused-ignore]
-    except ImportError:
-        return None
-    return version if "3.4.0" <= TorchVersion(version) < "3.7.1" else None
+    return fla_fault(device) if package == "fla" else None
 
 
 def _dispatchers(model: nn.Module) -> list[_Dispatcher]:

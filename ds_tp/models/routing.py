@@ -30,6 +30,9 @@ class Routing:
         self._numbers = {block.experts: number for number, block in enumerate(blocks)}
         self._sums: list[Tensor] = []  # of the chunk that is running
         self._loads: dict[int, Tensor] = {}  # for each layer, `[top k, experts]`
+        self.step_loads: list[
+            Tensor
+        ] = []  # each layer's tokens for each expert, on all ranks, as of the last `metrics`
         self._losses: list[Tensor] = []  # this rank's term for each sequence
         if self.balancing:
             routers = {module for module in spec.layers.modules() if isinstance(module, self.balancing.router)}
@@ -101,6 +104,7 @@ class Routing:
         with naming_failures("all_reduce of the experts' loads, over all axes,"):
             dist.all_reduce(totals)
         *loads, loss, sequences = totals.cpu().split([*self._sizes, 1, 1])
+        self.step_loads = loads
         metrics = {"moe/max_load": max(float(each.max() / each.mean().clamp(min=1e-9)) for each in loads)}
         return metrics | ({"moe/aux_loss": float(loss / sequences)} if self.balancing else {})
 

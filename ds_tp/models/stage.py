@@ -53,6 +53,7 @@ class Stage:
         self._cut = PipelineCut(spec, chunks)
         self.layers, self.tied_weight = self._cut.layers, self._cut.tied_weight
         self._is_random, self._original_forward = spec.draws_random_numbers(), spec.model.forward
+        self._mask_dimensions = _mask_dimensions(spec)
         self._partial_grads = install(
             spec, topology, layout, self._cut, self.routing, has_pending_collectives=bool(self.ep or lora)
         )
@@ -120,22 +121,18 @@ class Stage:
         return readers
 
     def irregular_blocks(self) -> list[nn.Module]:
-        """For ZeRO-3: the blocks whose parts some ranks may call more often than others."""
+        """For ZeRO-3: the modules whose parts some ranks may call more often than others."""
         if not (self.spec.findings.sharding or self.spec.has_plan):
             raise refusal_of_zero_3(self.model)
         blocks = (block for _, blocks in self.spec.blocks_of(self.layers) for block in blocks)
-        return [block.module for block in blocks if block.has_matrices and block.is_replicated]
+        return [module for block in blocks for module in block.irregular_modules()]
 
     def _forward_packed(self, batch: Batch) -> Tensor:
         """Run all rows in one call, and return the head's input. They lie end to end, so a shard is contiguous."""
         ids, positions = batch.input_ids.view(1, -1), batch.position_ids.view(1, -1)
-        # With no mask for attention, transformers would wait for the device to find the documents. For a recurrence it
-        # would wait to look for padding, but only in a mask of two dimensions.
         options: dict[str, Any] = {}
-        if not self.spec.findings.has_blocks_by_document:
-            options["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)
-        elif hasattr(self.model.config.get_text_config(), "num_attention_heads"):
-            options["attention_mask"] = torch.ones_like(ids[None], dtype=torch.bool)
+        if self._mask_dimensions:
+            options["attention_mask"] = ids.new_ones(*[1] * (self._mask_dimensions - 1), ids.shape[1], dtype=torch.bool)
         if self.routing.balancing:  # transformers' loss would pool whichever tokens this rank happens to see
             options["output_router_logits"] = False
         output = self._original_forward(input_ids=ids, position_ids=positions, use_cache=False, **options)
@@ -177,6 +174,20 @@ class Stage:
                 "draw from torch's CPU generator alone."
             )
         return seed
+
+
+def _mask_dimensions(spec: ModelSpec) -> int | None:
+    """The dimensions of the mask of ones with which the model does not wait for the device, or None for no mask.
+
+    With no mask for attention, transformers would wait to find the documents. For a recurrence it would wait to look
+    for padding, but only in a mask of two dimensions.
+    """
+    blocks = spec.all_blocks
+    if any(block.makes_its_mask for block in blocks):
+        return None if any(block.is_recurrent for block in blocks) else 2
+    if not any(block.is_recurrent or block.runs_by_document for block in blocks):
+        return 2
+    return 3 if hasattr(spec.model.config.get_text_config(), "num_attention_heads") else None
 
 
 def stage_of(model: nn.Module) -> Stage | None:

@@ -8,6 +8,7 @@ from ds_tp.planner import zero
 from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.parts import Part, Trace
 from ds_tp.planner.slices import StageSlice, frozen_parameters, holdings, most_attended_heads, pipeline_stages
+from ds_tp.planner.traffic import halo_bytes
 from ds_tp.sharding.splits import loss_chunk_tokens
 
 
@@ -27,7 +28,10 @@ def stage_memories(job: Workload, layout: Layout) -> list[Memory]:
     """The memory of each kind of stage, taken at its earliest stage, which has the most micro-batches in flight."""
     shape, trace, tokens, size = job.shape, job.trace(layout), job.tokens(layout), job.element_bytes
     hidden_states = tokens * trace.hidden_bytes
-    full_layers = [tokens * _saved(job, layout.cp, layout.ulysses, layer) for layer in trace.layers]
+    full_layers = [
+        tokens * _saved(job, layout.cp, layout.ulysses, layer) + _saved_at_borders(layout, layer)
+        for layer in trace.layers
+    ]
     layers = [hidden_states] * len(full_layers) if layout.recompute else full_layers
     embedding, head = (tokens * part.saved(layout.cp) + part.fixed_saved for part in (trace.embedding, trace.head))
     # Over tp the loss runs one chunk ahead, so two chunks' fp32 softmax are alive beside one's logits.
@@ -68,7 +72,15 @@ def _saved(job: Workload, cp: int, ulysses: int, layer: Part) -> float:
     for call in layer.attention if ulysses > 1 else ():
         exchanged = 2 * ulysses * sum(most_attended_heads(call, ulysses)) * call.head_dim * job.element_bytes
         saved += exchanged - call.saved_inputs
+    if cp > ulysses:  # Around a ring, a scan also saves each output's response to the state that enters.
+        saved += sum(call.heads * call.key_size for call in layer.scans) * job.element_bytes
     return saved
+
+
+def _saved_at_borders(layout: Layout, layer: Part) -> float:
+    """The bytes that a layer's recurrences save at any length: all ranks' halos, and their states' transitions."""
+    states = sum(call.heads * call.key_size * (layout.ring * call.key_size + call.value_size) for call in layer.scans)
+    return layout.micro * (layout.cp * halo_bytes(layout, layer) + (layout.ring > 1) * 2 * 4 * states / layout.ulysses)
 
 
 def _states(job: Workload, layout: Layout, trace: Trace, stage: StageSlice) -> tuple[float, float, float, float]:

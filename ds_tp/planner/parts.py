@@ -26,6 +26,14 @@ class AttentionCall(NamedTuple):
     saved_inputs: float  # the bytes of q, k and v that nothing else saves
 
 
+class ScanCall(NamedTuple):
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    gates: int  # the number of decays and betas, for all heads
+
+
 @dataclass
 class Cost:
     flops: float = 0  # in matmuls, forward and backward, but not in attention
@@ -63,6 +71,8 @@ class Part:
     fixed_saved: int = 0
     exchanges: list[Exchange] = field(default_factory=list)
     attention: list[AttentionCall] = field(default_factory=list)
+    scans: list[ScanCall] = field(default_factory=list)
+    fixed_halo: int = 0  # the bytes that the convolutions need from before a run of tokens
 
     def flops(self, cp: int) -> float:
         return self.local_tokens.flops + cp * self.all_tokens.flops

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import flop_registry
 from ds_tp.comm.collectives import async_result
 from ds_tp.comm.meter import in_autograd
 from ds_tp.comm.simulated import SimulatedGroup
-from ds_tp.planner.parts import AttentionCall, Cost, Exchange, Part
+from ds_tp.planner.parts import AttentionCall, Cost, Exchange, Part, ScanCall
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
@@ -142,7 +142,7 @@ class Recorder(TorchDispatchMode):
         return self._accounts[index] if index < len(self._accounts) else None
 
     def _read(self, node: Any) -> None:
-        """Record the three autograd functions of ours whose work is not proportional to the tokens."""
+        """Record those autograd functions of ours whose work is not proportional to the tokens."""
         if (account := self._account_of(node)) is None:
             return
         if node.name() == "_SumGradientsBackward":
@@ -156,6 +156,19 @@ class Recorder(TorchDispatchMode):
             alone = sum(storage.nbytes() for storage, count in uses.items() if len(self._savers[storage]) == count)
             call = AttentionCall(q.shape[2], k.shape[2], q.shape[3], node.ring.window, alone / self._tokens)
             account.part.attention.append(call)
+        elif node.name() == "_SelectedAttentionBackward":  # It scores all pairs, and sends what a ring does.
+            q, k, v = node.saved_tensors[:3]
+            head_dim = (k.shape[3] + v.shape[3]) // 2
+            account.part.attention.append(AttentionCall(q.shape[2], k.shape[2], head_dim, None, 0))
+            gathered = (k.numel() + v.numel()) * (2 * k.itemsize + 4) / self._tokens  # and their gradients' fp32 sums
+            account.part.all_tokens.largest_saved = gathered
+        elif node.name() == "_RecomputedScanBackward":
+            _, k, v, *gates = (tensor for tensor in node.saved_tensors if tensor is not None)
+            sizes = v.shape[1], *k.shape[1:], v.shape[2], sum(gate[0].numel() for gate in gates)
+            account.part.scans.append(ScanCall(*sizes))
+        elif node.name() == "_ConvolutionBackward":
+            tokens, _, weight, _ = node.saved_tensors
+            account.part.fixed_halo += tokens[0].nbytes * (weight.shape[1] - 1)
 
     def _charge_saved(self) -> float:
         shared = 0.0

@@ -47,7 +47,7 @@ def plan(job: Workload, cluster: Cluster, gpus: int, pins: Pins | None = None) -
     timer = StepTimer(job, cluster, gpus)
     fitting = [Estimate(layout, need, timer.seconds(layout)) for layout, need in needs if need.total <= usable]
     if not fitting:
-        raise UserError(no_room(*min(needs, key=lambda item: item[1].total), usable, bool(pins)))
+        raise UserError(no_room(job, *min(needs, key=lambda item: item[1].total), usable, bool(pins)))
     return sorted(fitting, key=lambda estimate: (estimate.seconds, estimate.memory.total))
 
 
@@ -92,8 +92,10 @@ def layout_series(job: Workload, gpus: int, pins: Pins) -> Iterator[list[Layout]
 
 
 def _has_heads_for(job: Workload, layout: Layout, pins: Pins) -> bool:
-    """Whether attention has enough heads for Ulysses. If the model has none, Ulysses is listed only on request."""
-    heads = (call.heads for layer in job.trace(layout).layers for call in layer.attention)
+    """Whether each block has enough heads for Ulysses. If the model has none, Ulysses is listed only on request."""
+    layers = job.trace(layout).layers
+    heads = [call.heads for layer in layers for call in layer.attention]
+    heads += [call.heads for layer in layers for call in layer.scans]
     return layout.ulysses <= min(heads, default=layout.cp if "cp_mode" in pins else 1)
 
 
@@ -148,13 +150,18 @@ def no_layout(job: Workload, gpus: int, pins: Pins) -> str:
     return f"No layout is valid on {gpus} ranks{pinned}: {'; '.join(reasons) or rules}."
 
 
-def no_room(layout: Layout, need: Memory, usable: float, has_pins: bool) -> str:
+def no_room(job: Workload, layout: Layout, need: Memory, usable: float, has_pins: bool) -> str:
     """The message for when even this layout, the one that needs the least memory, does not fit."""
     parts = ", ".join(f"{name} {units.size(size)}" for name, size in need._asdict().items())
     states = need.weights + need.gradients + need.optimizer
     remedy = "more GPUs or more memory" + (", or a shorter sequence" if states < usable else "")
+    layers = [job.trace(layout).layers[kind] for kind in job.model.kinds]
+    unsplit = ""
+    if repeated := sum(layout.cp * layer.all_tokens.saved for layer in layers):
+        share = repeated / sum(layer.saved(layout.cp) for layer in layers)
+        unsplit = f"{share:.0%} of the layers' activations are in blocks that run by document, which cp cannot split. "
     return (
         f"Nothing fits: memory is short by an estimated {units.size(need.total - usable)} a rank. The leanest layout "
         f"({describe(layout)}) needs {units.size(need.total)} ({parts}), and {units.size(usable)} is usable. "
-        f"Use {remedy}{', or fewer pinned choices' if has_pins else ''}."
+        f"{unsplit}Use {remedy}{', or fewer pinned choices' if has_pins else ''}."
     )

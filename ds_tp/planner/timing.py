@@ -18,7 +18,7 @@ from ds_tp.planner.slices import (
     pipeline_stages,
     ring_hops,
 )
-from ds_tp.planner.traffic import expert_forwards, gradient_sum_bytes, ring_share
+from ds_tp.planner.traffic import expert_forwards, gradient_sum_bytes, recurrence_bytes, ring_share
 from ds_tp.sharding.splits import gloo_pieces, loss_chunk_tokens, native_pieces
 
 # Rough counts of the times that a tensor is read or written outside matmuls and attention, forward and backward.
@@ -156,6 +156,8 @@ class StepTimer:
         if layer.dispatched:
             exposed += self._ep_seconds(layout, layer)
 
+        if sent := recurrence_bytes(job, layout, layer, forwards):
+            exposed += self._link(layout.cp, layout.tp).send(sent, 2 * (forwards + 1))
         if layer.cp_gathered:
             exposed += (forwards + 1) * self._link(layout.cp, layout.tp).gather(layout.cp * tokens * layer.cp_gathered)
         for exchange in layer.exchanges:

@@ -176,11 +176,13 @@ def _account(part: Part) -> Account:
 
 
 def untraceable(spec: ModelSpec) -> Iterator[nn.Module]:
-    """Find what cannot be traced: replicated experts, whose shapes depend on the data, and recurrences."""
-    dispatched = {block.experts for block in spec.dispatched_blocks()}
+    """Find what cannot be traced: replicated experts, whose shapes depend on the data, and unknown recurrences."""
+    traceable = {block.experts for block in spec.dispatched_blocks()}
+    if spec.findings.sharding:
+        traceable |= {block.module for block in spec.all_blocks if block.is_recurrent and not block.runs_by_document}
 
     def within(module: nn.Module) -> Iterator[nn.Module]:
-        for child in (child for child in module.children() if child not in dispatched):
+        for child in (child for child in module.children() if child not in traceable):
             is_recurrent = any(isinstance(inner, nn.Conv1d) for inner in child.children())
             if is_recurrent or any(is_expert_stack(child, weight) for weight in child.parameters(recurse=False)):
                 yield child

@@ -76,7 +76,23 @@ def _cp_part(job: Workload, layout: Layout, part: Part, forwards: int) -> float:
         lap = ring_hops(call.window, layout.ring, job.length(layout)) * 2 * kv_heads
         forward, backward = all_to_all + lap, all_to_all + 2 * lap  # backward also returns the kv gradients
         sent += (forwards * forward + backward) * call.head_dim * job.element_bytes
-    return sent * job.tokens(layout)
+    return sent * job.tokens(layout) + recurrence_bytes(job, layout, part, forwards)
+
+
+def recurrence_bytes(job: Workload, layout: Layout, part: Part, forwards: int) -> float:
+    """The bytes that a micro-batch's convolutions and scans send over cp, if documents cross the ranks' borders."""
+    by_row, by_token = float((forwards + 1) * (layout.cp - 1) * halo_bytes(layout, part)), 0.0
+    for heads, key_heads, keys, values, gates in part.scans:
+        states = 2 * 4 * heads / layout.ulysses * keys * (forwards * (values + keys) + values)  # two runs', in fp32
+        by_row += (layout.ring - 1) * states
+        exchanged = 2 * (max(key_heads, layout.ulysses) * keys + heads * values) * job.element_bytes + 4 * gates
+        by_token += (forwards + 1) * ring_share(layout.ulysses) * exchanged
+    return layout.micro * by_row + job.tokens(layout) * by_token
+
+
+def halo_bytes(layout: Layout, part: Part) -> int:
+    """What each cp rank shares of one row. In a longer ring, each of its two chunks comes before another rank's."""
+    return part.fixed_halo * (2 if layout.ulysses == 1 and layout.ring > 2 else layout.cp > 1)
 
 
 def expert_forwards(job: Workload, layout: Layout) -> int:

@@ -22,6 +22,7 @@ from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.own_loss import check_own_loss
 from ds_tp.hf.patches import patches
 from ds_tp.models.blocks.base import FUSED, REPLICATED, CpTier, Tier, TpTier
+from ds_tp.models.measure import active_weights
 from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, pattern_of
 from ds_tp.models.stage import refusal_of_zero_3
 from ds_tp.outputs import replacing
@@ -103,7 +104,9 @@ def describe_tiers(model: Any, layout: ParallelismConfig) -> tuple[str, list[str
     """List each kind of block with its tier, and what the lower tiers cost. The model must not be sharded yet."""
     spec = ModelSpec.of(model, findings := findings_for(model, layout), layout.tp)
     total, sizes = _size(model), Counter[tuple[str, Tier, bool]]()
+    work = Counter[str]()
     for block in spec.all_blocks:
+        work[block.class_name] += active_weights(block.module, model.config)
         sizes[block.class_name, block.tier, block.has_matrices] += _size(block.module)
     tiers = [f"{name} {tier}" for name, tier, _ in sizes]
     tiers.append(f"embedding and head {spec.head.tier}")
@@ -111,13 +114,16 @@ def describe_tiers(model: Any, layout: ParallelismConfig) -> tuple[str, list[str
     rest = _size(spec.layers) - sizes.total()
     if rest > 0.01 * total:
         sizes["The rest of a layer", REPLICATED, True] = rest
+    total_work = active_weights(spec.layers, model.config) + _size(model.get_input_embeddings())  # for the head
     costs = []
     for (name, tier, has_matrices), size in sizes.items():
         ranks = layout.tp * (layout.cp if tier.cp is CpTier.BY_DOCUMENT else 1)
         if has_matrices and tier.tp is TpTier.REPLICATED and ranks > 1:
+            share = work.get(name, size) / total_work
             costs.append(
                 f"{name} is {tier}: every tp rank holds all of it, {size / total:.0%} of the model's parameters, and "
-                f"{ranks} ranks do the same work in it."
+                f"{ranks} ranks do the same work in it. That adds about {(ranks - 1) * share:.0%} to a step's "
+                f"matmuls, and each rank keeps {ranks} times its share of the activations there."
             )
     if spec.dispatched_blocks() and layout.ep == 1 and layout.dp and layout.world_size > layout.pp:
         costs.append("ep is 1, so every rank holds all the experts of its layers. parallelism.ep shards them.")

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from ds_tp.sharding.splits import overlap
+from ds_tp.sharding.splits import overlap, scaled
 
 
 class Box(NamedTuple):
@@ -93,11 +93,12 @@ class Placement:
 
     @property
     def sections(self) -> list[Section]:
-        full, axis = Box.full(self.shape), Box._fields[self.dim]
-        starts = accumulate(map(len, self.spans), initial=0)
+        """Any dimensions before `dim`, other than the first, must have size 1."""
+        full, axis = Box.full(self.shape), "columns" if self.dim else "rows"
+        spans = [scaled(span, math.prod(self.shape[self.dim + 1 :]) if self.dim else 1) for span in self.spans]
         return [
             Section(full._replace(**{axis: span}), full._replace(**{axis: range(start, start + len(span))}))
-            for span, start in zip(self.spans, starts, strict=False)
+            for span, start in zip(spans, accumulate(map(len, spans), initial=0), strict=False)
         ]
 
     def take(self, full: Tensor) -> Tensor:

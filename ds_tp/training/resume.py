@@ -38,6 +38,7 @@ _MAY_CHANGE = (
         f"train.{key}"
         for key in ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio", "no_decay")
     ),
+    "train.router_bias_rate",
 )
 _OVERLAY_HINT = (
     "\nIf the run began with a ds_tp whose --deepspeed_config FILE replaced the config's whole deepspeed block, "

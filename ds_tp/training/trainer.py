@@ -47,6 +47,7 @@ from ds_tp.training.metrics.step import StepMonitor, dense_weights
 from ds_tp.training.metrics.traces import tracing
 from ds_tp.training.non_finite import NonFiniteStep, NonFiniteSteps
 from ds_tp.training.resume import ResumePlan, plan_resume, rate_notices, resume_candidates, will_resume
+from ds_tp.training.router_biases import check_router_biases, update_router_biases
 from ds_tp.training.samples import StepSamples
 from ds_tp.training.schedule import schedule_of
 from ds_tp.training.stopping import StopController
@@ -180,6 +181,8 @@ class Trainer:
         row["epoch"] = self._plan.samples_seen(self.step) / len(self._inputs.dataset)
         if math.isfinite(loss) and math.isfinite(grad_norm):
             self._non_finite.in_a_row = 0
+            if rate := self.config.train.router_bias_rate:
+                update_router_biases(self._backend.stage(), rate)
         else:
             self._notices.append(self._non_finite.skip(self._backend, loss, grad_norm))
             row["skipped"] = 1
@@ -247,6 +250,8 @@ class Trainer:
         model = empty_model(hf_config)
         self._tiers, costs = on_first_rank("Probing the model", lambda: describe_tiers(model, config.parallelism))
         self._notices += costs
+        if config.train.router_bias_rate:
+            on_first_rank("Checking the routers", partial(check_router_biases, model, config))
         model = select_trained(model, config.model)
         self._trained_parameters = trained_parameters(model)
         self.model = parallelize(model, context, config.parallelism, seq_len=config.data.seq_len)
@@ -298,7 +303,9 @@ class Trainer:
                 "data": f"{self.config.data.name}, {inputs.dataset.tokens:,} tokens",
                 "device": self._device_name,
                 "kernels": "; on other ranks, ".join(self._kernels),
-                "recurrence": describe_recurrence(self.model, self.parallel_context.device),
+                "recurrence": describe_recurrence(
+                    self.model, self.parallel_context.device, DTYPES[self.config.precision]
+                ),
                 "logs": str(self._folder.path / "logs"),
             }
         )

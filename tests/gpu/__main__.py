@@ -47,7 +47,7 @@ BF16 = [
     # With every expert chosen, bf16's rounding cannot change the routing.
     ("ep", {"dp": 2, "ep": 2}, 1, True, "fp32", MOE | {"num_experts_per_tok": 8}),
 ]
-RECURRENCE = [("one rank", {}), ("tp x cp", SP | {"cp": 2})]
+RECURRENCE = [("one rank", {}), ("tp x cp", SP | {"cp": 2}), ("ulysses", {"cp": 2, "cp_mode": "ulysses"})]
 
 
 def all_cases():

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import nullcontext
 from typing import NamedTuple
 from unittest import mock
 
@@ -22,7 +21,7 @@ from ds_tp.kernels.attention.flash import CudaFlash
 from ds_tp.kernels.attention.masked import CudaEfficient
 from ds_tp.launch.rank import signal_when_parent_dies
 from ds_tp.models.inference import InferenceModel
-from ds_tp.models.recurrence import avoid_unusable_kernels, describe_recurrence, torch_form
+from ds_tp.models.recurrence import describe_recurrence, torch_form
 from ds_tp.models.reference import per_document_loss
 from ds_tp.probe.generation import inference_form
 from ds_tp.sharding import splits
@@ -157,10 +156,9 @@ def _with_slow_decay(sizes, fields):
 
 
 def recurrence(_folder, sizes, layout, fields):
-    """The form that a run gets, which is fla's where that is installed, against transformers' torch code."""
+    """Our torch form, which fp32 takes, against transformers'."""
     context = shared_context(layout)
     model, reference = (_with_slow_decay(sizes, fields) for _ in range(2))
-    print("Recurrence:", describe_recurrence(model, context.device))
     ds_tp.parallelize(model, context, ds_tp.ParallelismConfig(**layout))
     batches = [sizes.samples(4, seed, is_packed=not seed) for seed in range(2)]
     verdict = ds_tp.verify(model, reference.to(context.device), context, deepspeed_config(1), batches, tolerance=1e-4)
@@ -169,18 +167,21 @@ def recurrence(_folder, sizes, layout, fields):
 
 
 def recurrence_in_bf16(_folder, sizes, fields):
-    """The decay's few gradients nearly cancel, so the yardstick is the torch code's own error in bf16."""
+    """fla's kernels, if installed. The decay's gradients nearly cancel, so the yardstick is torch code's error."""
     device, samples = shared_context({}).device, sizes.samples(2)
 
-    def gradients(dtype, form):
+    def gradients(dtype, is_ours=False):
         model = _with_slow_decay(sizes, fields).bfloat16().to(device, dtype)
-        avoid_unusable_kernels(model, device)
-        with form(model):
-            per_document_loss(model, samples)
+        if is_ours:
+            ds_tp.parallelize(model, shared_context({}))(**samples).loss.backward()
+            print("Recurrence:", describe_recurrence(model, device, dtype))
+        else:
+            with torch_form(model):
+                per_document_loss(model, samples)
         return {name: parameter.grad for name, parameter in model.named_parameters()}
 
-    exact, rounded = gradients(torch.float32, torch_form), gradients(torch.bfloat16, torch_form)
-    for name, gradient in gradients(torch.bfloat16, nullcontext).items():
+    exact, rounded = gradients(torch.float32), gradients(torch.bfloat16)
+    for name, gradient in gradients(torch.bfloat16, is_ours=True).items():
         error, yardstick = (relative_error(each, exact[name]) for each in (gradient, rounded[name]))
         print(f"{name}: {error:.1e}, and the torch code {yardstick:.1e}")
         assert error < max(5e-2, 3 * yardstick), name

@@ -14,6 +14,7 @@ from transformers.integrations import hub_kernels
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import ds_tp
+from ds_tp.kernels import scan
 from ds_tp.models import recurrence
 from ds_tp.probe.trial import probe
 from tests.support.ranks import SHARED
@@ -68,16 +69,23 @@ def gpu_with(triton, capability):
 
 
 def _verify_with_faulty_fla(is_usable):
-    context, obstacle = shared_context({}), None if is_usable else "it is not"
-    with faulty_fla() as calls, mock.patch.object(recurrence, "_obstacle", return_value=obstacle):
-        model = ds_tp.parallelize(tiny_model(**HYBRID), context, recompute_layer=True)
+    def rule(*inputs, beta, scale, initial_state, use_qk_l2norm_in_kernel, cu_seqlens, **_):
+        q, k, v, log_decay, beta = (each[0] for each in (*inputs, beta))
+        chunks = scan.Segments(tuple(cu_seqlens.diff().tolist()), v.device).chunks(64)
+        given = q, k, 2 * v - v.detach(), log_decay, beta, initial_state
+        output, final = scan._torch_scan(chunks, scale, use_qk_l2norm_in_kernel, *given)
+        return output[None], final
+
+    context, fla = shared_context({}), SimpleNamespace(chunk_gated_delta_rule=rule)
+    model = ds_tp.parallelize(tiny_model(**HYBRID), context, recompute_layer=True)
+    with mock.patch.multiple(scan, runs_fla=lambda *_: is_usable, import_module=lambda _: fla), faulty_fla() as calls:
         result = ds_tp.verify(model, tiny_model(**HYBRID), context, deepspeed_config(), [random_samples(4, 16)])
-    return result.passed, bool(calls)
+    return result.passed, len(calls)
 
 
 @pytest.mark.parametrize("is_usable", [True, False], ids=["verify finds its fault", "an unusable one never runs"])
 def test_a_package_s_kernels_are_checked_against_the_torch_form(is_usable):
-    assert SHARED.run(1, _verify_with_faulty_fla, is_usable) == [(not is_usable, is_usable)]
+    assert SHARED.run(1, _verify_with_faulty_fla, is_usable) == [(not is_usable, 0)]
 
 
 def test_the_probe_runs_the_torch_form_and_leaves_other_models_their_kernels():
@@ -103,7 +111,7 @@ def test_fla_runs_unless_this_triton_is_known_to_miscompile_it_on_this_gpu(trito
     with faulty_fla() as calls:
         model = tiny_model(**HYBRID)
         with gpu_with(triton, capability):
-            line = recurrence.describe_recurrence(model, CUDA)
+            line = recurrence.describe_recurrence(model, CUDA, torch.bfloat16)
             with pytest.warns(match=re.escape(line)) if is_faulty else nullcontext():
                 recurrence.avoid_unusable_kernels(model, CUDA)
         model(torch.arange(5)[None], use_cache=False)
@@ -114,7 +122,7 @@ def test_fla_runs_unless_this_triton_is_known_to_miscompile_it_on_this_gpu(trito
 def test_the_advice_names_the_package_that_is_missing():
     models = tiny_model(**HYBRID), zoo_model("mamba2"), tiny_model()
     with gpu_with("3.8.0", (9, 0)):
-        hybrid, mamba, llama = (recurrence.describe_recurrence(model, CUDA) for model in models)
+        hybrid, mamba, llama = (recurrence.describe_recurrence(model, CUDA, torch.bfloat16) for model in models)
     assert hybrid.endswith("pip install fla-core") and mamba.endswith("pip install mamba-ssm") and not llama
 
 
@@ -128,7 +136,7 @@ def _printed_by_training(config):
 def test_the_banner_says_which_form_runs(tmp_path):
     config = run_config(make_workspace(tmp_path, 8, **HYBRID), tmp_path / "run", steps=1)
     (printed,) = SHARED.run(1, _printed_by_training, config)
-    assert "\nrecurrence  transformers' torch loop: fla's kernels need a GPU\n" in printed
+    assert "\nrecurrence  ds_tp's torch form: fla's kernels need a GPU\n" in printed
 
 
 class _DeviceReads(TorchDispatchMode):

@@ -15,7 +15,7 @@ from tests.support.tiny import describe, random_samples, shared_context, world_o
 from tests.support.zoo import model_of, zoo_config
 
 SPLIT = ["phi3", "gemma2", "granite", "cohere", "olmo2", "olmo3", "glm4", "starcoder2", "gpt_neox", "gpt2"]
-WHOLE_SEQUENCE = ["qwen3_5_text", "qwen3_next", "lfm2"]
+BY_DOCUMENT = ["mamba"]
 MULTIMODAL = ["gemma3", "mistral3"]
 SP = {"tp": 2, "tp_mode": "reduce_scatter"}
 EVERY_MODE = [
@@ -25,10 +25,10 @@ EVERY_MODE = [
     {"cp": 4, "cp_mode": "hybrid", "ulysses_size": 2},
 ]
 # The layout that each type meets in `make test`. The others are left to the sweep.
-QUICK = {"phi3": 1, "gemma2": 0, "gpt2": 2, "lfm2": 0, "gemma3": 2}
+QUICK = {"phi3": 1, "gemma2": 0, "gpt2": 2, "mamba": 0, "gemma3": 2}
 CASES = [
     (pytest.param if QUICK.get(name) == number else swept)(name, layout)
-    for name in SPLIT + WHOLE_SEQUENCE + MULTIMODAL
+    for name in SPLIT + BY_DOCUMENT + MULTIMODAL
     for number, layout in enumerate(EVERY_MODE)
 ]
 
@@ -80,7 +80,15 @@ def test_an_option_is_honoured_with_attention_split(model_type, layout, settings
 
 @pytest.mark.parametrize(
     ("model_type", "zero"),
-    [("lfm2", 3), swept("gpt2", 3), swept("mixtral", 3), swept("gemma3", 3), swept("qwen3_next", 3), ("bloom", 2)],
+    [
+        ("mamba", 3),
+        swept("lfm2", 3),
+        swept("gpt2", 3),
+        swept("mixtral", 3),
+        swept("gemma3", 3),
+        swept("qwen3_next", 3),
+        ("bloom", 2),
+    ],
 )
 def test_with_zero(model_type, zero):
     """The dp ranks have different numbers of documents, and so call a recurrent block unequally often."""

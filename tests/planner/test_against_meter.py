@@ -31,6 +31,14 @@ _MOE = {
     "moe_intermediate_size": 16,
 }  # even loads
 MOE = {f"model.overrides.{key}": value for key, value in (_MOE | {"shared_expert_intermediate_size": 8}).items()}
+_HYBRID = {"model_type": "qwen3_5_text", "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_HYBRID |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+HYBRID = {f"model.overrides.{key}": value for key, value in _HYBRID.items()}
 LARGE = {"deepspeed.train_batch_size": 96, "deepspeed.train_micro_batch_size_per_gpu": 96}
 ONE_KV = {"model.overrides.num_key_value_heads": 1}
 UNEVEN = {"model.overrides.num_attention_heads": 6, "model.overrides.num_key_value_heads": 3} | QWEN2
@@ -73,6 +81,8 @@ CASES = {  # the layout, the ZeRO stage, and other changes
     "in place replicated": ({"tp": 2, **SPLIT, "recompute_layer": True}, 0, PHI3 | ONE_KV | LARGE),
     "in place pp": ({"tp": 2, "pp": 2}, 0, PHI3 | TIED),
     "in place zero 3": ({"cp": 2}, 3, stage3(100, 15_000) | PHI3),
+    "recurrence by ulysses": ({"tp": 2, "cp": 2, "cp_mode": "ulysses", **SPLIT}, 1, HYBRID),
+    "recurrence by ring": ({"cp": 4}, 1, HYBRID),
     "dualpipev": ({"pp": 2, "pp_engine": "dualpipev"}, 1, TIED | DEEP),
     "ep over tp": ({"tp": 2, "ep": 2, **SPLIT}, 0, MOE),
     "ep recomputed": ({"tp": 2, "dp": 2, "ep": 2, "moe_layer_recompute": True}, 1, MOE),

@@ -54,11 +54,12 @@ def test_the_search_shares_out_a_large_mixture_and_the_shipped_layout_fits():
         assert Layout.of(estimate.layout.applied_to(config)) == estimate.layout
 
 
-def test_a_recurrence_is_repeated_on_every_cp_rank():
-    job = job_for("lfm2", layer_types=["conv", "full_attention"])
-    convolution, attention = job.model.trace(1, ALL_REDUCE).layers
-    assert convolution.flops(2) - convolution.flops(1) == 6 * (4 * 32 * 32 + 32 * 3)
-    assert attention.flops(2) == attention.flops(1)
+def test_only_an_unknown_recurrence_is_repeated_on_every_cp_rank():
+    for layer in job_for("lfm2", layer_types=["conv", "full_attention"]).model.trace(1, ALL_REDUCE).layers:
+        assert layer.flops(2) == layer.flops(1) > 0
+    mamba = {"model_type": "mamba", "hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 101}
+    (layer,) = Workload.of(config_for(mamba, 32, 4)).model.trace(1, ALL_REDUCE).layers
+    assert layer.flops(2) == 2 * layer.flops(1) > 0
 
 
 def test_a_model_that_fails_on_meta_tensors_is_estimated_and_the_table_says_so(monkeypatch):

@@ -16,12 +16,14 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 from ds_tp import ParallelismConfig, UserError
 from ds_tp.cli import main
+from ds_tp.context_parallel import selected
 from ds_tp.models.blocks.attention import IMPLEMENTATION, use_attention
-from ds_tp.models.blocks.base import BY_DOCUMENT, FUSED, REPLICATED, SPLIT
+from ds_tp.models.blocks.base import BY_DOCUMENT, FUSED, REPLICATED
 from ds_tp.models.blocks.mlp import is_known_mlp
 from ds_tp.models.blocks.rotary import with_fused_rotary
 from ds_tp.models.spec import ModelSpec, Sharding
 from ds_tp.probe import admission
+from ds_tp.probe.shrink import LONG_DOCUMENT
 from ds_tp.probe.trial import Trial, probe
 from tests.support.zoo import zoo_model
 
@@ -148,21 +150,23 @@ def test_a_layer_that_the_user_put_in_runs_a_document_at_a_time():
         probe(model, ParallelismConfig(pp=2))
 
 
-def test_attention_to_chosen_blocks_is_not_run_dense():
-    model = zoo_model("minimax_m3_vl_text")
-    assert (model.config.index_block_size, model.config.index_topk_blocks) == (128, 16)
-    trial = Trial(model)
-    assert "gives its attention block_indices" in trial.problem(
-        replace(trial.findings, sharding=Sharding.CONTEXT), 1, 1
-    )
-    assert trial.problem(trial.findings, 1, 1) is None
+@pytest.mark.parametrize("model_type", ["minimax_m3_vl_text", "qwen4_text"])
+def test_an_indexer_has_to_choose_in_the_probe(model_type, monkeypatch):
+    """At their real sizes, these take every key of up to 2,048 tokens."""
 
+    def every_key(indices):
+        return (
+            torch.arange(LONG_DOCUMENT)
+            .expand(*indices.shape[:2], -1)
+            .where(indices.amax(-1, True) >= torch.arange(LONG_DOCUMENT), -1)
+        )
 
-def test_an_indexer_has_to_choose_in_the_probe():
-    """Qwen4's reads the block's input, which the fused tier withholds. Up to 2,048 tokens it takes every key."""
-    trial = Trial(zoo_model("qwen4_text"))
-    fused, split = (replace(trial.findings, tiers={"Qwen4TextAttention": tier}) for tier in (FUSED, SPLIT))
-    assert trial.problem(fused, 1, 1) and not trial.problem(split, 1, 1)
+    trial, attend = Trial(zoo_model(model_type)), selected._attend
+    tiers = {name: ladder[0] for name, ladder in ModelSpec.of(trial.subject, trial.findings, 1).ladders().items()}
+    findings = replace(trial.findings, sharding=Sharding.CONTEXT, tiers=tiers)
+    assert trial.problem(findings, 1, 1) is None
+    monkeypatch.setattr(selected, "_attend", lambda q, k, v, indices, scale: attend(q, k, v, every_key(indices), scale))
+    assert "off by" in (problem := trial.problem(findings, 1, 1)) or "the loss is" in problem
 
 
 def _mask_of(create, **options):
@@ -180,7 +184,7 @@ def _far(_row, _head, query, key):
         (None, {"position_bias": torch.zeros(1)}, "position_bias"),
         (None, {"is_causal": False}, "is_causal=False"),
         (torch.ones(1, 1, 4, 4), {}, "a mask"),
-        (_mask_of(masks.create_chunked_causal_mask), {}, "a mask"),
+        (_mask_of(masks.create_chunked_causal_mask, and_mask_function=_far), {}, "a mask"),
         (_mask_of(masks.create_bidirectional_mask), {}, "a mask"),
         (_mask_of(masks.create_causal_mask, and_mask_function=_far), {}, "a mask"),
         (_mask_of(masks.create_sliding_window_causal_mask, or_mask_function=_far), {}, "a mask"),

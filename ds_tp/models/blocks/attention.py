@@ -5,7 +5,8 @@ Where there are fewer kv heads than ranks, several ranks hold a copy of one, and
 
 import copy
 import re
-from types import FunctionType
+from collections.abc import Callable
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -15,6 +16,7 @@ from transformers import masking_utils as masks
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ds_tp.context_parallel.attention import context_parallel_attention
+from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.errors import UserError
 from ds_tp.hf.patches import is_upstream
 from ds_tp.models.blocks.base import BY_DOCUMENT, FUSED, REPLICATED, SPLIT, Applied, BlockContext
@@ -46,14 +48,28 @@ class Attention(SplitBlock):
     def match(cls, module: nn.Module, tp: int, tp_rank: int) -> Self | None:
         if not mixes_tokens(module):
             return None
-        split = _split_attention(module, tp, tp_rank)
+        split = cls.split_of(module, tp, tp_rank)
         tiers = [FUSED, SPLIT] if split and split.only_columns_read_input else [SPLIT] if split else []
         return cls(module, [*tiers, REPLICATED, BY_DOCUMENT], split)
 
-    def apply(self, context: BlockContext) -> Applied:
-        module, split = self.module, self.split
+    @staticmethod
+    def split_of(module: nn.Module, tp: int, tp_rank: int) -> Split | None:
+        return _split_attention(module, tp, tp_rank)
+
+    def replace_functions(self, context: BlockContext) -> None:
+        """Change the functions of its file that the block's `forward` calls. It is not called to run by document."""
+        module = self.module
         if self.is_fused and not context.is_generating and (forward := with_fused_rotary(module)) != module.forward:
             replace_forward(module, forward, "fused_rotary")
+
+    def apply_replicated(self, context: BlockContext) -> Applied:
+        if not self.runs_by_document:
+            self.replace_functions(context)
+        return super().apply_replicated(context)
+
+    def apply(self, context: BlockContext) -> Applied:
+        module, split = self.module, self.split
+        self.replace_functions(context)
         _resize(module, split.sizes)
         for name, child in module.named_children():
             if name in split.norms_over_heads:
@@ -87,7 +103,7 @@ def _split_attention(block: Any, tp: int, rank: int) -> Split | None:
         slices = split_heads(heads, kv_heads, tp)
     except UserError:
         return None
-    local, split = slices[rank], Split(columns, row)
+    local, split = slices[rank], Split(columns, row, kv_heads=slices[rank].kv)
     copies = [peer for peer in range(tp) if slices[peer].kv == local.kv]
     owns_kv = rank == copies[0]
 
@@ -105,6 +121,8 @@ def _split_attention(block: Any, tp: int, rank: int) -> Split | None:
     for name, parameter in block.named_parameters():
         child, by_kv = name.partition(".")[0], name.startswith(("k_", "key_", "v_"))
         count, span = (kv_heads, local.kv) if by_kv else (heads, local.query)
+        if child == "indexer":  # it has heads of its own
+            continue
         if child not in widths and (child == "sinks" or parameter.shape == (count, head_dim)):
             split.place(block, name, [span], owner=owns_kv or not by_kv)
         elif re.fullmatch(r"[qk]_(layer_?)?norm", child) and parameter.shape == (count * head_dim,) and count > 1:
@@ -135,13 +153,16 @@ class _Mask(NamedTuple):
     """Describes a mask, in place of its tensor. It is checked only on use, as a model may make masks that go unused."""
 
     window: int | None
-    is_causal: bool  # within the window, and with no other rule
+    is_causal: bool  # within the window or the chunk, and with no other rule
+    chunk: int | None = None  # a token sees only its own chunk of so many tokens
 
 
 def _mask(*, mask_function: Any, local_size: int | None = None, **_: object) -> _Mask:
     causal = masks.causal_mask_function if local_size is None else masks.sliding_window_causal_mask_function(local_size)
     tensors: list[Tensor] = []
     form = _form(mask_function, tensors)
+    if local_size and form == _form(masks.chunked_causal_mask_function(local_size, torch.empty(0)), []):
+        return _Mask(None, is_causal=True, chunk=local_size)
     if form == _form(masks.or_masks(causal, masks.blockwise_overlay(torch.empty(0))), []):
         # Gemma 4 numbers its images, whose tokens see each other. Text has -1. This check does not wait for the device.
         torch._assert_async(tensors[0].max() < 0, "ds_tp's attention has no blocks of tokens that see each other.")
@@ -170,7 +191,7 @@ def _check_understood(module: nn.Module, mask: object, is_causal: bool | None, o
         raise UserError(f"{type(module).__name__} gives its attention {unknown[0]}, which ds_tp cannot apply.")
 
 
-def _attention(
+def packed_attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -190,12 +211,12 @@ def _attention(
     storage = value.untyped_storage()
     if storage.nbytes() > value.nbytes and storage is not query.untyped_storage():
         value = value.clone()  # a view would keep the unrotated q and k alive until backward
-    q, k, v = (each.squeeze(0).transpose(0, 1).unflatten(0, state.split.local_shape) for each in (query, key, value))
+    (q, k, v), chunk = map(by_row, (query, key, value)), attention_mask and attention_mask.chunk
     out = context_parallel_attention(
         q,
         k,
         v,
-        state.split,
+        state.split.planned(SequenceSplit.in_chunks, chunk) if chunk else state.split,
         scale=scaling,
         window=sliding_window if attention_mask is None else attention_mask.window,
         softcap=softcap,
@@ -206,7 +227,17 @@ def _attention(
     return out.flatten(0, 1).unsqueeze(0), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+def by_row(heads: Tensor) -> Tensor:
+    """From the model's `[1, heads, tokens, head_dim]` to `[rows, tokens, heads, head_dim]`."""
+    return heads.squeeze(0).transpose(0, 1).unflatten(0, current_state().split.local_shape)
+
+
+def with_attention(function: Callable[..., Any]) -> dict[str, Any]:
+    """The global names with which a block's `forward` calls `function` as its attention."""
+    return {"ALL_ATTENTION_FUNCTIONS": SimpleNamespace(get_interface=lambda *_: function)}
+
+
+AttentionInterface.register(IMPLEMENTATION, packed_attention)
 AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 

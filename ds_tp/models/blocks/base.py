@@ -55,6 +55,7 @@ class BlockContext:
     ep_pg: Any = None  # None if the model has no experts that can be sharded
     observe_choices: Callable[[nn.Module, Tensor], None] = lambda *_: None  # is told the experts that tokens chose
     activations: ActivationPolicy = ActivationPolicy()
+    is_packed: bool = False  # the model runs once, on this cp rank's tokens of all documents
     is_generating: bool = False  # then transformers' attention and cache run, and each row is one document
 
 
@@ -77,6 +78,8 @@ class Block:
 
     has_matrices: ClassVar[bool] = True  # if not, replicating it costs nothing worth a mention
     has_experts: ClassVar[bool] = False
+    is_recurrent: ClassVar[bool] = False
+    makes_its_mask: ClassVar[bool] = False  # it ignores the model's, whose making needs a padding mask or none
     experts: Any = None
 
     def __init__(self, module: Any, tiers: Sequence[Tier]) -> None:
@@ -131,6 +134,10 @@ class Block:
     @property
     def runs_by_document(self) -> bool:
         return self.tier.cp is CpTier.BY_DOCUMENT
+
+    def irregular_modules(self) -> list[nn.Module]:
+        """For ZeRO-3: the modules whose parts some ranks may call more often than others."""
+        return [self.module] if self.has_matrices and self.is_replicated else []
 
     # For the planner's estimate of a model that it cannot trace.
 

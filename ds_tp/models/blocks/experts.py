@@ -49,7 +49,7 @@ class Experts(Block):
     @classmethod
     def match(cls, module: nn.Module, tp: int, tp_rank: int) -> Self | None:
         holds_mixer = any(MIXES_TOKENS.search(type(inner).__name__) for inner in module.modules())
-        is_named_so = _HAS_EXPERTS.search(type(module).__name__) and not holds_mixer
+        is_named_so = _HAS_EXPERTS.search(type(module).__name__) and not holds_mixer and _has_repeated_parts(module)
         return cls(module) if (is_named_so or hasattr(module, "experts")) and not is_single_layer(module) else None
 
     def choose_tier(self, best: Tier | None, *, in_sharded_model: bool) -> None:
@@ -69,9 +69,16 @@ class Experts(Block):
         named = ((name, weight) for name, weight in self.module.named_parameters() if weight in weights)
         return {name: Placement(tuple(weight.shape), 0, (local,), ep=pg.size()) for name, weight in named}
 
+    def dispatch(self, context: BlockContext) -> None:
+        """Make the block send its tokens to the ranks that hold their experts."""
+        experts = self.experts
+        replace_forward(
+            experts, partial(_dispatched, experts, _gate_of(experts), context.ep_pg, context.observe_choices)
+        )
+
     def apply(self, context: BlockContext) -> Applied:
         module, experts, tp, ep_pg = self.module, self.experts, context.tp, context.ep_pg
-        replace_forward(experts, partial(_dispatched, experts, _gate_of(experts), ep_pg, context.observe_choices))
+        self.dispatch(context)
         wrappers: list[Wrapper] = []
         for child in module.children() if self.is_fused else ():
             fuse_router(child)
@@ -84,7 +91,15 @@ class Experts(Block):
         wrappers += context.activations.experts_wrappers()
         if tp.pg.size() > 1 and not tp.sequence_parallel:
             wrappers.append(partial(_on_local_tokens, tp.pg))
+        elif tp.sequence_parallel and getattr(module, "is_hash", False):
+            wrappers.append(partial(_with_local_ids, tp.pg))
         return Applied(wrappers, partial_grads_of(module, tp.pg, but=set(experts.parameters())))
+
+
+def _has_repeated_parts(module: nn.Module) -> bool:
+    """Every class of a model such as Qwen4-MoE has "Moe" in its name, so the name is not enough."""
+    has_list = any(isinstance(inner, nn.ModuleList | nn.ModuleDict) for inner in module.modules())
+    return has_list or any(weight.ndim == 3 for weight in module.parameters())
 
 
 def fuse_router(router: Any) -> None:
@@ -129,16 +144,17 @@ def _dispatched(
 ) -> Tensor:
     """The experts' `forward`, with the arguments of transformers' experts interface."""
     hidden_states, choices, weights = *args, *kwargs.values()
-    up, down = (_linear(module, name) for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"))
+    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    up, down = (grouped_linear(module, name, is_transposed=module.is_transposed) for name in names)
     observe(module, choices)
     shared = _shared_expert.get()
     meanwhile = partial(shared.compute, hidden_states) if shared else None
     return run_experts(hidden_states, choices, weights, ExpertMLPs(up, gate, down), pg, meanwhile)
 
 
-def _linear(experts: Any, name: str) -> GroupedLinear:
-    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-    linear = GroupedLinear(getattr(experts, name), bias, is_transposed=experts.is_transposed)
+def grouped_linear(experts: Any, name: str, *, is_transposed: bool) -> GroupedLinear:
+    bias = getattr(experts, f"{name}_bias") if getattr(experts, "has_bias", False) else None
+    linear = GroupedLinear(getattr(experts, name), bias, is_transposed=is_transposed)
     adapter = enabled_adapter(experts, name)
     return linear._replace(A=adapter.A, B=adapter.B, scale=adapter.target.scale) if adapter else linear
 
@@ -178,6 +194,11 @@ def _with_late_shared_expert(
             return forward(*args, **kwargs)
     finally:
         _shared_expert.reset(token)
+
+
+def _with_local_ids(pg: ProcessGroup, forward: Callable[..., Any], hidden_states: Tensor, input_ids: Tensor) -> Any:
+    """DeepSeek-V4's first layers route by token id, and the ids are never sharded over tp."""
+    return forward(hidden_states, input_ids=input_ids.chunk(pg.size(), 1)[pg.rank()])
 
 
 def _on_local_tokens(pg: ProcessGroup, forward: Callable[..., Any], full: Tensor, *args: Any, **kwargs: Any) -> Any:

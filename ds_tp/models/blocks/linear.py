@@ -58,7 +58,7 @@ class SplitBlock(Block):
 
     def resized_layers(self) -> tuple[Any, list[Any]]:
         """Set the linear layers' sizes to those of their shards, and return the row layer and the column layers."""
-        row, *columns = (getattr(self.module, name) for name in (self.split.row, *self.split.columns))
+        row, *columns = map(self.module.get_submodule, (self.split.row, *self.split.columns))
         for layer in (row, *columns):
             if is_transposed(layer):
                 layer.nx, layer.nf = layer.weight.shape

@@ -36,14 +36,9 @@ def _by_document(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Gather the tokens over cp and run the block on each document, so that no state carries over into the next."""
     state = current_state()
     split, rows = state.split, state.split.local_shape
-
-    def gather(tensor: Tensor) -> Any:
-        is_by_token = tensor.shape[:2] == (1, rows[0] * rows[1])
-        return _Gathered(split.gather(tensor[0].unflatten(0, rows), partial_gradient=True)) if is_by_token else tensor
-
-    gathered, outputs = mapped((args, kwargs), Tensor, gather), []
+    gathered, outputs = gather_arguments((args, kwargs), split), []
     for number, document in enumerate(split.documents()):
-        document_args, document_kwargs = mapped(gathered, _Gathered, lambda each, at=document: each.tensor[at])
+        document_args, document_kwargs = mapped(gathered, PerToken, lambda each, at=document: each.tensor[at])
         alone = SequenceSplit(torch.ones(document_args[0].shape[:2]), SimulatedGroup())  # type: ignore[arg-type]
         with running(state.part((next(state.draws), number), split=alone), sequence_parallel=False):
             outputs.append(forward(*document_args, **document_kwargs))
@@ -52,7 +47,18 @@ def _by_document(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Gathered:
+class PerToken:
     """Marks an argument that has a value for each token of the full rows."""
 
     tensor: Tensor
+
+
+def gather_arguments(arguments: Any, split: SequenceSplit) -> Any:
+    """Gather each argument that has a value for each local token, and mark it as `PerToken`."""
+    rows = split.local_shape
+
+    def gather(tensor: Tensor) -> Any:
+        is_by_token = tensor.shape[:2] == (1, rows[0] * rows[1])
+        return PerToken(split.gather(tensor[0].unflatten(0, rows), partial_gradient=True)) if is_by_token else tensor
+
+    return mapped(arguments, Tensor, gather)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from ds_tp.comm.host import to_device
 from ds_tp.errors import UserError
 from ds_tp.hf.config_checks import ropes_of
-from ds_tp.hf.patches import functions_in, is_upstream, is_written_upstream
+from ds_tp.hf.patches import is_upstream
 from ds_tp.kernels.rotary import apply_rotary
 from ds_tp.models.blocks.mlp import gated_mlp_classes
-from ds_tp.models.patching import instructions_of, with_globals, wrap_forward
+from ds_tp.models.patching import instructions_of, undecorated_forward, with_globals, wrap_forward
 from ds_tp.models.state import current_state
 
 _ROTARY = ("apply_rotary_pos_emb", "rotate_half")
@@ -22,11 +22,8 @@ _ROTARY = ("apply_rotary_pos_emb", "rotate_half")
 
 def with_fused_rotary(attention: nn.Module) -> Callable[..., Any]:
     """The block's `forward`, calling our rotary kernel where it would call the usual function of its file."""
-    if "forward" in vars(attention) or not (functions := list(functions_in(type(attention).forward))):
-        return attention.forward
-    *decorators, original = functions
-    # The decorators are left out. transformers' own only rename deprecated arguments, or choose a hub kernel.
-    if not (all(map(is_written_upstream, decorators)) and _has_usual_rotary(original.__globals__)):
+    original = undecorated_forward(attention)
+    if "forward" in vars(attention) or not (original and _has_usual_rotary(original.__globals__)):
         return attention.forward
     return with_globals(original, attention, apply_rotary_pos_emb=apply_rotary)
 

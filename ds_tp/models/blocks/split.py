@@ -19,13 +19,14 @@ class Split:
     copies: dict[str, range] = field(default_factory=dict)  # the ranks that hold the same kv head
     norms_over_heads: list[str] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)  # attributes by which the block's code counts its heads
+    kv_heads: range = range(0)
     only_columns_read_input: bool = False
 
     def place(self, block: nn.Module, name: str, spans: Sequence[range], dim: int = 0, owner: bool = True) -> None:
         self.placements[name] = Placement(tuple(block.get_parameter(name).shape), dim, tuple(spans), owner)
 
     def place_column(self, block: Any, name: str, spans: Sequence[range], owner: bool = True) -> None:
-        layer = getattr(block, name)
+        layer = block.get_submodule(name)
         self.place(block, f"{name}.weight", spans, int(is_transposed(layer)), owner)
         if layer.bias is not None:
             self.place(block, f"{name}.bias", spans, 0, owner)

@@ -32,7 +32,7 @@ def with_adapters(block: nn.Module, split: Split) -> Split:
     """The split, with the placements of its layers' adapters."""
     placements, copies = dict(split.placements), dict(split.copies)
     for layer in (*split.columns, split.row):
-        if adapter := adapter_of(getattr(block, layer)):
+        if adapter := adapter_of(block.get_submodule(layer)):
             weight, factor = f"{layer}.weight", "A" if layer == split.row else "B"
             name, shape = factor_name(weight, factor), adapter.target.factor_shape(factor)
             placements[name] = replace(placements[weight], shape=shape, dim=int(factor == "A"))

@@ -1,0 +1,183 @@
+"""A linear recurrence across the cp ranks. A Ulysses group trades tokens for heads, and the ring passes the state.
+
+A run of tokens turns the state S that enters it into M S + U, and adds R S to its outputs. One pass with no gradient
+finds M, U and R for the tokens at the ranks' borders. After one exchange of M and U, every rank knows the state that
+enters each of its runs, and scans them all in one call. Backward reuses M and R to find the gradient of the state that
+leaves each run. So no rank waits for the one before it, and the messages do not grow with the length.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ds_tp.comm import collectives
+from ds_tp.context_parallel.split import SequenceSplit
+from ds_tp.context_parallel.ulysses import ulysses_scan
+from ds_tp.kernels.scan import ScanInputs, Segments, scan
+from ds_tp.sharding.ring import zigzag_chunks
+
+Scan = Callable[..., tuple[Tensor, Any]]
+
+
+def context_parallel_scan(inputs: ScanInputs, split: SequenceSplit, *, scale: float, normalizes: bool) -> Tensor:
+    """Scan each document. The inputs hold this rank's tokens of all rows, end to end."""
+    around_ring = partial(_ring_scan, split, partial(scan, scale=scale, normalizes=normalizes))
+    return ulysses_scan(inputs, split, around_ring) if split.ulysses_size > 1 else around_ring(inputs)
+
+
+class _Run(NamedTuple):
+    """Consecutive tokens of one row that one ring rank holds."""
+
+    ring_rank: int
+    slot: int  # its number among that rank's runs
+    continues: bool  # its first token is in the same document as the token before it
+    is_one_segment: bool
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A segment is the part of a document that lies in one run.
+
+    Attributes:
+        runs: those of all ranks, in the order of their tokens. The other attributes name a run by its index here.
+        entered: for each local run that a state enters, its first segment.
+        left: for each local run that a state leaves, its last segment.
+        borders: the local tokens of each of those segments.
+    """
+
+    segments: Segments
+    runs: list[_Run]
+    slots: int
+    entered: dict[int, int]
+    left: dict[int, int]
+    borders: dict[int, slice]
+    border_segments: Segments
+
+
+def _plan(split: SequenceSplit, device: torch.device) -> _Plan:
+    held = [_joined(zigzag_chunks(split.length, split.ring_size, rank)) for rank in range(split.ring_size)]
+    spans = sorted((span.start, span.stop, rank, at) for rank, each in enumerate(held) for at, span in enumerate(each))
+    runs, lengths, entered, left = list[_Run](), list[int](), dict[int, int](), dict[int, int]()
+    for row, edges in enumerate(split.edges):
+        for start, stop, rank, at in spans:
+            inner = edges[bisect_right(edges, start) : bisect_left(edges, stop)]
+            if rank == split.ring_rank:
+                entered |= {} if start in edges else {len(runs): len(lengths)}
+                lengths += [end - begin for begin, end in pairwise([start, *inner, stop])]
+                left |= {} if stop in edges else {len(runs): len(lengths) - 1}
+            runs.append(_Run(rank, 2 * row + at, start not in edges, not inner))
+    starts = [*accumulate(lengths, initial=0)]
+    borders = {
+        segment: slice(*starts[segment : segment + 2]) for segment in sorted({*entered.values(), *left.values()})
+    }
+    border_segments = Segments(tuple(lengths[segment] for segment in borders), device)
+    return _Plan(Segments(tuple(lengths), device), runs, 2 * len(split.edges), entered, left, borders, border_segments)
+
+
+def _joined(chunks: list[range]) -> list[range]:
+    """The two chunks in the middle of a row are neighbours."""
+    return [range(chunks[0].start, chunks[-1].stop)] if chunks[0].stop == chunks[-1].start else chunks
+
+
+def _ring_scan(split: SequenceSplit, run_scan: Scan, inputs: ScanInputs) -> Tensor:
+    plan = split.planned(_plan, inputs.v.device)
+    if not any(run.continues for run in plan.runs):
+        return run_scan(inputs, plan.segments)[0]
+    with torch.no_grad(), torch.autocast(inputs.v.device.type, enabled=False):
+        borders = _Borders(split, plan, run_scan, inputs)
+        initial = borders.initial_states()
+    output, final = run_scan(inputs, plan.segments, initial)
+    return _PassGradientBack.apply(output, final, split, plan, borders.transitions, *borders.responses)
+
+
+class _Borders:
+    """The forward exchange.
+
+    Attributes:
+        responses: R of each segment in `plan.entered`, `[its tokens, heads, key size]`.
+        transitions: M of every run's last segment, `[ring, slots, heads, key size, key size]`.
+    """
+
+    def __init__(self, split: SequenceSplit, plan: _Plan, run_scan: Scan, inputs: ScanInputs) -> None:
+        (heads, values), keys = inputs.v.shape[1:], inputs.k.shape[-1]
+        self._plan, self.responses = plan, list[Tensor]()
+        summaries = inputs.log_decay.new_zeros(plan.slots, heads, keys, values + keys)
+        if plan.borders:
+            # From [0, identity], with zeros as the extra values, the scan ends at [U, M]. Its extra output is R.
+            tokens = plan.borders.values()
+            taken = ScanInputs(*(torch.cat([each[at] for at in tokens]) for each in inputs if each is not None))
+            start = summaries.new_zeros(len(tokens), *summaries.shape[1:])
+            start[..., values:].diagonal(dim1=2, dim2=3).fill_(1)
+            output, final = run_scan(taken._replace(v=F.pad(taken.v, (0, keys))), plan.border_segments, start)
+            responses = dict(zip(plan.borders, output[..., values:].split(plan.border_segments.lengths), strict=True))
+            self.responses = [responses[segment].contiguous() for segment in plan.entered.values()]
+            for run, segment in plan.left.items():
+                summaries[plan.runs[run].slot] = final[[*plan.borders].index(segment)]
+        self._updates, transitions = _around_ring(summaries, split).split([values, keys], -1)
+        self.transitions = transitions.contiguous()
+
+    def initial_states(self) -> Tensor:
+        runs = self._plan.runs
+
+        @cache
+        def leaving(index: int) -> Tensor:
+            at = runs[index][:2]
+            if runs[index].continues and runs[index].is_one_segment:
+                return torch.baddbmm(self._updates[at], self.transitions[at], leaving(index - 1))
+            return self._updates[at]
+
+        states = {segment: leaving(run - 1) for run, segment in self._plan.entered.items()}
+        return _by_segment(states, self._plan, like=self._updates[0, 0])
+
+
+class _PassGradientBack(torch.autograd.Function):
+    """Returns the scan's output. In backward, it gives the final states their gradient from later ranks' outputs."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, final: Tensor, split: SequenceSplit, plan: _Plan, *maps: Tensor) -> Tensor:
+        ctx.split, ctx.plan = split, plan
+        ctx.save_for_backward(*maps)
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        plan, (transitions, *responses) = ctx.plan, ctx.saved_tensors
+        runs = plan.runs
+        direct = transitions.new_zeros(*transitions.shape[1:-1], grad.shape[-1])
+        for (run, segment), response in zip(plan.entered.items(), responses, strict=True):
+            direct[runs[run].slot] = torch.einsum("thk,thv->hkv", response, grad[plan.borders[segment]])
+        direct = _around_ring(direct, ctx.split)
+
+        @cache
+        def entering(index: int) -> Tensor:
+            at = runs[index][:2]
+            if runs[index].is_one_segment and index + 1 < len(runs) and runs[index + 1].continues:
+                return torch.baddbmm(direct[at], transitions[at].mT, entering(index + 1))
+            return direct[at]
+
+        grads = {segment: entering(run + 1) for run, segment in plan.left.items()}
+        return grad, _by_segment(grads, plan, like=direct[0, 0]), *[None] * (3 + len(responses))
+
+
+def _by_segment(states: Mapping[int, Tensor], plan: _Plan, like: Tensor) -> Tensor:
+    """A state for every local segment, with zeros for those that are not given."""
+    stacked = like.new_zeros(len(plan.segments.lengths), *like.shape)
+    for segment, state in states.items():
+        stacked[segment] = state
+    return stacked
+
+
+def _around_ring(tensor: Tensor, split: SequenceSplit) -> Tensor:
+    """Stack the tensors of the ranks that have the same heads, in the order of the ring."""
+    if split.ulysses_size == 1:
+        return collectives.all_gather(tensor[None], split.pg)()
+    sizes = [tensor.numel() * ((peer - split.pg.rank()) % split.ulysses_size == 0) for peer in range(split.pg.size())]
+    copies = tensor.flatten().repeat(split.ring_size)
+    return collectives.all_to_all(copies, sizes, sizes, split.pg)().view(split.ring_size, *tensor.shape)
