@@ -31,11 +31,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _list(census: dict) -> None:
     types = census["types"]
-    print(f"{'type':<28}{'tp x cp':<9}{'pp':<9}{'ep':<9}{'export':<9}{'share':<7}runs")
+    print(f"{'type':<28}{'tp x cp':<9}{'pp':<9}{'ep':<9}{'export':<9}{'share':<7}{'saved':<7}runs")
     for name, row in types.items():
-        share = f"{row['share']:.2f}" if "share" in row else ""
+        shares = "".join(f"{row[key]:<7.2f}" for key in ("share", "activations") if key in row)
         results = "".join(f"{row.get(axes, ''):<9}" for axes in _AXES)
-        print(f"{name:<28}{results}{share:<7}{row.get('runs', '')}".rstrip())
+        print(f"{name:<28}{results}{shares}{row.get('runs', '')}".rstrip())
     exact = {axes: sum(row.get(axes) == "exact" for row in types.values()) for axes in _AXES}
     split = sum(row.get("tp x cp") == "exact" and row["runs"] == "split" for row in types.values())
     print(
@@ -44,7 +44,8 @@ def _list(census: dict) -> None:
         f"At tp 2 x cp 2, {split} of them are really split. In the others, ranks repeat some or all of the work.\n"
         "`export` says whether an export has its source's tensors and types, and gives the trained logits.\n"
         "`rounding` misses 1e-4, but by no more than the model's own rounding. `untried` has no tiny default model.\n"
-        "`share` is the part of its parameters that a rank holds at tp 2. `ds-tp models NAME` probes one model."
+        "`share` is the part of its parameters that a rank holds at tp 2, and `saved` that of its activations at "
+        "cp 2.\n`ds-tp models NAME` probes one model."
     )
 
 
