@@ -307,12 +307,17 @@ def _ignores_token_types(model: Any, input_ids: Tensor) -> bool:
 
 @torch.no_grad()
 def randomized(model: nn.Module, *, weights: bool = True) -> nn.Module:
-    """Turn dropout off, and draw weights that keep activations near 1. A weight of 0 or 1 could hide a fault."""
+    """Turn dropout off, and draw weights that keep activations near 1. A weight of 0 or 1 could hide a fault.
+
+    So could a recurrent state that decays within a few tokens, as it does by default.
+    """
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-    for parameter in (each for each in model.parameters() if weights and each.is_floating_point()):
-        if parameter.ndim > 1 and parameter.requires_grad:
+    for name, parameter in (each for each in model.named_parameters() if weights and each[1].is_floating_point()):
+        if name.endswith("A_log"):
+            parameter.uniform_(-4, -2)
+        elif parameter.ndim > 1 and parameter.requires_grad:
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
         else:
             parameter.add_(torch.randn_like(parameter), alpha=0.2)

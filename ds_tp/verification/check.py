@@ -25,6 +25,7 @@ from ds_tp.verification.result import StepErrors, VerifyResult, relative
 
 _TOLERANCE = 1e-4
 _ROUNDING_MARGIN = 4  # our rounding and the reference's are two draws of one noise
+_ROUNDING_DRAWS = 4  # one draw may be far too small for a parameter of a few elements, such as a recurrence's decay
 _WIDEST_TOLERANCE = 1e-2  # a reference that is noisier, as with dropout, must not excuse a fault
 _IGNORED_KEYS = ("optimizer", "scheduler", "bf16", "bfloat16", "fp16", "data_types", "communication_data_type")
 
@@ -72,10 +73,12 @@ def verify(
     result = VerifyResult(steps, _TOLERANCE if tolerance is None else tolerance, near_ties=near_ties)
     if tolerance is not None or result.worst * _ROUNDING_MARGIN <= _TOLERANCE:
         return result
-    rounding = reference_model.rounding(start, batches, backend.clip_norm)
-    return VerifyResult(
-        steps, min(max(_TOLERANCE, _ROUNDING_MARGIN * rounding), _WIDEST_TOLERANCE), rounding, near_ties
-    )
+    for seed in range(_ROUNDING_DRAWS):
+        rounding = max(result.rounding or 0, reference_model.rounding(start, batches, backend.clip_norm, seed))
+        tolerance = min(max(_TOLERANCE, _ROUNDING_MARGIN * rounding), _WIDEST_TOLERANCE)
+        if (result := VerifyResult(steps, tolerance, rounding, near_ties)).passed or result.worst > _WIDEST_TOLERANCE:
+            break
+    return result
 
 
 def _compare_step(

@@ -121,14 +121,14 @@ class ReferenceModel:
         """Copy the weights to rank 0's host. The other ranks get an empty list."""
         return [parameter.detach().to("cpu", copy=True) for parameter in self._parameters]
 
-    def rounding(self, start: list[Tensor], batches: Sequence[Samples], clip: float) -> float:
+    def rounding(self, start: list[Tensor], batches: Sequence[Samples], clip: float, seed: int) -> float:
         """The worst error between two runs of the reference: from `start`, and from weights one rounding away.
 
         Every sum then rounds in another way, as it does in another layout. Unlike a run in fp64, this works with
         any model and any step function.
         """
-        generator = torch.Generator().manual_seed(0)
-        nudged = [_nudged(weight, generator) for weight in start]
+        generator = torch.Generator().manual_seed(seed)
+        start, nudged = list(start), [_nudged(weight, generator) for weight in start]
         return max(on_first_rank(TASK, partial(self._local_rounding, start, nudged, batch, clip)) for batch in batches)
 
     def _local_rounding(self, weights: list[Tensor], nudged: list[Tensor], batch: Samples, clip: float) -> float:

@@ -131,6 +131,9 @@ def _gate_of(experts: Any) -> Gate:
         return plain_form(experts.act_fn)
     if experts._apply_gate.__name__ == "_default_apply_gate":
         return gated_form(experts.act_fn)
+    if isinstance(activation := getattr(experts, "act_fn", None), nn.Module):
+        # Pass its hooks by. A rank with no tokens does not call it, and ZeRO-3 needs the same calls on all ranks.
+        vars(experts)["act_fn"] = activation.forward
     return Gate(experts._apply_gate, limit=_constant(experts, "limit"), alpha=_constant(experts, "alpha"))
 
 
