@@ -9,7 +9,7 @@ leaves each run. So no rank waits for the one before it, and the messages do not
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -124,16 +124,8 @@ class _Borders:
         self.transitions = transitions.contiguous()
 
     def initial_states(self) -> Tensor:
-        runs = self._plan.runs
-
-        @cache
-        def leaving(index: int) -> Tensor:
-            at = runs[index][:2]
-            if runs[index].continues and runs[index].is_one_segment:
-                return torch.baddbmm(self._updates[at], self.transitions[at], leaving(index - 1))
-            return self._updates[at]
-
-        states = {segment: leaving(run - 1) for run, segment in self._plan.entered.items()}
+        leaving = _Chain(self._plan.runs, self._updates, self.transitions, step=-1)
+        states = {segment: leaving[run - 1] for run, segment in self._plan.entered.items()}
         return _by_segment(states, self._plan, like=self._updates[0, 0])
 
 
@@ -154,16 +146,27 @@ class _PassGradientBack(torch.autograd.Function):
         for (run, segment), response in zip(plan.entered.items(), responses, strict=True):
             direct[runs[run].slot] = torch.einsum("thk,thv->hkv", response, grad[plan.borders[segment]])
         direct = _around_ring(direct, ctx.split)
-
-        @cache
-        def entering(index: int) -> Tensor:
-            at = runs[index][:2]
-            if runs[index].is_one_segment and index + 1 < len(runs) and runs[index + 1].continues:
-                return torch.baddbmm(direct[at], transitions[at].mT, entering(index + 1))
-            return direct[at]
-
-        grads = {segment: entering(run + 1) for run, segment in plan.left.items()}
+        entering = _Chain(runs, direct, transitions.mT, step=1)
+        grads = {segment: entering[run + 1] for run, segment in plan.left.items()}
         return grad, _by_segment(grads, plan, like=direct[0, 0]), *[None] * (3 + len(responses))
+
+
+class _Chain(dict[int, Tensor]):
+    """For each run, the state that leaves it (`step` -1) or the gradient that enters it (1), computed on demand.
+
+    That is the run's term. If a document passes right through the run, its neighbour's is mapped and added.
+    """
+
+    def __init__(self, runs: list[_Run], terms: Tensor, maps: Tensor, step: int) -> None:
+        self._runs, self._terms, self._maps, self._step = runs, terms, maps, step
+
+    def __missing__(self, index: int) -> Tensor:
+        runs, neighbour = self._runs, index + self._step
+        at, later = runs[index][:2], max(index, neighbour)
+        self[index] = self._terms[at]
+        if runs[index].is_one_segment and later < len(runs) and runs[later].continues:
+            self[index] = torch.baddbmm(self[index], self._maps[at], self[neighbour])
+        return self[index]
 
 
 def _by_segment(states: Mapping[int, Tensor], plan: _Plan, like: Tensor) -> Tensor:

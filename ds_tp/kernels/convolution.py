@@ -30,6 +30,7 @@ def causal_convolution(
     tokens: Tensor, halo: Tensor, taps: Taps, weight: Tensor, bias: Tensor | None, *, silu: bool
 ) -> Tensor:
     """Convolve `tokens`, `[tokens, channels]`, with `weight`, `[channels, width]`. Backward keeps only the inputs."""
+    tokens = tokens.contiguous()  # a view would keep the fused projection's other outputs alive
     return _Convolution.apply(tokens, F.pad(halo, (0, 0, 0, 1)), weight, bias, taps, silu)
 
 

@@ -29,6 +29,12 @@ def head_rms_norm(heads: Tensor, weight: Tensor, eps: float, offset: float = 0.0
     return rms_norm(heads.contiguous(), weight, eps, offset)
 
 
+def gated_rms_norm(hidden_states: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """`rms_norm` times `silu(gate)`. Backward keeps only the inputs."""
+    rows, gate = (each.reshape(-1, len(weight)) for each in (hidden_states, gate))
+    return _GatedNorm.apply(rows, gate, weight, eps).view(hidden_states.shape)
+
+
 def _formula(rows: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
     """The result, and the factor that makes each row's mean square 1."""
     wide = precise(rows)
@@ -58,8 +64,22 @@ def _plain_backward(grad: Tensor, rows: Tensor, weight: Tensor, scale: Tensor, o
     return rows_grad.to(rows.dtype), terms.sum(0).to(weight.dtype) if trains else None
 
 
+def _gated_formula(rows: Tensor, gate: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    normed, scale = _formula(precise(rows), weight, eps, 0.0)
+    return normed.mul_(F.silu(precise(gate))).to(rows.dtype), scale
+
+
+def _gated_backward_formula(
+    grad: Tensor, rows: Tensor, gate: Tensor, weight: Tensor, scale: Tensor, trains: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    rows_grad, weight_grad = _backward_formula(grad * F.silu(precise(gate)), rows, weight, scale, 0.0, trains)
+    gate_grad = torch.ops.aten.silu_backward(rows * scale * weight * grad, precise(gate))
+    return rows_grad, gate_grad.to(gate.dtype), weight_grad
+
+
 _forward, _backward = maybe_compiled(_formula), maybe_compiled(_backward_formula, plain=_plain_backward)
 _copying_forward = compiled(_copying_formula)
+_gated_forward, _gated_backward = maybe_compiled(_gated_formula), maybe_compiled(_gated_backward_formula)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -89,3 +109,15 @@ class _HeadNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows_grad, weight_grad = _backward(grad, *ctx.saved_tensors, ctx.offset, ctx.needs_input_grad[1])
         return rows_grad.view(ctx.shape), weight_grad, None, None
+
+
+class _GatedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        result, scale = _gated_forward(rows, gate, weight, eps)
+        ctx.save_for_backward(rows, gate, weight, scale)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gated_backward(grad, *ctx.saved_tensors, ctx.needs_input_grad[2]), None

@@ -10,7 +10,7 @@ from ds_tp.kernels import choice
 from ds_tp.kernels.cross_entropy import local_softmax
 from ds_tp.kernels.gate import Gate
 from ds_tp.kernels.grouped import add_biases
-from ds_tp.kernels.norm import head_rms_norm, rms_norm
+from ds_tp.kernels.norm import gated_rms_norm, head_rms_norm, rms_norm
 from ds_tp.kernels.permute import gather_rows, sort_copies
 from ds_tp.kernels.rotary import Rotation
 from ds_tp.kernels.router import top_k_weights
@@ -133,6 +133,16 @@ def _head_norm(random, tokens, width):
     return actual, _differentiated(textbook, qkv.double(), weight.double(), upstream=upstream)
 
 
+def _gated_norm(random, tokens, width):
+    inputs, upstream = (random(2, tokens, width), random(2, tokens, width), random(width)), random(2, tokens, width)
+
+    def textbook(rows, gate, weight):
+        return F.rms_norm(rows, (width,), weight, 0.01) * F.silu(gate)
+
+    actual = _differentiated(partial(gated_rms_norm, eps=0.01), *inputs, upstream=upstream)
+    return actual, _differentiated(textbook, *(each.double() for each in inputs), upstream=upstream)
+
+
 def _rotary(random, tokens, width):
     qkv, upstream = random(2, tokens, 5, width), random(2, tokens, 3, width)
     angles = random(2, tokens, width // 2).repeat(1, 1, 2)
@@ -171,6 +181,7 @@ OPERATIONS = {
     "norm": partial(_norm, 0.0),
     "norm with an offset": partial(_norm, 1.0),
     "head norm": _head_norm,
+    "gated norm": _gated_norm,
     "rotary": _rotary,
     "loss": partial(_loss, None, False),
     "loss with a soft cap": partial(_loss, 4.0, True),

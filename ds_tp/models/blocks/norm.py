@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ds_tp.kernels.norm import head_rms_norm, rms_norm
+from ds_tp.kernels.norm import gated_rms_norm, head_rms_norm, rms_norm
 from ds_tp.models.blocks.base import FUSED, REPLICATED, Applied, Block, BlockContext
 from ds_tp.models.partial_grads import partial_grads_of
 from ds_tp.models.patching import has_code_of, replace_forward
@@ -68,6 +68,17 @@ def fuse_head_norm(norm: Any) -> None:
         return normalize(heads, norm.weight)
 
     replace_forward(norm, fused_head_norm)
+
+
+def fuse_gated_norm(norm: Any) -> None:
+    """Use our kernel if this is a delta net's gated norm, whose own code keeps four fp32 copies of its input."""
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
+
+    def fused_gated_norm(hidden_states: Tensor, gate: Tensor) -> Tensor:
+        return gated_rms_norm(hidden_states, gate, norm.weight, _eps_of(norm))
+
+    if has_code_of(norm, Qwen3_5RMSNormGated) and norm.activation in ("silu", "swish"):
+        replace_forward(norm, fused_gated_norm)
 
 
 def split_norm(norm: Any, copies: int, pg: ProcessGroup) -> None:

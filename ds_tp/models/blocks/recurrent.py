@@ -21,6 +21,7 @@ from ds_tp.kernels.forms import precise
 from ds_tp.kernels.scan import ScanInputs
 from ds_tp.models.blocks.base import BY_DOCUMENT, FUSED, REPLICATED, SPLIT, Applied, BlockContext, is_single_layer
 from ds_tp.models.blocks.linear import SplitBlock
+from ds_tp.models.blocks.norm import fuse_gated_norm
 from ds_tp.models.blocks.split import Split, shifted
 from ds_tp.models.patching import override_attrs, replace_forward, undecorated_forward, with_globals
 from ds_tp.models.state import current_state
@@ -148,6 +149,8 @@ class DeltaNet(Recurrent):
     def apply(self, context: BlockContext) -> Applied:
         for gate in (child for child in self.module.children() if hasattr(child, "qkv_dim")):  # KDA's forget gate
             gate.num_heads, gate.qkv_dim = self.split.sizes["num_heads"], self.split.sizes["qkv_dim"]
+        if self.is_fused and hasattr(self.module, "norm"):
+            fuse_gated_norm(self.module.norm)
         return super().apply(context)
 
 
