@@ -13,8 +13,6 @@ from ds_tp.hf.moe import ROUTING_BIASES
 from ds_tp.sharding.random import seeded
 from ds_tp.sharding.source import TensorSource, read_full
 
-# Tokens are routed by the small differences between these. Some models, such as Laguna, do not ask fp32 for theirs.
-
 
 def empty_model(hf_config: HfConfig) -> nn.Module:
     """Build a model whose stored tensors are on the meta device. Computed ones, such as rotary tables, are real."""
@@ -80,6 +78,7 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
 def _named_for_fp32(model: Any, dtype: torch.dtype) -> set[str]:
     from transformers.core_model_loading import build_glob_alternation
 
+    # Tokens are routed by the small differences between routing biases. Laguna, for one, does not ask fp32 for its own.
     pattern = build_glob_alternation([*model._get_dtype_plan(dtype), *ROUTING_BIASES])[0]
     return {name for name, tensor in model.state_dict().items() if tensor.is_floating_point() and pattern.search(name)}
 

@@ -8,6 +8,7 @@ from torch import nn
 from ds_tp.hf.config import meta_model
 from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.moe import is_expert_stack
+from ds_tp.models.blocks.recurrent import Recurrent
 from ds_tp.models.spec import find_layers
 from ds_tp.sharding.shape import ModelShape
 
@@ -28,6 +29,8 @@ def shape_of(hf_config: HfConfig) -> ModelShape:
     stacks = [
         len(each) for owner in layers.modules() for each in owner.parameters(False) if is_expert_stack(owner, each)
     ]
+    mixers = filter(None, (Recurrent.match(module, 1, 0) for module in layers.modules()))
+    chunk = _size(first, "attention_chunk_size")
     return ModelShape(
         hidden=hidden,
         layers=len(layers),
@@ -40,6 +43,8 @@ def shape_of(hf_config: HfConfig) -> ModelShape:
         windows=tuple(
             window if kind in (None, "sliding_attention") else None for kind in kinds if kind not in _WITHOUT_ATTENTION
         ),
+        chunks=tuple(chunk for kind in kinds if kind == "chunked_attention" and chunk),
+        scans=tuple(filter(None, (mixer.scan_shape() for mixer in mixers))),
         experts=math.gcd(*stacks),
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         active_weights=active_weights(layers, model.config),

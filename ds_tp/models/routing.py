@@ -30,9 +30,7 @@ class Routing:
         self._numbers = {block.experts: number for number, block in enumerate(blocks)}
         self._sums: list[Tensor] = []  # of the chunk that is running
         self._loads: dict[int, Tensor] = {}  # for each layer, `[top k, experts]`
-        self.step_loads: list[
-            Tensor
-        ] = []  # each layer's tokens for each expert, on all ranks, as of the last `metrics`
+        self.step_loads: list[Tensor] = []  # for each layer, `[experts]`, over all ranks as of the last `metrics`
         self._losses: list[Tensor] = []  # this rank's term for each sequence
         if self.balancing:
             routers = {module for module in spec.layers.modules() if isinstance(module, self.balancing.router)}

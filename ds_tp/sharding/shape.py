@@ -10,6 +10,25 @@ from ds_tp.errors import UserError
 from ds_tp.sharding.splits import even_split, split_heads
 
 
+class ScanShape(NamedTuple):
+    """The sizes of a mixer's recurrence. Each key head serves several heads, and each of those has a state."""
+
+    heads: int
+    key_heads: int
+    state: int  # elements in one head's state
+    has_delta_rule: bool
+
+    @property
+    def flops(self) -> int:
+        """Forward FLOPs per token. The state is written and read, and the delta rule reads it once more."""
+        return 2 * self.heads * self.state * (2 + self.has_delta_rule)
+
+    def fewest_heads(self, tp: int) -> int:
+        """The heads of the tp rank that has the fewest. A mixer that tp cannot split is replicated."""
+        is_split = tp <= (self.key_heads if self.has_delta_rule else self.heads)
+        return _fewest_heads(self.heads, self.key_heads, tp) if is_split else self.heads
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
     """A decoder's sizes. Its layers may be of any kind, and a size that it lacks is 0."""
@@ -24,6 +43,8 @@ class ModelShape:
     parameters: int  # including towers, and the experts that a token does not use
     active_weights: int  # elements in the matrices of all layers that one token passes through
     windows: tuple[int | None, ...]  # the sliding window, if any, of each layer that has attention
+    chunks: tuple[int, ...] = ()  # the chunk's length, for each of those layers that attends only within chunks
+    scans: tuple[ScanShape, ...] = ()  # of the recurrent mixers that we shard
     tied: bool = False
     experts: int = 0  # in a layer that has any
     positions: int | None = None  # the longest sequence, if positions are looked up in a table
@@ -36,8 +57,9 @@ class ModelShape:
     def attention_flops(self, seq_len: int) -> float:
         """Forward FLOPs per token in the scores and values of an average layer, for one causal document."""
         spans = [min(window or seq_len, seq_len) for window in self.windows]
-        keys_seen = sum(span - span * span / (2 * max(seq_len, 1)) for span in spans) / max(self.layers, 1)
-        return 4 * self.heads * self.head_dim * keys_seen
+        pairs = sum(span * seq_len - span**2 / 2 for span in spans)
+        pairs -= sum(seq_len**2 - seq_len // size * size**2 - (seq_len % size) ** 2 for size in self.chunks) / 2
+        return 4 * self.heads * self.head_dim * pairs / max(seq_len, 1) / max(self.layers, 1)
 
     def layer_flops(self, seq_len: int) -> float:
         """Forward FLOPs per token in one layer."""
@@ -51,7 +73,7 @@ class ModelShape:
         """FLOPs per token, forward and backward, recomputation left out. A frozen weight takes no gradient."""
         frozen = 0 if trained_parameters is None else max(0, 1 - trained_parameters / self.parameters)
         forward, of_weights = (self.layers * self.layer_flops(length) + self.head_flops for length in (seq_len, 0))
-        return 3 * forward - frozen * of_weights
+        return 3 * (forward + sum(scan.flops for scan in self.scans)) - frozen * of_weights
 
 
 class Chunk(NamedTuple):
@@ -93,12 +115,16 @@ def layout_errors(shape: ModelShape, *, tp: int, pp: int, ulysses: int) -> Itera
     """The reasons why these sizes would leave a rank with nothing to hold."""
     if tp > shape.vocab:  # A block that cannot be split is replicated, but the vocabulary is not.
         yield f"tp is {tp}, but the model has only {shape.vocab} tokens in its vocabulary"
-    if tp <= shape.heads:
-        fewest = min(len(share.query) for share in split_heads(shape.heads, shape.kv_heads, tp))
-        if ulysses > fewest:
-            yield f"Ulysses splits heads over {ulysses} ranks, but at tp {tp} a rank has only {fewest}"
+    if tp <= shape.heads and ulysses > (fewest := _fewest_heads(shape.heads, shape.kv_heads, tp)):
+        yield f"Ulysses splits heads over {ulysses} ranks, but at tp {tp} a rank has only {fewest}"
+    elif ulysses > (fewest := min((scan.fewest_heads(tp) for scan in set(shape.scans)), default=ulysses)):
+        yield f"Ulysses splits heads over {ulysses} ranks, but at tp {tp} a rank has only {fewest} in a recurrence"
     if pp > shape.layers + 1:
         yield f"pp is {pp}, but {shape.layers} layers and the head fill at most {shape.layers + 1} stages"
+
+
+def _fewest_heads(heads: int, kv_heads: int, tp: int) -> int:
+    return min(len(share.query) for share in split_heads(heads, kv_heads, tp))
 
 
 def check_fit(shape: ModelShape, layout: ParallelismConfig) -> None:

@@ -33,7 +33,7 @@ def _verify(config: Config, steps: int, tolerance: float | None, report: Path) -
     from ds_tp.training.samples import step_order
     from ds_tp.verification.check import verify
     from ds_tp.verification.reference import untouched_model
-    from ds_tp.verification.shrink import hard_sample
+    from ds_tp.verification.shrink import SlowDecay, hard_sample
 
     inputs, layout, seed = load_inputs(config), config.parallelism, config.train.seed
     orders = (step_order(config, inputs.dataset, step) for step in range(1, steps + 1))
@@ -43,7 +43,10 @@ def _verify(config: Config, steps: int, tolerance: float | None, report: Path) -
         join_job(config)
         check_same_job(job)
         context = context_of(config)
-        weights = FreshAdapters(base_weights(config.model, inputs.hf_config, seed), seed, random_B=True)
+        base = base_weights(config.model, inputs.hf_config, seed)
+        if config.model.init == "random":
+            base = SlowDecay(base, config.data.seq_len)
+        weights = FreshAdapters(base, seed, random_B=True)
         model = select_trained(empty_model(inputs.hf_config), config.model, dropout=False)
         model = parallelize(model, context, layout, seq_len=config.data.seq_len)
         reference = (

@@ -1,9 +1,11 @@
 """Cutting a run down to what one process can check, while keeping what makes its layout and its model hard."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ds_tp.config import Config, ModelConfig
 from ds_tp.conventions import IGNORE_INDEX
@@ -17,6 +19,8 @@ from ds_tp.models.spec import find_layers
 from ds_tp.models.trainable import select_trained
 from ds_tp.probe.shrink import probed_config, with_low_caps, with_short_thresholds
 from ds_tp.probe.trial import layers_of_every_kind, undisturbed
+from ds_tp.sharding.placement import Box
+from ds_tp.sharding.source import TensorSource
 
 _MOST_LOGITS = 2**27  # the reference holds those of a full document, in fp64
 
@@ -135,6 +139,20 @@ def _merged(overrides: Fields, changed: Fields) -> Fields:
         overrides = {name: value for name, value in overrides.items() if name not in ROPE_SPELLINGS}
     nested = [name for name in changed if isinstance(changed[name], dict) and isinstance(overrides.get(name), dict)]
     return overrides | changed | {name: _merged(overrides[name], changed[name]) for name in nested}
+
+
+class SlowDecay:
+    """Random weights in which a recurrence's state lasts for about `tokens` tokens.
+
+    As initialised it is gone within a few, so a state that was lost between ranks would hardly change the result.
+    """
+
+    def __init__(self, random_weights: TensorSource, tokens: int) -> None:
+        self._weights, self._log_rate = random_weights, -math.log(tokens)
+
+    def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
+        values = self._weights.read(name, shape, box)
+        return self._log_rate + values.sin() if name.endswith("A_log") else values  # the heads still differ
 
 
 def long_document(seq_len: int) -> int:

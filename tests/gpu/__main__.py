@@ -14,8 +14,16 @@ WINDOWS = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_att
 GEMMA = {"model_type": "gemma3_text", "final_logit_softcapping": 5.0, **WINDOWS}
 MOE = {"model_type": "qwen2_moe", "num_experts": 8, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
 MOE |= {"num_experts_per_tok": 2, "output_router_logits": True}
-HYBRID = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+MIXED = {"layer_types": ["linear_attention", "full_attention"]}
+HYBRID = MIXED | {"model_type": "qwen3_5_text"}
 HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}  # of 128 dimensions each, as in the real models
+KDA = MIXED | {"model_type": "kimi_linear", "linear_num_heads": 4, "mlp_layer_types": ["dense"] * 2}
+MAMBA_2 = MIXED | {"model_type": "granitemoehybrid", "mamba_n_heads": 8, "mamba_d_state": 64, "num_local_experts": 0}
+# As many kv heads as heads, as latent attention has.
+LATENT = {"num_attention_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32}
+INDEXED = LATENT | {"model_type": "deepseek_v32", "index_topk": 64, "index_n_heads": 16, "head_dim": 64}
+CHUNKED = {"model_type": "llama4_text", "attention_chunk_size": 100, "no_rope_layers": [1, 0], "floor_scale": 64}
+CHUNKED |= {"num_local_experts": 4}
 # A name, the layout, the ZeRO stage, and the model's fields.
 PARITY = [
     ("one rank", {}, 0, {}),
@@ -35,6 +43,8 @@ PARITY = [
     ("ep over tp", SP | {"ep": 2}, 0, MOE),
     ("ep over tp x dp", {"tp": 2, "dp": 2, "ep": 4, "moe_layer_recompute": True}, 2, MOE),
     ("ep with ZeRO-3", {"dp": 4, "ep": 2}, 3, MOE),
+    ("indexed attention", {"cp": 2}, 1, INDEXED),
+    ("Llama 4", {"cp": 2, "ep": 2}, 1, CHUNKED),
     ("DualPipeV", {"pp": 2, "pp_engine": "dualpipev"}, 1, TIED | {"num_hidden_layers": 4}),
 ]
 # A name, the layout, the ZeRO stage, whether rows are packed, the dtype of the gradients' sum, and the model's fields.
@@ -47,7 +57,14 @@ BF16 = [
     # With every expert chosen, bf16's rounding cannot change the routing.
     ("ep", {"dp": 2, "ep": 2}, 1, True, "fp32", MOE | {"num_experts_per_tok": 8}),
 ]
-RECURRENCE = [("one rank", {}), ("tp x cp", SP | {"cp": 2}), ("ulysses", {"cp": 2, "cp_mode": "ulysses"})]
+RECURRENCE = [
+    ("one rank", {}, HYBRID),
+    ("tp x cp", SP | {"cp": 2}, HYBRID),
+    ("ulysses", {"cp": 2, "cp_mode": "ulysses"}, HYBRID),
+    ("Mamba-2 with one group", SP | {"cp": 2}, MAMBA_2),
+]
+# fla has a kernel for each. Only a ring gives it a state to start from.
+SCANS = {"delta net": HYBRID, "KDA": KDA | LATENT, "Mamba-2": MAMBA_2}
 
 
 def all_cases():
@@ -64,9 +81,16 @@ def all_cases():
         ("parity tp x cp, plain kernels", 4, cases.parity, SP | {"cp": 2}, 1, {}, False),
         *((f"parity {name}", world_of(layout), cases.parity, layout, *rest) for name, layout, *rest in PARITY),
         *((f"bf16 {name}", world_of(layout), cases.bf16, layout, *rest) for name, layout, *rest in BF16),
-        *((f"recurrence, {name}", world_of(layout), cases.recurrence, layout, HYBRID) for name, layout in RECURRENCE),
+        *(
+            (f"recurrence, {name}", world_of(layout), cases.recurrence, layout, fields)
+            for name, layout, fields in RECURRENCE
+        ),
         *((f"bf16 idle experts, ep {ep}", ep, cases.idle_experts) for ep in (1, 2)),
-        ("recurrence in bf16", 1, cases.recurrence_in_bf16, HYBRID),
+        *(
+            (f"recurrence in bf16, {name}, cp {cp}", cp, cases.recurrence_in_bf16, fields)
+            for cp in (1, 2)
+            for name, fields in SCANS.items()
+        ),
         *((f"generation {name}", 2, cases.generation, name) for name in ("llama", "phi3", "mixtral")),
         ("resume", 2, cases.resume, SP, 3),
         *((f"command {name}", 1, cases.command, name) for name in ("verify", "train")),

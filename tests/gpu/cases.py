@@ -168,12 +168,15 @@ def recurrence(_folder, sizes, layout, fields):
 
 def recurrence_in_bf16(_folder, sizes, fields):
     """fla's kernels, if installed. The decay's gradients nearly cancel, so the yardstick is torch code's error."""
-    device, samples = shared_context({}).device, sizes.samples(2)
+    context, samples = shared_context({"cp": int(os.environ["WORLD_SIZE"])}), sizes.samples(2)
+    device = context.device
 
     def gradients(dtype, is_ours=False):
         model = _with_slow_decay(sizes, fields).bfloat16().to(device, dtype)
         if is_ours:
-            ds_tp.parallelize(model, shared_context({}))(**samples).loss.backward()
+            ds_tp.parallelize(model, context)(**samples).loss.backward()
+            for parameter in model.parameters():  # as DeepSpeed would
+                parameter.grad = collectives.all_reduce(parameter.grad, context.cp_pg)() / context.cp_pg.size()
             print("Recurrence:", describe_recurrence(model, device, dtype))
         else:
             with torch_form(model):

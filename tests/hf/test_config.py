@@ -10,11 +10,15 @@ from ds_tp.models.measure import shape_of
 from ds_tp.sharding.shape import check_fit
 from ds_tp.training.inputs import load_inputs
 from ds_tp.verification.shrink import shrink
+from tests.support.families import DELTA_NET
 from tests.support.tiny import SHAPE
 
 GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 12, "vocab_size": 300}
 MIXTRAL = SHAPE | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 1}
 MAMBA = {"model_type": "mamba", "hidden_size": 16, "num_hidden_layers": 2, "vocab_size": 50}
+MAMBA_2 = MAMBA | {"model_type": "mamba2", "hidden_size": 32, "state_size": 16}
+MAMBA_2 |= {"num_heads": 4, "head_dim": 16, "n_groups": 1}
+FEW_HEADS = SHAPE | DELTA_NET | {"num_attention_heads": 32}
 TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 MISTRAL_3 = {"model_type": "mistral3", "text_config": SHAPE | {"model_type": "mistral"}, "vision_config": TOWER}
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
@@ -175,6 +179,28 @@ def test_flops_leave_out_towers_and_idle_experts():
     routers = 6 * SHAPE["num_hidden_layers"] * MIXTRAL["num_local_experts"] * SHAPE["hidden_size"]
     assert shape_of(_read(MISTRAL_3)).training_flops(9) == dense
     assert shape_of(_read(MIXTRAL)).training_flops(9) == dense + routers
+
+
+def test_flops_count_a_recurrence_s_state_and_attention_within_chunks():
+    hybrid = shape_of(_read(SHAPE | DELTA_NET))
+    attention, state = 4 * 4 * 8 * 10 / 2, 6 * 4 * 8 * 8
+    assert hybrid.training_flops(10) == 3 * (2 * hybrid.active_weights + hybrid.head_flops + attention + state)
+    assert shape_of(_read(MAMBA_2)).scans[0].flops == 4 * 64 * 16
+    llama4 = {"model_type": "llama4_text", "attention_chunk_size": 4, "no_rope_layers": [1, 0]}
+    pairs = (4**2 + 4**2 + 2**2) / 2 + 10**2 / 2
+    assert 2 * 10 * shape_of(_read(SHAPE | llama4)).attention_flops(10) == pytest.approx(4 * 4 * 8 * pairs)
+
+
+@pytest.mark.parametrize(
+    ("fields", "tp", "most"),
+    [(FEW_HEADS, 2, 2), (FEW_HEADS, 4, 4), (MAMBA_2, 1, 4), (MAMBA_2, 3, 1)],
+    ids=["split", "replicated", "no attention", "uneven"],
+)
+def test_a_ulysses_group_needs_a_head_of_each_recurrence_for_each_rank(fields, tp, most):
+    shape = shape_of(_read(fields))
+    check_fit(shape, ds_tp.ParallelismConfig(tp=tp, cp=most, cp_mode="ulysses"))
+    with pytest.raises(ds_tp.UserError, match=f"only {most} in a recurrence. The nearest layout that works: --tp {tp}"):
+        check_fit(shape, ds_tp.ParallelismConfig(tp=tp, cp=2 * most, cp_mode="ulysses"))
 
 
 def test_in_place_only_what_cannot_work_is_refused():

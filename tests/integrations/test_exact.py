@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ds_tp.config.deepspeed.keys import OFFLOADS
+from tests.support.families import DELTA_NET
 from tests.support.mixin_runs import CP_DP, SIGNS, TP_CP, TP_DP, Script, assert_exact, run, save_model, weights_in, zero
 from tests.support.mixin_scripts import frozen_embedding, other_reference, packed, streaming
 from tests.support.parity import swept
@@ -99,12 +100,19 @@ def test_the_balancing_loss_that_a_config_asks_for(tmp_path):
     [
         {"model_type": "gemma2", "final_logit_softcapping": 2.0, "sliding_window": 5},
         {"model_type": "granite", "logits_scaling": 3.0},
+        DELTA_NET,
         {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     ],
     ids=describe,
 )
 def test_other_models(tmp_path, fields):
     assert_exact(Script(save_model(tmp_path / "model", **fields), "SFTTrainer"), tmp_path, TP_CP)
+
+
+@pytest.mark.slow
+def test_dpo_on_a_recurrence_with_zero_3(tmp_path):
+    script = Script(save_model(tmp_path / "model", **DELTA_NET), "DPOTrainer", zero(3), extras=other_reference)
+    assert_exact(script, tmp_path, TP_CP)
 
 
 def test_without_zero_a_loss_that_the_trainer_does_not_rescale_keeps_its_whole_gradient(llama, tmp_path):

@@ -17,6 +17,7 @@ import ds_tp
 from ds_tp.kernels import scan
 from ds_tp.models import recurrence
 from ds_tp.probe.trial import probe
+from tests.support.families import DELTA_NET
 from tests.support.ranks import SHARED
 from tests.support.tiny import (
     deepspeed_config,
@@ -29,15 +30,15 @@ from tests.support.tiny import (
 )
 from tests.support.zoo import zoo_model
 
-HYBRID = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
-HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 RULE, CUDA = "torch_chunk_gated_delta_rule", torch.device("cuda")
 
 
 @contextmanager
 def faulty_fla():
     """As if it had been installed when transformers imported the model's file. Yields a record of its calls."""
-    (torch_rule,) = (each.torch_function for each in recurrence._dispatchers(tiny_model(**HYBRID)) if each.name == RULE)
+    (torch_rule,) = (
+        each.torch_function for each in recurrence._dispatchers(tiny_model(**DELTA_NET)) if each.name == RULE
+    )
     calls = []
 
     def rule(query, key, value, g, beta, use_qk_l2norm_in_kernel):
@@ -77,9 +78,9 @@ def _verify_with_faulty_fla(is_usable):
         return output[None], final
 
     context, fla = shared_context({}), SimpleNamespace(chunk_gated_delta_rule=rule)
-    model = ds_tp.parallelize(tiny_model(**HYBRID), context, recompute_layer=True)
+    model = ds_tp.parallelize(tiny_model(**DELTA_NET), context, recompute_layer=True)
     with mock.patch.multiple(scan, runs_fla=lambda *_: is_usable, import_module=lambda _: fla), faulty_fla() as calls:
-        result = ds_tp.verify(model, tiny_model(**HYBRID), context, deepspeed_config(), [random_samples(4, 16)])
+        result = ds_tp.verify(model, tiny_model(**DELTA_NET), context, deepspeed_config(), [random_samples(4, 16)])
     return result.passed, len(calls)
 
 
@@ -90,7 +91,7 @@ def test_a_package_s_kernels_are_checked_against_the_torch_form(is_usable):
 
 def test_the_probe_runs_the_torch_form_and_leaves_other_models_their_kernels():
     with faulty_fla() as calls:
-        probe(model := tiny_model(**HYBRID), ds_tp.ParallelismConfig())
+        probe(model := tiny_model(**DELTA_NET), ds_tp.ParallelismConfig())
         assert not calls
         model(torch.arange(5)[None], use_cache=False)
         assert len(calls) == 1
@@ -109,7 +110,7 @@ def test_the_probe_runs_the_torch_form_and_leaves_other_models_their_kernels():
 )
 def test_fla_runs_unless_this_triton_is_known_to_miscompile_it_on_this_gpu(triton, capability, is_faulty):
     with faulty_fla() as calls:
-        model = tiny_model(**HYBRID)
+        model = tiny_model(**DELTA_NET)
         with gpu_with(triton, capability):
             line = recurrence.describe_recurrence(model, CUDA, torch.bfloat16)
             with pytest.warns(match=re.escape(line)) if is_faulty else nullcontext():
@@ -120,7 +121,7 @@ def test_fla_runs_unless_this_triton_is_known_to_miscompile_it_on_this_gpu(trito
 
 
 def test_the_advice_names_the_package_that_is_missing():
-    models = tiny_model(**HYBRID), zoo_model("mamba2"), tiny_model()
+    models = tiny_model(**DELTA_NET), zoo_model("mamba2"), tiny_model()
     with gpu_with("3.8.0", (9, 0)):
         hybrid, mamba, llama = (recurrence.describe_recurrence(model, CUDA, torch.bfloat16) for model in models)
     assert hybrid.endswith("pip install fla-core") and mamba.endswith("pip install mamba-ssm") and not llama
@@ -134,7 +135,7 @@ def _printed_by_training(config):
 
 
 def test_the_banner_says_which_form_runs(tmp_path):
-    config = run_config(make_workspace(tmp_path, 8, **HYBRID), tmp_path / "run", steps=1)
+    config = run_config(make_workspace(tmp_path, 8, **DELTA_NET), tmp_path / "run", steps=1)
     (printed,) = SHARED.run(1, _printed_by_training, config)
     assert "\nrecurrence  ds_tp's torch form: fla's kernels need a GPU\n" in printed
 
@@ -150,7 +151,7 @@ class _DeviceReads(TorchDispatchMode):
 
 
 def _reads_before_the_first_layer():
-    model = ds_tp.parallelize(tiny_model(**HYBRID), shared_context({}))
+    model = ds_tp.parallelize(tiny_model(**DELTA_NET), shared_context({}))
     stage, seen = model.ds_tp_stage, []
     batch = stage.collate(random_samples(2, 16, documents=[7, 9]))
     model.model.layers[0].register_forward_pre_hook(lambda *_: seen.append(reads.count))

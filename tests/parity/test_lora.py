@@ -18,6 +18,7 @@ from ds_tp.models.reference import per_document_loss
 from ds_tp.sharding.placement import placement_of
 from ds_tp.training.metrics.memory import ActivationMeter
 from tests.support.experts import moe_model
+from tests.support.families import DELTA_NET
 from tests.support.nccl import as_on_gpus
 from tests.support.parity import swept
 from tests.support.ranks import SHARED
@@ -25,6 +26,11 @@ from tests.support.tiny import deepspeed_config, describe, random_samples, share
 from tests.support.zoo import TOKENS, model_of, zoo_config
 
 TP, SP = {"tp": 2}, {"tp": 2, "tp_mode": "reduce_scatter"}
+ULYSSES = {"cp": 2, "cp_mode": "ulysses"}
+MIXER_TARGETS = {
+    **dict.fromkeys(("kimi_linear", "granitemoehybrid", "lfm2", "deepseek_v32"), "all-linear"),
+    "falcon_h1": ["in_proj"],  # peft refuses its out_proj
+}
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 ENDS = {"modules_to_save": ["embed_tokens", "lm_head", "model.norm"]}
 SGD = {"type": "SGD", "params": {"lr": 0.1}}
@@ -33,6 +39,7 @@ MODELS = {
     "tied": lambda: tiny_model(tie_word_embeddings=True),
     "one kv head": lambda: tiny_model(num_key_value_heads=1),
     "moe": moe_model,
+    "delta net": lambda: tiny_model(**DELTA_NET),
 }
 
 
@@ -75,6 +82,7 @@ CASES = [
     _case(SP, 0, "deepseek_v3"),
     _case(TP | {"ep": 2}, 1, "moe", EXPERTS),
     _case(SP | {"dp": 2, "ep": 4}, 3, "qwen3_moe"),
+    _case(SP | {"cp": 2}, 3, "delta net"),
 ]
 SWEPT = [
     *[_case(mode | {"pp": 2}, 1, "tied", options) for mode in (TP, SP) for options in ({}, ENDS)],
@@ -89,6 +97,15 @@ SWEPT = [
         _case(mode | {"dp": 2}, zero, model)
         for model in ("phi3", "gpt2", "gpt_neox", "olmo2", "opt", "gemma3", "lfm2", "mixtral", "deepseek_v3")
         for mode, zero in ((TP, 3), (SP, 1))
+    ],
+    _case(SP | {"cp": 2, "ep": 2}, 3, "llama4_text", EXPERTS | {"target_modules": ["q_proj", "o_proj", "up_proj"]}),
+    _case(TP | ULYSSES, 1, "delta net"),
+    _case(TP | {"cp": 2}, 0, "delta net", {"target_modules": ["in_proj_qkv"]}),
+    _case({"cp": 2, "recompute_layer": True}, 2, "delta net", {"target_modules": ["in_proj_a", "out_proj"]}),
+    *[
+        _case(layout, zero, model, {"target_modules": targets})
+        for model, targets in MIXER_TARGETS.items()
+        for layout, zero in ((TP | ULYSSES, 1), (SP | {"cp": 2}, 3))
     ],
 ]
 
@@ -158,7 +175,7 @@ def _with_dropout(layout, model):
 
 @pytest.mark.parametrize(
     ("layout", "model"),
-    [(TP, "llama"), (SP | {"recompute_layer": True}, "llama"), (TP, "deepseek_v3")],
+    [(TP, "llama"), (SP | {"recompute_layer": True}, "llama"), (TP, "deepseek_v3"), swept(SP, "delta net")],
     ids=describe,
 )
 def test_dropout_gives_the_gradient_of_its_loss(layout, model):

@@ -21,3 +21,6 @@ FAMILIES = {
     "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, **WINDOWS},
     "gemma3_text": {"final_logit_softcapping": 2.0, "query_pre_attn_scalar": 3, "pad_token_id": 0, **WINDOWS},
 }
+DELTA_NET = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}

@@ -25,6 +25,7 @@ from ds_tp.models.blocks.norm import fuse_gated_norm
 from ds_tp.models.blocks.split import Split, shifted
 from ds_tp.models.patching import override_attrs, replace_forward, undecorated_forward, with_globals
 from ds_tp.models.state import current_state
+from ds_tp.sharding.shape import ScanShape
 from ds_tp.sharding.splits import aligned_split, even_split, scaled, split_heads
 from ds_tp.tensor_parallel.mappings import enter_parallel, leave_parallel
 
@@ -65,6 +66,10 @@ class Recurrent(SplitBlock):
 
     @classmethod
     def split_of(cls, module: Any, tp: int, rank: int) -> Split | None:
+        return None
+
+    def scan_shape(self) -> ScanShape | None:
+        """The sizes of its scan before it is sharded, or None if it does not run ours."""
         return None
 
     def replacements(self, context: BlockContext) -> dict[str, Callable[..., Any]]:
@@ -123,10 +128,10 @@ class DeltaNet(Recurrent):
 
     @classmethod
     def split_of(cls, module: Any, tp: int, rank: int) -> Split | None:
-        heads = getattr(module, "num_k_heads", None) or getattr(module, "num_heads", 0)
+        heads = _size(module, "num_k_heads", "num_heads")
         linears = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)]
         row = next((name for name in ("out_proj", "o_proj") if name in linears), None)
-        keys = getattr(module, "key_dim", None) or getattr(module, "qkv_dim", 0)
+        keys = _size(module, "key_dim", "qkv_dim")
         if heads < tp or not (row and keys):
             return None
         local = even_split(heads, tp)[rank]
@@ -146,12 +151,21 @@ class DeltaNet(Recurrent):
         split.only_columns_read_input = len(split.columns) + 1 == len(linears) and "." not in "".join(linears)
         return split
 
+    def scan_shape(self) -> ScanShape | None:
+        heads, key_heads = (_size(self.module, name, "num_heads") for name in ("num_v_heads", "num_k_heads"))
+        keys, values = (_size(self.module, name, "head_dim") for name in ("head_k_dim", "head_v_dim"))
+        return ScanShape(heads, key_heads, keys * values, has_delta_rule=True) if heads and key_heads else None
+
     def apply(self, context: BlockContext) -> Applied:
         for gate in (child for child in self.module.children() if hasattr(child, "qkv_dim")):  # KDA's forget gate
             gate.num_heads, gate.qkv_dim = self.split.sizes["num_heads"], self.split.sizes["qkv_dim"]
         if self.is_fused and hasattr(self.module, "norm"):
             fuse_gated_norm(self.module.norm)
         return super().apply(context)
+
+
+def _size(mixer: nn.Module, name: str, other_name: str) -> int:
+    return getattr(mixer, name, None) or getattr(mixer, other_name, 0)
 
 
 class ShortConvolution(Recurrent):
@@ -215,6 +229,11 @@ class Mamba2(Recurrent):
             "conv_dim": len(features) + 2 * len(shared),
         }
         return split
+
+    def scan_shape(self) -> ScanShape:
+        mixer = self.module
+        state = mixer.ssm_state_size * mixer.intermediate_size // mixer.num_heads
+        return ScanShape(mixer.num_heads, mixer.n_groups, state, has_delta_rule=False)
 
     def replacements(self, context: BlockContext) -> dict[str, Callable[..., Any]]:
         # mamba_ssm's fused call includes the convolution, the scan and the row layer, so it would pass all of ours by.
