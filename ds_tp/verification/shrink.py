@@ -156,8 +156,8 @@ class SlowDecay:
 
 
 def long_document(seq_len: int) -> int:
-    """The length of the longer document in `hard_sample`."""
-    return seq_len - seq_len // 4
+    """The length of the longer document in `hard_sample`. It crosses both borders between the ranks of cp 2."""
+    return seq_len - seq_len // 5
 
 
 def hard_sample(seq_len: int, vocab_size: int) -> dict[str, np.ndarray]:

@@ -19,9 +19,10 @@ HYBRID = MIXED | {"model_type": "qwen3_5_text"}
 HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}  # of 128 dimensions each, as in the real models
 KDA = MIXED | {"model_type": "kimi_linear", "linear_num_heads": 4, "mlp_layer_types": ["dense"] * 2}
 MAMBA_2 = MIXED | {"model_type": "granitemoehybrid", "mamba_n_heads": 8, "mamba_d_state": 64, "num_local_experts": 0}
-# As many kv heads as heads, as latent attention has.
 LATENT = {"num_attention_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32}
-INDEXED = LATENT | {"model_type": "deepseek_v32", "index_topk": 64, "index_n_heads": 16, "head_dim": 64}
+LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 64}
+# With every earlier key selected, rounding cannot change the selection.
+INDEXED = LATENT | {"model_type": "deepseek_v32", "index_topk": cases.FULL.length, "index_n_heads": 2, "head_dim": 32}
 CHUNKED = {"model_type": "llama4_text", "attention_chunk_size": 100, "no_rope_layers": [1, 0], "floor_scale": 64}
 CHUNKED |= {"num_local_experts": 4}
 # A name, the layout, the ZeRO stage, and the model's fields.
