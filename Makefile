@@ -97,6 +97,7 @@ bench-costs: $(DEV)
 	$(BIN)/python -m benchmarks.wire
 	$(BIN)/python -m benchmarks.meter_overhead
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.shares
 	$(BIN)/python -m benchmarks.bubble
 	$(BIN)/python -m benchmarks.lora
 	$(BIN)/python -m benchmarks.mixin

@@ -5,7 +5,6 @@ python -m tests.census --export-only  only whether each type's export loads as i
 """
 
 import argparse
-import copy
 import gc
 import json
 import multiprocessing.util
@@ -20,18 +19,15 @@ import torch.distributed as dist
 import transformers
 
 import ds_tp
-from ds_tp.comm.simulated import simulate
-from ds_tp.hf.config import check_hf_config, meta_model
+from ds_tp.hf.config import check_hf_config
 from ds_tp.models.measure import shape_of
-from ds_tp.models.recurrence import torch_form
-from ds_tp.models.spec import ModelSpec, Sharding
-from ds_tp.models.stage import Stage, stage_of
-from ds_tp.probe.admission import admit, findings_for
-from ds_tp.probe.trial import undisturbed
-from ds_tp.sharding.shape import Chunk, check_fit
-from ds_tp.training.metrics.memory import ActivationMeter
+from ds_tp.models.spec import Sharding
+from ds_tp.models.stage import stage_of
+from ds_tp.probe.admission import admit
+from ds_tp.sharding.shape import check_fit
 from tests.support.census_export import export_problem
 from tests.support.ranks import SHARED
+from tests.support.shares import activation_share
 from tests.support.tiny import deepspeed_config, random_samples, shared_context, world_of
 from tests.support.zoo import TOKENS, TYPES, model_of, zoo_config
 
@@ -62,24 +58,6 @@ def _how_it_runs(model):
     return "split" if is_split else "partly replicated"
 
 
-def activation_share(hf_config):
-    """What a rank saves for backward at cp 2, over what one rank does. The ranks are threads."""
-    model, tokens = model_of(hf_config, attention=None), min(TOKENS, hf_config.get_text_config().vocab_size)
-    findings = findings_for(meta_model(hf_config), ds_tp.ParallelismConfig(**LAYOUTS["tp x cp"]))
-
-    def saved(topology):
-        spec = ModelSpec.of(copy.deepcopy(model), findings, 1)
-        stage = Stage(
-            spec, topology, ds_tp.ParallelismConfig(cp=topology.cp_pg.size()), [Chunk(range(len(spec.layers)))]
-        )
-        with ActivationMeter() as meter:  # up to the head, which saves its weight's gradient whatever the tokens
-            stage.run(stage.collate(random_samples(4, 64, 0, tokens)), None, stage.chunks[0])
-        return meter.peak_bytes
-
-    with undisturbed(), torch_form(model):
-        return round(max(simulate(1, 2, saved)) / simulate(1, 1, saved)[0], 2)
-
-
 def measure(model_type):
     gc.collect()  # the last type's models, which refer to themselves
     try:
@@ -103,11 +81,9 @@ def measure(model_type):
         else:
             row[axes] = "exact" if result.worst <= 1e-4 else "rounding" if result.passed else "WRONG"
             detail = f"{str(result).splitlines()[-1]} The probe took {seconds:.1f} s."
-            row |= (
-                {"share": round(share, 2), "activations": activation_share(hf_config), "runs": how}
-                if axes == "tp x cp"
-                else {}
-            )
+            if axes == "tp x cp":
+                activations = activation_share(hf_config, cp=2, length=64)
+                row |= {"share": round(share, 2), "activations": round(activations, 2), "runs": how}
         print(f"{model_type}, {axes}: {row[axes]}. {detail}", flush=True)
     return row | measure_export(model_type)
 

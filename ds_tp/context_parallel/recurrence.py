@@ -4,6 +4,8 @@ A run of tokens turns the state S that enters it into M S + U, and adds R S to i
 finds M, U and R for the tokens at the ranks' borders. After one exchange of M and U, every rank knows the state that
 enters each of its runs, and scans them all in one call. Backward reuses M and R to find the gradient of the state that
 leaves each run. So no rank waits for the one before it, and the messages do not grow with the length.
+
+A delta rule takes one more scan to find them. In Mamba-2, M is just the summed decay, and U is one matmul.
 """
 
 from bisect import bisect_left, bisect_right
@@ -20,7 +22,8 @@ from torch import Tensor
 from ds_tp.comm import collectives
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.context_parallel.ulysses import ulysses_scan
-from ds_tp.kernels.scan import ScanInputs, Segments, scan
+from ds_tp.kernels.forms import precise
+from ds_tp.kernels.scan import ScanInputs, Segments, decay_factor, scan
 from ds_tp.sharding.ring import zigzag_chunks
 
 Scan = Callable[..., tuple[Tensor, Any]]
@@ -28,7 +31,9 @@ Scan = Callable[..., tuple[Tensor, Any]]
 
 def context_parallel_scan(inputs: ScanInputs, split: SequenceSplit, *, scale: float, normalizes: bool) -> Tensor:
     """Scan each document. The inputs hold this rank's tokens of all rows, end to end."""
-    around_ring = partial(_ring_scan, split, partial(scan, scale=scale, normalizes=normalizes))
+    run_scan = partial(scan, scale=scale, normalizes=normalizes)
+    summarise = partial(_summarise_decay, scale) if inputs.beta is None else partial(_summarise_delta_rule, run_scan)
+    around_ring = partial(_ring_scan, split, run_scan, summarise)
     return ulysses_scan(inputs, split, around_ring) if split.ulysses_size > 1 else around_ring(inputs)
 
 
@@ -86,54 +91,83 @@ def _joined(chunks: list[range]) -> list[range]:
     return [range(chunks[0].start, chunks[-1].stop)] if chunks[0].stop == chunks[-1].start else chunks
 
 
-def _ring_scan(split: SequenceSplit, run_scan: Scan, inputs: ScanInputs) -> Tensor:
+def _ring_scan(split: SequenceSplit, run_scan: Scan, summarise: Callable[..., Any], inputs: ScanInputs) -> Tensor:
     plan = split.planned(_plan, inputs.v.device)
     if not any(run.continues for run in plan.runs):
         return run_scan(inputs, plan.segments)[0]
     with torch.no_grad(), torch.autocast(inputs.v.device.type, enabled=False):
-        borders = _Borders(split, plan, run_scan, inputs)
-        initial = borders.initial_states()
+        summaries = summarise(inputs, plan) if plan.borders else {}
+        updates, transitions = _exchanged(summaries, inputs, plan, split)
+        initial = _initial_states(updates, transitions, plan)
     output, final = run_scan(inputs, plan.segments, initial)
-    return _PassGradientBack.apply(output, final, split, plan, borders.transitions, *borders.responses)
+    responses = (each for segment in plan.entered.values() for each in summaries[segment].response)
+    return _PassGradientBack.apply(output, final, split, plan, transitions, *responses)
 
 
-class _Borders:
-    """The forward exchange.
+class _Summary(NamedTuple):
+    """What a segment does with the state that enters it.
 
     Attributes:
-        responses: R of each segment in `plan.entered`, `[its tokens, heads, key size]`.
-        transitions: M of every run's last segment, `[ring, slots, heads, key size, key size]`.
+        final: U and M side by side, `[heads, key size, value size + key size]`. Mamba-2's M is its diagonal alone.
+        response: R, as a tensor of `[tokens, heads or key heads, key size]`, and a factor of `[tokens, heads]` or None.
     """
 
-    def __init__(self, split: SequenceSplit, plan: _Plan, run_scan: Scan, inputs: ScanInputs) -> None:
-        (heads, values), keys = inputs.v.shape[1:], inputs.k.shape[-1]
-        self._plan, self.responses = plan, list[Tensor]()
-        summaries = inputs.log_decay.new_zeros(plan.slots, heads, keys, values + keys)
-        if plan.borders:
-            # From [0, identity], with zeros as the extra values, the scan ends at [U, M]. Its extra output is R.
-            tokens = plan.borders.values()
-            taken = ScanInputs(*(torch.cat([each[at] for at in tokens]) for each in inputs if each is not None))
-            start = summaries.new_zeros(len(tokens), *summaries.shape[1:])
-            start[..., values:].diagonal(dim1=2, dim2=3).fill_(1)
-            output, final = run_scan(taken._replace(v=F.pad(taken.v, (0, keys))), plan.border_segments, start)
-            responses = dict(zip(plan.borders, output[..., values:].split(plan.border_segments.lengths), strict=True))
-            self.responses = [responses[segment].contiguous() for segment in plan.entered.values()]
-            for run, segment in plan.left.items():
-                summaries[plan.runs[run].slot] = final[[*plan.borders].index(segment)]
-        self._updates, transitions = _around_ring(summaries, split).split([values, keys], -1)
-        self.transitions = transitions.contiguous()
+    final: Tensor
+    response: tuple[Tensor, Tensor | None]
 
-    def initial_states(self) -> Tensor:
-        leaving = _Chain(self._plan.runs, self._updates, self.transitions, step=-1)
-        states = {segment: leaving[run - 1] for run, segment in self._plan.entered.items()}
-        return _by_segment(states, self._plan, like=self._updates[0, 0])
+
+def _summarise_delta_rule(run_scan: Scan, inputs: ScanInputs, plan: _Plan) -> dict[int, _Summary]:
+    """From [0, identity], with zeros as the extra values, the scan ends at [U, M]. Its extra output is R."""
+    (heads, values), keys = inputs.v.shape[1:], inputs.k.shape[-1]
+    taken = ScanInputs(*(torch.cat([each[at] for at in plan.borders.values()]) for each in inputs if each is not None))
+    start = inputs.log_decay.new_zeros(len(plan.borders), heads, keys, values + keys)
+    start[..., values:].diagonal(dim1=2, dim2=3).fill_(1)
+    output, finals = run_scan(taken._replace(v=F.pad(taken.v, (0, keys))), plan.border_segments, start)
+    responses = output[..., values:].split(plan.border_segments.lengths)
+    return {
+        segment: _Summary(final, (response.contiguous() if segment in plan.entered.values() else response, None))
+        for segment, final, response in zip(plan.borders, finals, responses, strict=True)
+    }
+
+
+def _summarise_decay(scale: float, inputs: ScanInputs, plan: _Plan) -> dict[int, _Summary]:
+    def summary(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor) -> _Summary:
+        from_start, to_end = decay_factor(log_decay.cumsum(0)), decay_factor(log_decay[1:].flip(0).cumsum(0).flip(0))
+        update = _outer_sum(precise(k), v * F.pad(to_end, (0, 0, 0, 1), value=1)[..., None])
+        transition = from_start[-1, :, None, None].expand(-1, k.shape[2], 1)
+        return _Summary(torch.cat([update, transition], 2), (q, scale * from_start))
+
+    return {segment: summary(*(each[at] for each in inputs[:4])) for segment, at in plan.borders.items()}
+
+
+def _outer_sum(keys: Tensor, values: Tensor) -> Tensor:
+    """The sum over the tokens of k v', `[heads, key size, value size]`. A key head may serve several heads."""
+    return torch.einsum("tgk,tgrv->grkv", keys, values.unflatten(1, (keys.shape[1], -1))).flatten(0, 1)
+
+
+def _exchanged(
+    summaries: Mapping[int, _Summary], inputs: ScanInputs, plan: _Plan, split: SequenceSplit
+) -> tuple[Tensor, Tensor]:
+    """U and M of every run's last segment, as `[ring, slots, heads]` of matrices. Mamba-2's M is 1 x 1."""
+    (heads, values), keys = inputs.v.shape[1:], inputs.k.shape[-1]
+    size = 1 if inputs.beta is None else keys
+    local = inputs.log_decay.new_zeros(plan.slots, heads, keys, values + size)
+    for run, segment in plan.left.items():
+        local[plan.runs[run].slot] = summaries[segment].final
+    gathered = _around_ring(local, split)
+    return gathered[..., :values], gathered[..., :size, values:].contiguous()
+
+
+def _initial_states(updates: Tensor, transitions: Tensor, plan: _Plan) -> Tensor:
+    leaving = _Chain(plan.runs, updates, transitions, step=-1)
+    return _by_segment({segment: leaving[run - 1] for run, segment in plan.entered.items()}, plan, like=updates[0, 0])
 
 
 class _PassGradientBack(torch.autograd.Function):
     """Returns the scan's output. In backward, it gives the final states their gradient from later ranks' outputs."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, final: Tensor, split: SequenceSplit, plan: _Plan, *maps: Tensor) -> Tensor:
+    def forward(ctx: Any, output: Tensor, final: Tensor, split: SequenceSplit, plan: _Plan, *maps: Any) -> Tensor:
         ctx.split, ctx.plan = split, plan
         ctx.save_for_backward(*maps)
         return output.view_as(output)
@@ -143,8 +177,10 @@ class _PassGradientBack(torch.autograd.Function):
         plan, (transitions, *responses) = ctx.plan, ctx.saved_tensors
         runs = plan.runs
         direct = transitions.new_zeros(*transitions.shape[1:-1], grad.shape[-1])
-        for (run, segment), response in zip(plan.entered.items(), responses, strict=True):
-            direct[runs[run].slot] = torch.einsum("thk,thv->hkv", response, grad[plan.borders[segment]])
+        for (run, segment), response, factor in zip(plan.entered.items(), responses[::2], responses[1::2], strict=True):
+            local = grad[plan.borders[segment]]
+            local = local if factor is None else local * factor[..., None]
+            direct[runs[run].slot] = _outer_sum(response.to(local.dtype), local)
         direct = _around_ring(direct, ctx.split)
         entering = _Chain(runs, direct, transitions.mT, step=1)
         grads = {segment: entering[run + 1] for run, segment in plan.left.items()}
@@ -165,7 +201,8 @@ class _Chain(dict[int, Tensor]):
         at, later = runs[index][:2], max(index, neighbour)
         self[index] = self._terms[at]
         if runs[index].is_one_segment and later < len(runs) and runs[later].continues:
-            self[index] = torch.baddbmm(self[index], self._maps[at], self[neighbour])
+            add_mapped = torch.addcmul if self._maps.shape[-1] == 1 else torch.baddbmm
+            self[index] = add_mapped(self[index], self._maps[at], self[neighbour])
         return self[index]
 
 

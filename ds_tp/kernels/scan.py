@@ -184,8 +184,8 @@ def _within_chunks(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Ten
     size, heads = v.shape[2], v.shape[1]
     is_later = torch.ones(size, size, dtype=torch.bool, device=v.device).tril(-1)[..., None]
     # The decay from token j to token i. It is summed over just those tokens: a difference of two long sums would round.
-    between = _exp((log_decay[:, :, :, None] * is_later).cumsum(2)).masked_fill(is_later.transpose(0, 1), 0)
-    from_start = _exp(log_decay.cumsum(2))
+    between = decay_factor((log_decay[:, :, :, None] * is_later).cumsum(2)).masked_fill(is_later.transpose(0, 1), 0)
+    from_start = decay_factor(log_decay.cumsum(2))
     keys = _for_each_value_head(k, heads)
 
     def scores_of(queries: Tensor) -> Tensor:
@@ -222,7 +222,7 @@ def _across_chunks(within: _Within, chunks: _Chunks, initial: Tensor | None) -> 
     return output, torch.cat([state, *reversed(finals)]).index_select(0, chunks.longest_first.argsort())
 
 
-def _exp(logarithm: Tensor) -> Tensor:
+def decay_factor(logarithm: Tensor) -> Tensor:
     return F.threshold(logarithm, _NEGLIGIBLE_LOG, -torch.inf).exp()
 
 

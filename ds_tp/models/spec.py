@@ -16,12 +16,13 @@ from ds_tp.hf.moe import Balancing, balancing_of
 from ds_tp.hf.own_loss import OwnLoss
 from ds_tp.models.blocks.attention import Attention
 from ds_tp.models.blocks.base import REPLICATED, SPLIT, Block, CpTier, Tier
+from ds_tp.models.blocks.compressed_attention import CompressedAttention
 from ds_tp.models.blocks.experts import Experts
 from ds_tp.models.blocks.llama4 import InputScaledExperts, TemperedAttention
 from ds_tp.models.blocks.mlp import MLP
 from ds_tp.models.blocks.norm import Norm
 from ds_tp.models.blocks.recurrent import Recurrent
-from ds_tp.models.blocks.sparse_attention import CompressedAttention, IndexedAttention
+from ds_tp.models.blocks.sparse_attention import IndexedAttention
 from ds_tp.models.blocks.vocabulary import Embedding, Head, ReplicatedHead, SplitHead
 from ds_tp.models.lora.record import parse_factor
 from ds_tp.models.reference import logits_of

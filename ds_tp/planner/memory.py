@@ -73,13 +73,15 @@ def _saved(job: Workload, cp: int, ulysses: int, layer: Part) -> float:
         exchanged = 2 * ulysses * sum(most_attended_heads(call, ulysses)) * call.head_dim * job.element_bytes
         saved += exchanged - call.saved_inputs
     if cp > ulysses:  # Around a ring, a scan also saves each output's response to the state that enters.
-        saved += sum(call.heads * call.key_size for call in layer.scans) * job.element_bytes
+        saved += sum(call.heads * call.transition_size for call in layer.scans) * job.element_bytes
     return saved
 
 
 def _saved_at_borders(layout: Layout, layer: Part) -> float:
     """The bytes that a layer's recurrences save at any length: all ranks' halos, and their states' transitions."""
-    states = sum(call.heads * call.key_size * (layout.ring * call.key_size + call.value_size) for call in layer.scans)
+    states = sum(
+        call.heads * call.key_size * (layout.ring * call.transition_size + call.value_size) for call in layer.scans
+    )
     return layout.micro * (layout.cp * halo_bytes(layout, layer) + (layout.ring > 1) * 2 * 4 * states / layout.ulysses)
 
 

@@ -32,6 +32,7 @@ class ScanCall(NamedTuple):
     key_size: int
     value_size: int
     gates: int  # the number of decays and betas, for all heads
+    transition_size: int  # how many columns the map from one state to a later one has: the key size, or 1 in Mamba-2
 
 
 @dataclass

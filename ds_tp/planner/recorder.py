@@ -165,7 +165,7 @@ class Recorder(TorchDispatchMode):
         elif node.name() == "_RecomputedScanBackward":
             _, k, v, *gates = (tensor for tensor in node.saved_tensors if tensor is not None)
             sizes = v.shape[1], *k.shape[1:], v.shape[2], sum(gate[0].numel() for gate in gates)
-            account.part.scans.append(ScanCall(*sizes))
+            account.part.scans.append(ScanCall(*sizes, transition_size=k.shape[2] if len(gates) > 1 else 1))
         elif node.name() == "_ConvolutionBackward":
             tokens, _, weight, _ = node.saved_tensors
             account.part.fixed_halo += tokens[0].nbytes * (weight.shape[1] - 1)

@@ -82,8 +82,10 @@ def _cp_part(job: Workload, layout: Layout, part: Part, forwards: int) -> float:
 def recurrence_bytes(job: Workload, layout: Layout, part: Part, forwards: int) -> float:
     """The bytes that a micro-batch's convolutions and scans send over cp, if documents cross the ranks' borders."""
     by_row, by_token = float((forwards + 1) * (layout.cp - 1) * halo_bytes(layout, part)), 0.0
-    for heads, key_heads, keys, values, gates in part.scans:
-        states = 2 * 4 * heads / layout.ulysses * keys * (forwards * (values + keys) + values)  # two runs', in fp32
+    for heads, key_heads, keys, values, gates, transitions in part.scans:
+        states = (
+            2 * 4 * heads / layout.ulysses * keys * (forwards * (values + transitions) + values)
+        )  # two runs', in fp32
         by_row += (layout.ring - 1) * states
         exchanged = 2 * (max(key_heads, layout.ulysses) * keys + heads * values) * job.element_bytes + 4 * gates
         by_token += (forwards + 1) * ring_share(layout.ulysses) * exchanged

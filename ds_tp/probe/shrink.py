@@ -41,7 +41,9 @@ _MOST_EXPERTS, _WIDEST_MLP, _MOST_POSITIONS, _ROPE_CONTEXT = 8, 96, 512, 16
 _USUAL_HEAD_DIM = 64
 _LEAST_EPS = 1e-2
 _MAIN_SIZES = ("hidden_size", "num_hidden_layers", "vocab_size")
-_NO_LENGTH = re.compile(r"head|layer|vocab|_ids?$|token_index|rope_|scal|multipl|factor|seed|image|audio|vision|patch")
+_NO_LENGTH = re.compile(
+    r"head|layer|vocab|_ids?$|_groups$|token_index|rope_|scal|multipl|factor|seed|image|audio|vision|patch"
+)
 _SHORT_LENGTH = 4  # so that a long document also exceeds the product of two, such as blocks and their size
 _DEPTHS = ("num_hidden_layers", "num_layers", "decoder_layers", "depth", "num_blocks")
 _WINDOW = re.compile(r"(\w+_)?(windows?(_size|_len)?|chunk_(size|length))|index_topk|floor_scale")

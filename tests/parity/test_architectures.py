@@ -13,24 +13,15 @@ from ds_tp.models.stage import stage_of
 from ds_tp.probe.shrink import probed_config
 from tests.support.parity import swept
 from tests.support.ranks import SHARED
+from tests.support.shares import activation_share, weight_share
 from tests.support.tiny import deepspeed_config, describe, random_samples, shared_context, world_of
-from tests.support.zoo import TOKENS, model_of, zoo_config
+from tests.support.zoo import RECURRENT, TOKENS, model_of, zoo_config
 
-_MIXED = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-_FOUR_KEY_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
-RECURRENT = {
-    "qwen3_5_text": _MIXED | _FOUR_KEY_HEADS,
-    "qwen3_next": _MIXED | _FOUR_KEY_HEADS,
-    "kimi_linear": {"linear_num_heads": 4},
-    "nemotron_h": {"mamba_num_heads": 8, "n_groups": 4},
-    "granitemoehybrid": {},  # one group
-    "falcon_h1": {"mamba_rms_norm": True},
-    "lfm2": {},
-}
 SPARSE = (
     "deepseek_v32",
     "deepseek_v4",
     "glm_moe_dsa",
+    "hy_v4",  # with sinks
     "llama4_text",
     "qwen4_text",
     "qwen4_moe_text",
@@ -81,4 +72,11 @@ def test_it_is_split_and_exact(model_type, layout, zero):
         hf_config = probed_config(model_class_of(hf_config), hf_config, hf_config.num_hidden_layers)
     result, replicated = SHARED.run(world_of(layout), _verified, hf_config, layout, zero)[0]
     assert result.passed, str(result)
-    assert replicated == ({"DeepseekV4Attention"} if model_type == "deepseek_v4" else set())
+    assert not replicated
+
+
+@pytest.mark.parametrize("model_type", [name if name == "qwen3_5_text" else swept(name) for name in RECURRENT])
+def test_two_ranks_hold_little_more_than_half_each(model_type):
+    hf_config = zoo_config(model_type, **RECURRENT[model_type])
+    assert weight_share(hf_config) <= 0.6
+    assert max(activation_share(hf_config, tp=2), activation_share(hf_config, cp=2)) <= 0.6

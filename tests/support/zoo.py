@@ -26,6 +26,7 @@ _INDEXER |= {"indexer_compress_ratio": 2}
 _SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
     "deepseek_v2": {"num_experts_per_tok": 6},
+    "deepseek_v4": {"num_attention_heads": 8, "o_groups": 4},
     "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
     "flex_olmo": {"num_experts": 8},
     "granitemoehybrid": _alternating("layer_types", "linear_attention", "full_attention"),
@@ -45,6 +46,18 @@ _SETTINGS = {
     "xlm": {"causal": True},
     "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
+}
+# The families whose recurrent mixers are split, each with enough heads for several ranks.
+_MIXED = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_FOUR_KEY_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+RECURRENT = {
+    "qwen3_5_text": _MIXED | _FOUR_KEY_HEADS,
+    "qwen3_next": _MIXED | _FOUR_KEY_HEADS,
+    "kimi_linear": {"linear_num_heads": 4},
+    "nemotron_h": {"mamba_num_heads": 8, "n_groups": 4},
+    "granitemoehybrid": {},  # one group
+    "falcon_h1": {"mamba_rms_norm": True},
+    "lfm2": {},
 }
 
 

@@ -123,7 +123,7 @@ def _split_attention(block: Any, tp: int, rank: int) -> Split | None:
         count, span = (kv_heads, local.kv) if by_kv else (heads, local.query)
         if child == "indexer":  # it has heads of its own
             continue
-        if child not in widths and (child == "sinks" or parameter.shape == (count, head_dim)):
+        if child not in widths and (child in ("sinks", "gate_bias") or parameter.shape == (count, head_dim)):
             split.place(block, name, [span], owner=owns_kv or not by_kv)
         elif re.fullmatch(r"[qk]_(layer_?)?norm", child) and parameter.shape == (count * head_dim,) and count > 1:
             split.place(block, name, [scaled(span, head_dim)], owner=owns_kv or not by_kv)
@@ -180,7 +180,7 @@ def _form(value: object, tensors: list[Tensor]) -> object:
     return [_form(each, tensors) for each in value] if isinstance(value, tuple) else value
 
 
-def _check_understood(module: nn.Module, mask: object, is_causal: bool | None, others: dict[str, object]) -> None:
+def check_understood(module: nn.Module, mask: object, is_causal: bool | None, others: dict[str, object]) -> None:
     """Refuse what our attention cannot apply. The probe then takes a lower tier, even if its tiny copy would pass."""
     unknown = [name for name, value in others.items() if value is not None and name not in _INERT_ARGUMENTS]
     if mask is None and not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
@@ -206,7 +206,7 @@ def packed_attention(
     **others: object,
 ) -> tuple[Tensor, None]:
     """Our attention function for transformers. Its inputs are `[1, heads, tokens, head_dim]`: all rows, end to end."""
-    _check_understood(module, attention_mask, is_causal, others)
+    check_understood(module, attention_mask, is_causal, others)
     state = current_state()
     storage = value.untyped_storage()
     if storage.nbytes() > value.nbytes and storage is not query.untyped_storage():

@@ -1,11 +1,10 @@
-"""Attention that drops keys by their content: with an indexer, as in DeepSeek-V3.2, or by compressing them, as in V4.
+"""Attention to the keys that an indexer selects, as in DeepSeek-V3.2.
 
 Such a block takes a mask of its own kind, which the model cannot make for a shard of packed rows. So we make it here.
 """
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -18,23 +17,28 @@ from torch import Tensor, nn
 from transformers import masking_utils as masks
 
 from ds_tp.context_parallel.selected import QueryTile, query_tiles, selected_attention
-from ds_tp.models.blocks.attention import Attention, by_row, packed_attention, use_attention, with_attention
+from ds_tp.errors import UserError
+from ds_tp.models.blocks.attention import (
+    Attention,
+    by_row,
+    check_understood,
+    packed_attention,
+    use_attention,
+    with_attention,
+)
 from ds_tp.models.blocks.base import BY_DOCUMENT, REPLICATED, SPLIT, Applied, BlockContext
 from ds_tp.models.blocks.replicated import PerToken, gather_arguments
 from ds_tp.models.patching import mapped, replace_forward, undecorated_forward, with_globals, wrap_forward
 from ds_tp.models.state import current_state
 
 _MASK_FROM_SELECTION = "build_attention_mask_from_topk"
+_IMPLIED_BY_SELECTION = {"indices", "block_indices", "dropout"}  # with dropout, the block runs by document
 
 
-class CompressedAttention(Attention):
-    """It runs by document, in transformers' eager form. A compressed key mixes several tokens, and has a gradient."""
+class SparseAttention(Attention):
+    """The base of attention that drops keys by their content. By document, it runs in transformers' eager form."""
 
     makes_its_mask = True
-
-    @classmethod
-    def match(cls, module: nn.Module, tp: int, tp_rank: int) -> Self | None:
-        return cls(module, [BY_DOCUMENT], None) if hasattr(module, "compressor") else None
 
     def apply_replicated(self, context: BlockContext) -> Applied:
         applied = super().apply_replicated(context)
@@ -57,7 +61,7 @@ def _with_document_mask(
     return forward(hidden_states, *args, attention_mask=mask, **kwargs)
 
 
-class IndexedAttention(CompressedAttention):
+class IndexedAttention(SparseAttention):
     """tp splits its heads. Over cp, each rank selects keys for its local queries, and attends to them.
 
     The indexer has no gradient, and is replicated over tp.
@@ -86,7 +90,7 @@ class IndexedAttention(CompressedAttention):
             names |= with_attention(_attention)
         if context.is_packed and module.indexer is not None:
             use_attention(module.indexer, "eager")  # or MiniMax-M3's would select for a kernel of its own
-            wrap_forward(module.indexer, _select_by_tile)
+            wrap_forward(module.indexer, select_by_tile)
         replace_forward(module, with_globals(forward, module, **names), "selected_keys")
 
 
@@ -115,45 +119,54 @@ def _for_local_heads(
 def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, scaling: float, **kwargs: Any) -> Any:
     if not isinstance(mask, _Selection):  # a layer of the same class that attends to all keys
         return packed_attention(module, q, k, v, mask, scaling=scaling, **kwargs)
-    output = selected_attention(by_row(q), by_row(k), by_row(v), mask.indices, current_state().split, scaling)
+    sinks = kwargs.pop("s_aux", None)
+    check_understood(module, None, True, {name: kwargs[name] for name in kwargs.keys() - _IMPLIED_BY_SELECTION})
+    output = selected_attention(by_row(q), by_row(k), by_row(v), mask.indices, current_state().split, scaling, sinks)
     return output.flatten(0, 1).unsqueeze(0), None
 
 
 class _KeysFound(Exception):
-    """Leaves an indexer once it has computed its keys, before it scores them."""
+    """Leaves a module once it has computed its keys, before it scores them."""
+
+
+def _stand_in_cache(update: Callable[..., Tensor]) -> Any:
+    """In generation, a module gives its new keys to the cache's `update`, and gets all keys back."""
+    return SimpleNamespace(update_compressed_states=update, get_compression_tail=lambda *_, **__: None)
+
+
+def keys_of(call: Callable[..., Any]) -> Tensor:
+    """Run `call(cache=...)` until it gives its keys to the cache, and return those."""
+
+    def leave(keys: Tensor, *_: Any, **__: Any) -> Tensor:
+        raise _KeysFound(keys)
+
+    try:
+        call(cache=_stand_in_cache(leave))
+    except _KeysFound as found:
+        return found.args[0]
+    raise UserError("The model computed its keys without giving them to the cache.")
 
 
 @torch.no_grad()
-def _select_by_tile(indexer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Run the indexer on one tile of local queries at a time, as in a chunked prefill.
-
-    In generation, an indexer gives its new keys to the cache, and gets all keys back. A stand-in for the cache
-    first takes the keys of the full document, and then gives them to each tile.
-    """
+def select_by_tile(indexer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run the indexer on one tile of local queries at a time, with its document's keys, as in a chunked prefill."""
     split, arguments = current_state().split, inspect.signature(indexer).bind(*args, **kwargs).arguments
     arguments |= arguments.pop("kwargs", {})
     full, results = gather_arguments(arguments, split), []
 
-    def select(tile: QueryTile, queries: slice, update: Callable[..., Tensor] | None) -> Any:
+    def select(tile: QueryTile, queries: slice, cache: Any) -> Any:
         given = mapped(full, PerToken, lambda each: each.tensor[tile.row, None, tile.document][:, queries])
-        cache = update and SimpleNamespace(update_compressed_states=update, get_compression_tail=lambda _: None)
         tokens_before = torch.arange(queries.stop + 1, device=given["hidden_states"].device)[None]
         return indexer(**given | {"attention_mask": tokens_before, "cache": cache})
 
-    for (_, document), tiles in groupby(split.planned(query_tiles), attrgetter("row", "document")):
-        everything, keys = slice(0, document.stop - document.start), list[Tensor]()
-
-        def exchange_keys(new_keys: Tensor, *_: Any, keys: list[Tensor] = keys, **__: Any) -> Tensor:
-            if not keys:
-                keys.append(new_keys)
-                raise _KeysFound
-            return keys[0]
-
+    for _, tiles in groupby(split.planned(query_tiles), attrgetter("origin")):
+        cache = None
         for tile in tiles:
-            if not keys and tile.queries != everything:
-                with suppress(_KeysFound):
-                    select(tile, everything, exchange_keys)
-            results.append(select(tile, tile.queries, exchange_keys if keys else None))
+            everything = slice(0, tile.document.stop - tile.document.start)
+            if cache is None and tile.queries != everything:
+                keys = keys_of(partial(select, tile, everything))
+                cache = _stand_in_cache(lambda *_, keys=keys, **__: keys)
+            results.append(select(tile, tile.queries, cache))
     return _joined(results) if isinstance(results[0], Tensor) else tuple(map(_joined, zip(*results, strict=True)))
 
 
