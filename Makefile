@@ -87,6 +87,7 @@ bench: $(DEV)
 # launches, waits, traffic and peaks over the stub driver, against stock transformers
 bench-counts: $(STUB)
 	$(ON_STUB) --no-values -m benchmarks.counts $(ARGS)
+	$(ON_STUB) --no-values -m benchmarks.peaks $(filter-out --no-stock,$(ARGS))
 
 # Llama-3-8B's and Qwen3-30B-A3B's layers on one GPU, against stock transformers
 bench-gpu:

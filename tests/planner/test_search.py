@@ -7,7 +7,7 @@ from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.search import plan
 from ds_tp.planner.timing import GroupLink
 from ds_tp.sharding.shape import check_fit
-from tests.support.plans import LLAMA_70B, config_for
+from tests.support.plans import LLAMA_70B, QWEN3_5_35B_A3B, config_for
 from tests.support.ranks import run_ranks
 
 H100 = PRESETS["h100"]
@@ -39,6 +39,11 @@ def test_layers_are_recomputed_only_where_memory_is_short():
     pins = {"tp": 8, "pp": 1, "cp": 1, "zero": 3, "tp_mode": "reduce_scatter"}
     by_micro = {estimate.layout.micro: estimate.layout.recompute for estimate in plan(JOB, H100, 64, pins)}
     assert (by_micro[1], by_micro[8]) == (False, True)
+
+
+def test_a_recurrent_model_of_35b_fits_16_gpus_at_256k_tokens():
+    pins = {"tp": 2, "cp": 4, "pp": 1, "tp_mode": "reduce_scatter"}
+    assert plan(Workload.of(config_for(QWEN3_5_35B_A3B, 262144, 4)), H100, 16, pins)[0].memory.total <= 72e9
 
 
 @pytest.mark.parametrize("pins", [{}, {"recompute": False}])

@@ -5,7 +5,8 @@ from functools import cache
 import pytest
 
 import ds_tp
-from tests.support.stub import counting
+from tests.support.plans import LLAMA_8B, QWEN3_5_35B_A3B, config_for
+from tests.support.stub import counting, peaks
 from tests.support.stub.jobs import JOBS
 from tests.support.stub.library import counts
 
@@ -53,3 +54,28 @@ def test_lora_launches_little_more_than_full_training():
     lora = counting.count_ours(JOBS["Llama-3-8B, LoRA with dropout"], 4)
     assert lora.launches <= 1.3 * figures("Llama-3-8B")["four layers"].launches
     assert lora.waits == 0
+
+
+@pytest.mark.slow
+def test_recurrences_are_split_and_take_one_call_for_all_documents():
+    counted = counting.count_ours(JOBS["Qwen3.5 9B, 32k"], 4)
+    assert 0 < counted.launches <= 1200
+    assert counted.peak_bytes <= 6 * 2**30
+
+
+@pytest.mark.slow
+def test_qwen3_5_35b_at_256k_tokens_fits_16_h100s():
+    config = config_for(QWEN3_5_35B_A3B, 262144, 4, tp=2, cp=4, dp=2, tp_mode="reduce_scatter", recompute_layer=True)
+    changes = {"deepspeed.zero_optimization.stage": 3, "deepspeed.train_micro_batch_size_per_gpu": 1}
+    measured = peaks.measure(config.updated(changes))
+    state = 34.6e9 * (2 + 12 + 4) / 16  # the weights, Adam's fp32 state and the summed gradients
+    assert state < measured.between_steps < measured.allocated <= measured.reserved <= 72 * GB
+
+
+def test_offloaded_state_is_counted_on_the_host():
+    """Of 8B parameters, a rank of two holds half. Its fp32 state is more than a small machine could really allocate."""
+    zero = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    config = config_for(LLAMA_8B, 128, 2, dp=2).updated({"deepspeed.zero_optimization": zero, "train.compile": False})
+    measured, elements = peaks.measure(config), 8.03e9 / 2
+    assert 2 * elements < measured.between_steps < 3 * elements
+    assert measured.pinned > 4 * elements

@@ -10,6 +10,8 @@ from tests.stub.__main__ import environment
 
 
 @pytest.mark.timeout(1200)
-def test_the_budgets_hold():
-    command = [sys.executable, "-m", "pytest", "-q", "--show-capture=no", Path(__file__).with_name("budgets.py")]
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_budgets_hold(marks):
+    budgets = Path(__file__).with_name("budgets.py")
+    command = [sys.executable, "-m", "pytest", "-q", "--show-capture=no", "-m", marks, budgets]
     subprocess.run(command, env=environment(), check=True, timeout=1100)

@@ -23,6 +23,7 @@ from ds_tp.expert_parallel import dispatch
 from ds_tp.hf.empty import empty_model, parameter_dtypes
 from ds_tp.kernels import choice
 from ds_tp.models.stage import stage_of
+from ds_tp.sharding.splits import even_split
 from tests.support.stub.library import counts
 
 GPU = torch.device("cuda", 0)
@@ -58,14 +59,14 @@ def by_part(count, job):
 def count_ours(job, layers):
     """Of rank 0, in bf16 and `reduce_scatter` mode, without DeepSpeed."""
     layout = ds_tp.ParallelismConfig(**job.layout, tp_mode="reduce_scatter")
-    with rank_0_of(layout) as topology, _answers_in_place_of_values(job, layout):
+    with rank_0_of(layout) as topology, answers_in_place_of_values():
         stage = stage_of(ds_tp.parallelize(_with_lora(empty_model(_config(job, layers)), job), topology, layout))
         for parameter in stage.model.parameters():
             torch.utils.swap_tensors(parameter, _on_meta(parameter))
         allocate(parameter_dtypes(stage.model, torch.bfloat16), GPU)
         stage.model.to(GPU).train()
         stage.head._is_fitted = True  # the first micro-batch's check reads values
-        samples = _samples(job)
+        samples = packed_sample(job.length, job.documents)
 
         def micro_batch():
             logits = stage.run(stage.collate(samples), None, stage.chunks[0])
@@ -80,7 +81,8 @@ def count_stock(job, layers):
     attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None  # SDPA leaves the cap out
     with torch.device(GPU):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
-    model, samples = _with_lora(model, job).train(), {name: rows.to(GPU) for name, rows in _samples(job).items()}
+    model = _with_lora(model, job).train()
+    samples = {name: rows.to(GPU) for name, rows in packed_sample(job.length, job.documents).items()}
     find_documents = masking_utils.find_packed_sequence_indices
 
     def find_on_host(position_ids):  # it waits once, as the original does
@@ -92,13 +94,19 @@ def count_stock(job, layers):
 
 
 @contextmanager
-def rank_0_of(layout):
+def joined_as_rank_0(layout):
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=layout.world_size, device_id=GPU)
     try:
-        sizes = {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp or 1, "cp": layout.cp, "ep": layout.ep}
-        yield Topology(**sizes, device=GPU, timeout=timedelta(minutes=10))
+        yield
     finally:
         dist.destroy_process_group()
+
+
+@contextmanager
+def rank_0_of(layout):
+    sizes = {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp or 1, "cp": layout.cp, "ep": layout.ep}
+    with joined_as_rank_0(layout):
+        yield Topology(**sizes, device=GPU, timeout=timedelta(minutes=10))
 
 
 def prepare():
@@ -129,25 +137,32 @@ def _on_meta(parameter):
     return twin
 
 
-def _samples(job):
-    cuts = np.sort(np.random.default_rng(0).choice(np.arange(1, job.length), job.documents - 1, replace=False))
-    positions = torch.cat([torch.arange(size) for size in np.diff([0, *cuts, job.length])])[None]
+def packed_sample(length, documents):
+    cuts = np.sort(np.random.default_rng(0).choice(np.arange(1, length), documents - 1, replace=False))
+    positions = torch.cat([torch.arange(size) for size in np.diff([0, *cuts, length])])[None]
     return {"input_ids": torch.ones_like(positions), "position_ids": positions}
 
 
 @contextmanager
-def _answers_in_place_of_values(job, layout):
+def answers_in_place_of_values():
     """The other ranks agree with this one, and all experts get the same load."""
-    routed = job.length // (layout.tp * layout.cp) * job.model.get("num_experts_per_tok", 0)
+    sort_copies, routed = dispatch.sort_copies, 0
+
+    def counted_sort(keys, *args):
+        nonlocal routed
+        routed = keys.numel()
+        return sort_copies(keys, *args)
 
     def even_counts(table):
         table.cpu()  # the wait
-        return torch.full(table.shape, routed // table[0].numel()).tolist()
+        loads = torch.tensor([len(rows) for rows in even_split(routed, table[0].numel())])
+        return loads.view(table.shape[1:]).expand(table.shape).tolist()
 
     def echo(gathered, local, *_):
         gathered[:] = [local] * len(gathered)
 
     with (
+        mock.patch.object(dispatch, "sort_copies", counted_sort),
         mock.patch.object(dispatch, "read_counts", even_counts),
         mock.patch.object(dist, "all_gather_object", echo),
         mock.patch.object(Topology, "all_equal", return_value=True),

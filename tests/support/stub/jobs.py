@@ -29,4 +29,5 @@ JOBS = {
     "Gemma 2 9B": Job(_GEMMA_2_9B, documents=32),
     "Qwen3.5 9B": Job(_QWEN3_5_9B),
     "Qwen3.5 9B, 32k": Job(_QWEN3_5_9B, 32768, 85, {"tp": 2, "cp": 4}),
+    "Qwen3.5 9B, 32k, Ulysses": Job(_QWEN3_5_9B, 32768, 85, {"tp": 2, "cp": 4, "cp_mode": "ulysses"}),
 }
