@@ -1,9 +1,10 @@
-"""The host side of a rank: its threads, its allocator, and copies to its device."""
+"""The host side of a rank: its threads, its memory, and copies to its device."""
 
 import ctypes
 import os
 import platform
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,11 +15,38 @@ from torch import Tensor
 from ds_tp.environment import read_launch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_CGROUP_ROOT, _CGROUP_MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# For cgroup v2, which names no controller, and for v1: the files of the limit and the usage, and memory.stat's prefix.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host without waiting for the device."""
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def available_host_bytes() -> int:
+    """Return the memory that the node's ranks together can still take: the node's, or the cgroup's if that is less."""
+    return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms()]))
+
+
+def _cgroup_headrooms() -> Iterator[int]:
+    """Yield what is left under each memory limit on this process: its cgroup's, and those of the cgroups above it."""
+    lines = _CGROUP_MEMBERSHIP.read_text().splitlines() if _CGROUP_MEMBERSHIP.exists() else []
+    for _, controller, path in (line.split(":", 2) for line in lines):
+        if controller not in _CGROUP_FILES:
+            continue
+        limit, usage, prefix = _CGROUP_FILES[controller]
+        group = Path(path.lstrip("/"))
+        # A container may see its cgroup at the root, whatever the path says.
+        for folder in (_CGROUP_ROOT / controller / each for each in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # the folder is not mounted here, or its limit is "max"
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                page_cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                yield int((folder / limit).read_text()) - int((folder / usage).read_text()) + page_cache
 
 
 def share_cores() -> None:
