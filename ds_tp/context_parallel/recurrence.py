@@ -168,7 +168,7 @@ class _PassGradientBack(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, final: Tensor, split: SequenceSplit, plan: _Plan, *maps: Any) -> Tensor:
-        ctx.split, ctx.plan = split, plan
+        ctx.split, ctx.plan, ctx.state_shape = split, plan, final.shape[1:]
         ctx.save_for_backward(*maps)
         return output.view_as(output)
 
@@ -176,7 +176,7 @@ class _PassGradientBack(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan, (transitions, *responses) = ctx.plan, ctx.saved_tensors
         runs = plan.runs
-        direct = transitions.new_zeros(*transitions.shape[1:-1], grad.shape[-1])
+        direct = transitions.new_zeros(plan.slots, *ctx.state_shape)
         for (run, segment), response, factor in zip(plan.entered.items(), responses[::2], responses[1::2], strict=True):
             local = grad[plan.borders[segment]]
             local = local if factor is None else local * factor[..., None]
