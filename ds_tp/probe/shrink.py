@@ -249,7 +249,8 @@ def _shrink_rope(rope: dict[str, Any], factor: int) -> None:
 def _layers_needed(fields: Fields, layers_key: str = "num_hidden_layers") -> int:
     """How many of the first layers it takes to include every kind of layer."""
     layers, lists = fields[layers_key], _per_layer(fields, layers_key)
-    kinds = list(zip(*lists.values(), strict=True))
+    # A list of every index, such as Llama 4's moe_layers, does not tell layers apart. But [0, 1] may be two flags.
+    kinds = list(zip(*(each for each in lists.values() if layers <= 2 or each != [*range(layers)]), strict=True))
     firsts = [kinds.index(kind) for kind in kinds]
     for name, value in fields.items():  # such as first_k_dense_replace: 3, or attn_layer_indices: [9, 18]
         if _LAYER_INDEX.fullmatch(name) and name not in lists:

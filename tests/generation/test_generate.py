@@ -134,7 +134,7 @@ def assert_answers_as(reference, location):
     [
         *("gpt2", "lfm2", "qwen2_moe"),
         *map(swept, ["phi3", "gemma2", "bloom", "gemma3", "gpt_oss"]),
-        *map(swept, MIXERS),
+        *map(swept, [*MIXERS, "deepseek_v32", "llama4_text"]),
     ],
 )
 def test_greedy_tokens_of_any_model_from_its_folder_and_from_a_run(tmp_path, model_type):

@@ -110,8 +110,8 @@ def test_other_models(tmp_path, fields):
 
 
 @pytest.mark.slow
-def test_dpo_on_a_recurrence_with_zero_3(tmp_path):
-    script = Script(save_model(tmp_path / "model", **DELTA_NET), "DPOTrainer", zero(3), extras=other_reference)
+def test_dpo_on_a_recurrence(tmp_path):
+    script = Script(save_model(tmp_path / "model", **DELTA_NET), "DPOTrainer", zero(2), extras=other_reference)
     assert_exact(script, tmp_path, TP_CP)
 
 

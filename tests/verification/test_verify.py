@@ -235,6 +235,11 @@ def test_a_large_mixture_shrinks_to_experts_and_layers_that_its_layout_can_hold(
     assert (shape.experts, shape.layers, shrunk.accumulation_steps) == (24, 4, 5)
 
 
+def test_llama_4_loses_most_of_its_layers_but_keeps_both_kinds():
+    small = _shrunk(AutoConfig.for_model("llama4_text"), chunks=1, ep=1)
+    assert small["num_hidden_layers"] <= 5 and set(small["layer_types"]) == {"chunked_attention", "full_attention"}
+
+
 def test_a_shrunk_model_may_have_derived_fields_and_those_of_other_readers(workspace, tmp_path):
     large = AutoConfig.for_model("deepseek_v3", num_hidden_layers=4, num_attention_heads=2, num_key_value_heads=2)
     large.update({"d_model": large.hidden_size})

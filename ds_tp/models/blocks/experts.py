@@ -158,8 +158,12 @@ def _dispatched(
 def grouped_linear(experts: Any, name: str, *, is_transposed: bool) -> GroupedLinear:
     bias = getattr(experts, f"{name}_bias") if getattr(experts, "has_bias", False) else None
     linear = GroupedLinear(getattr(experts, name), bias, is_transposed=is_transposed)
-    adapter = enabled_adapter(experts, name)
-    return linear._replace(A=adapter.A, B=adapter.B, scale=adapter.target.scale) if adapter else linear
+    if not (adapter := enabled_adapter(experts, name)):
+        return linear
+    if adapter.target.is_transposed == is_transposed:
+        return linear._replace(A=adapter.A, B=adapter.B, scale=adapter.target.scale)
+    # Llama 4 does not tell peft that its matrices are transposed, so the factors have each other's roles.
+    return linear._replace(A=adapter.B.mT.contiguous(), B=adapter.A.mT.contiguous(), scale=adapter.target.scale)
 
 
 class _LateSharedExpert:
