@@ -145,8 +145,8 @@ def _shard_in_place(
         findings = replace(findings, own_loss=max(own_loss, findings.own_loss))
     spec = ModelSpec.of(model, findings, layout.tp, topology.tp_rank)
     check_experts(spec, layout)
-    if layout.recompute_layer and not spec.layers:
-        raise UserError(f"recompute_layer is set, but {type(model).__name__} has no list of layers.")
+    if layout.recomputes_layers and not spec.layers:
+        raise UserError(f"{type(model).__name__} has no list of layers, so none can be recomputed or offloaded.")
     spans = stage_layers(replace(shape, layers=len(spec.layers)), layout.pp * layout.chunks_per_rank, seq_len)
     adapt()  # only now, since the spec and the probe go by the model's own modules
     stage = Stage(spec, topology, layout, chunks_of(spans, layout.pp, topology.pp_rank), lora)

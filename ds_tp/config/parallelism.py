@@ -61,6 +61,7 @@ class ParallelismConfig(ConfigSection):
     tp_recompute_allgather: bool = True
     recompute_layer: bool = False
     moe_layer_recompute: bool = False
+    activation_offload: bool = False
     pp_engine: Annotated[Literal["1f1b", "afab", "dualpipev"], AnyCase] = Field(default="1f1b", repr=False)
 
     @property
@@ -82,6 +83,10 @@ class ParallelismConfig(ConfigSection):
     @property
     def expert_parallel_size(self) -> int:
         return self.ep
+
+    @property
+    def recomputes_layers(self) -> bool:
+        return self.recompute_layer or self.activation_offload
 
     @property
     def chunks_per_rank(self) -> int:

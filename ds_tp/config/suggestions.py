@@ -55,6 +55,7 @@ COUNTERPARTS = {
     "parallelism.cp": "cp cp_size context_parallel_size",
     "parallelism.ep": "ep ep_size expert_parallel_size expert_model_parallel_size expert_parallel_degree",
     "parallelism.recompute_layer": "recompute_layer gradient_checkpointing activation_checkpointing",
+    "parallelism.activation_offload": "activation_offload activation_offloading cpu_checkpointing",
     "wandb.mode": "report_to",
     "wandb.name": "run_name",
     "wandb.project": "project",

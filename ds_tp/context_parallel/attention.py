@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ds_tp.comm.meter import count_work
-from ds_tp.context_parallel.ring import Ring
+from ds_tp.context_parallel.ring import AttentionCache, Ring
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.context_parallel.ulysses import ulysses_attention, ulysses_local_heads
 from ds_tp.kernels.choice import attention_kernel, cap_or_dropout_kernel
@@ -26,6 +26,7 @@ def context_parallel_attention(
     dropout: float = 0.0,
     dropout_seed: int | None = None,
     sinks: Tensor | None = None,
+    cache: AttentionCache | None = None,
 ) -> Tensor:
     """Attend within each document. All tensors are `[batch, this rank's tokens, heads, head_dim]`.
 
@@ -39,6 +40,7 @@ def context_parallel_attention(
             Give each call a new one, and a different one to each tp or dp rank whose mask should differ.
         sinks: `[heads]`, one more logit in each head's softmax, which has no value. As with any weight, the cp ranks'
             gradients add up to the full gradient.
+        cache: may supply the result of an earlier, equal call. It must do so on all cp ranks or on none.
     """
     _check_shapes(q, k, v, split, sinks)
     if window is not None and window < 1:
@@ -60,7 +62,7 @@ def context_parallel_attention(
         kernel = attention_kernel(q.device, q.dtype, head_dim, fixed_shapes)
     if dropout and dropout_seed is None:
         dropout_seed = draw_seed()
-    ring = Ring(split, kernel, window, scale, dropout_seed if dropout else None)
+    ring = Ring(split, kernel, window, scale, dropout_seed if dropout else None, cache)
     if sinks is not None and split.ulysses_size > 1:
         heads = ulysses_local_heads(q.shape[2], k.shape[2], split).query
         sinks = sinks[heads.start : heads.stop]

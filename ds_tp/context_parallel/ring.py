@@ -1,7 +1,8 @@
 """Causal ring attention: each rank passes keys and values on while it attends to those that it has just received."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +16,9 @@ from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.kernels.attention.interface import AttentionKernel, AttentionTile, Grads
 from ds_tp.sharding.random import derive_seed
 
+AttentionCache = Callable[[Callable[[], tuple[Tensor, Tensor]]], Sequence[Tensor]]
+"""Returns attention's output and log-sum-exp: from the function that it is given, or as kept from an earlier pass."""
+
 
 @dataclass(frozen=True)
 class Ring:
@@ -23,6 +27,7 @@ class Ring:
     window: int | None
     scale: float
     dropout_seed: int | None
+    cache: AttentionCache | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         return _RingAttention.apply(self, q, k, v, sinks)
@@ -64,13 +69,8 @@ class Ring:
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        if tile := ring.only_tile(q.device):
-            out, lse = ring.kernel.forward(q, k, v, tile, ring.scale)
-        else:
-            out, lse = _merged_forward(ring, q, k, v, has_sinks=sinks is not None)
-        if sinks is not None:  # one more tile to merge, whose value is zero
-            out, lse = out * torch.sigmoid(lse - sinks).unsqueeze(3), torch.logaddexp(lse, sinks).to(lse.dtype)
-        out = out.to(q.dtype).contiguous()
+        attend = partial(_forward, ring, q, k, v, sinks)
+        out, lse = ring.cache(attend) if ring.cache else attend()
         ctx.ring = ring
         ctx.save_for_backward(q, k, v, out, lse, sinks)
         return out
@@ -85,6 +85,16 @@ class _RingAttention(torch.autograd.Function):
         if sinks is None:
             return None, *grads, None
         return None, *grads, -((sinks - lse).exp() * (grad.to(lse.dtype) * out).sum(3)).sum((0, 1))
+
+
+def _forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    if tile := ring.only_tile(q.device):
+        out, lse = ring.kernel.forward(q, k, v, tile, ring.scale)
+    else:
+        out, lse = _merged_forward(ring, q, k, v, has_sinks=sinks is not None)
+    if sinks is not None:  # one more tile to merge, whose value is zero
+        out, lse = out * torch.sigmoid(lse - sinks).unsqueeze(3), torch.logaddexp(lse, sinks).to(lse.dtype)
+    return out.to(q.dtype).contiguous(), lse
 
 
 def _merged_forward(ring: Ring, q: Tensor, local_k: Tensor, local_v: Tensor, has_sinks: bool) -> tuple[Tensor, Tensor]:

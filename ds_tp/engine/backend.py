@@ -102,7 +102,11 @@ class Backend:
 
         stage.routing.reset()
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        loss = self.engine.train_batch(self._feed(micro_batches)) if self._runners else self._accumulate(micro_batches)
+        if self._runners:
+            loss = self.engine.train_batch(self._feed(micro_batches))
+            stage.end_step()
+        else:
+            loss = self._accumulate(micro_batches)
         grad_norm = self.grad_norm
         for name, before in buffers.items():  # a skipped step must leave them too as they were
             buffer = self.model.get_buffer(name)
@@ -133,6 +137,8 @@ class Backend:
         """Clip the gradients and update the weights, after the step's last `backward`."""
         self.engine.step()
         self.engine.set_gradient_accumulation_boundary(None)  # for a user who drives the engine next
+        if stage := stage_of(self.model):
+            stage.end_step()
 
     @property
     def has_overflowed(self) -> bool:

@@ -18,7 +18,7 @@ _FULL_EVAL = "evaluation runs in the precision of training"
 
 # Refused unless they are off.
 _ARGUMENTS = {
-    "activation_offloading": "it is not tested with sharded layers; use activation_checkpointing",
+    "activation_offloading": "it does not know the sharded layers; use activation_offload in the parallelism config",
     "auto_find_batch_size": "ranks would run out of memory at different moments, and wait for each other",
     "bf16_full_eval": _FULL_EVAL,
     "ddp_broadcast_buffers": _ONLY_DDP,

@@ -9,6 +9,7 @@ from torch import Tensor
 from ds_tp.kernels.choice import compiles
 from ds_tp.kernels.forms import compiled, maybe_compiled, precise
 
+_TILE_ELEMENTS = 2**26
 _Grads = tuple[Tensor, Tensor | None]  # of the rows, and of the weight if it trains
 
 
@@ -77,7 +78,33 @@ def _gated_backward_formula(
     return rows_grad, gate_grad.to(gate.dtype), weight_grad
 
 
-_forward, _backward = maybe_compiled(_formula), maybe_compiled(_backward_formula, plain=_plain_backward)
+def _tiles(rows: Tensor) -> list[slice]:
+    """Plain torch code makes several fp32 temporaries of what it is given, so it takes many rows a tile at a time."""
+    height = max(1, _TILE_ELEMENTS // rows.shape[1])
+    return [slice(start, start + height) for start in range(0, len(rows), height)]
+
+
+def _tiled_forward(rows: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    if rows.numel() <= _TILE_ELEMENTS:
+        return _formula(rows, weight, eps, offset)
+    result, scale = torch.empty_like(rows), precise(rows.new_empty(len(rows), 1))
+    for tile in _tiles(rows):
+        result[tile], scale[tile] = _formula(rows[tile], weight, eps, offset)
+    return result, scale
+
+
+def _tiled_backward(grad: Tensor, rows: Tensor, weight: Tensor, scale: Tensor, offset: float, trains: bool) -> _Grads:
+    if rows.numel() <= _TILE_ELEMENTS:
+        return _plain_backward(grad, rows, weight, scale, offset, trains)
+    rows_grad, terms = torch.empty_like(rows), list[Any]()
+    for tile in _tiles(rows):
+        rows_grad[tile], term = _plain_backward(grad[tile], rows[tile], precise(weight), scale[tile], offset, trains)
+        terms.append(term)
+    return rows_grad, torch.stack(terms).sum(0).to(weight.dtype) if trains else None
+
+
+_forward = maybe_compiled(_formula, plain=_tiled_forward)
+_backward = maybe_compiled(_backward_formula, plain=_tiled_backward)
 _copying_forward = compiled(_copying_formula)
 _gated_forward, _gated_backward = maybe_compiled(_gated_formula), maybe_compiled(_gated_backward_formula)
 

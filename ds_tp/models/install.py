@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -74,7 +75,8 @@ def install(
             partial_grads += partial_grads_of(layer, tp.pg, but=in_blocks)
         grads.add_layer(index, partial_grads)
         delayed = [weight for each in applied for weight in each.delayed_wgrads]
-        wrap_forward(layer, partial(_run_layer, index, context, grads, delayed))
+        ends_in_tiles = [block.takes_tiles for block in blocks if block.has_matrices][-1:] == [True]
+        wrap_forward(layer, partial(_run_layer, index, context, grads, delayed, ends_in_tiles))
 
     # 4. The pipeline.
     cut.drop_other_layers()
@@ -98,6 +100,7 @@ def _run_layer(
     context: BlockContext,
     grads: PartialGrads,
     delayed_wgrads: Sequence[Tensor],
+    ends_in_tiles: bool,
     forward: Callable[..., Any],
     hidden_states: Tensor,
     *args: Any,
@@ -106,15 +109,18 @@ def _run_layer(
     state = current_state()  # Recomputation runs in backward, when there is no current state.
     weights = grads.weights_in(index, state.weights)
 
-    def compute(hidden_states: Tensor) -> Any:
+    def compute(hidden_states: Tensor, **changes: Any) -> Any:
         with (
-            running(state.part(index), sequence_parallel=context.tp.sequence_parallel),
+            running(state.part(index, **changes), sequence_parallel=context.tp.sequence_parallel),
             override_attrs(weights),
             delay_wgrad(hidden_states, delayed_wgrads) as hidden_states,
         ):
             return forward(hidden_states, *args, **kwargs)
 
-    return context.activations.run_layer(compute, hidden_states)
+    if not (state.checkpoints and torch.is_grad_enabled()):
+        return compute(hidden_states)
+    early_stop = not context.activations.has_pending_collectives or (ends_in_tiles and state.tiles > 1)
+    return state.checkpoints.run_layer(index, compute, hidden_states, early_stop=early_stop)
 
 
 def _splitting_input(

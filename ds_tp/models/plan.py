@@ -41,6 +41,8 @@ class _Rule(NamedTuple):
 def apply_plan(model: nn.Module, plan: Plan, pg: ProcessGroup, layout: ParallelismConfig, sequence_dim: int) -> None:
     if layout.ep > 1 or layout.moe_layer_recompute:
         raise UserError("A plan has no rule for experts, so ep and moe_layer_recompute would have no effect.")
+    if layout.activation_offload:
+        raise UserError("activation_offload needs a transformers model. With a plan, use recompute_layer.")
     if layout.recompute_layer and not find_layers(model):
         raise UserError(f"recompute_layer is set, but {type(model).__name__} has no nn.ModuleList of layers.")
     rules, crossed = _match(model, plan)

@@ -15,8 +15,10 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.context_parallel.collator import Batch, ContextParallelCollator, Samples
 from ds_tp.errors import UserError
 from ds_tp.hf.own_loss import OwnLoss, check_own_loss
+from ds_tp.models.activations import Checkpoints
 from ds_tp.models.install import install
 from ds_tp.models.lora.record import Lora
+from ds_tp.models.measure import shape_of
 from ds_tp.models.objective import LazyLogits, MicroBatch
 from ds_tp.models.patching import override_attrs
 from ds_tp.models.pipeline_cut import PipelineCut
@@ -54,6 +56,10 @@ class Stage:
         self.layers, self.tied_weight = self._cut.layers, self._cut.tied_weight
         self._is_random, self._original_forward = spec.draws_random_numbers(), spec.model.forward
         self._mask_dimensions = _mask_dimensions(spec)
+        self._checkpoints = None
+        if layout.recomputes_layers and not spec.has_plan:
+            hidden_size = shape_of(spec.model.config).hidden
+            self._checkpoints = Checkpoints(layout, topology, sorted(self.layers), hidden_size)
         self._partial_grads = install(
             spec, topology, layout, self._cut, self.routing, has_pending_collectives=bool(self.ep or lora)
         )
@@ -86,6 +92,8 @@ class Stage:
             weights,
             self._draw_seed(),
             membership=routing.membership(batch),
+            checkpoints=self._checkpoints,
+            tiles=self._begin_checkpoints(batch),
         )
         received = routing.begin(batch, received)
         is_sharded = self.spec.shards_sequence_at_ends(self.layout)
@@ -97,6 +105,11 @@ class Stage:
         if not chunk.is_last:
             return routing.hand_on(output)
         return LazyLogits(output, self.head, batch, routing.loss(), routing.coefficient)
+
+    def end_step(self) -> None:
+        """All ranks must call it after each optimizer step."""
+        if self._checkpoints:
+            self._checkpoints.end_step()
 
     def check_same_samples(self, samples: Samples) -> None:
         if not self.topology.all_equal(samples, "pp", "cp", "tp"):
@@ -127,6 +140,17 @@ class Stage:
         blocks = (block for _, blocks in self.spec.blocks_of(self.layers) for block in blocks)
         return [module for block in blocks for module in block.irregular_modules()]
 
+    def _begin_checkpoints(self, batch: Batch) -> int:
+        """Returns the number of tiles for the pass. Without recomputation, tiles would cost a second forward."""
+        if not self._checkpoints:
+            return 1
+        tiles = self._checkpoints.begin_pass(batch.input_ids.numel(), dp_in_step=self.ep > 1 or self._is_zero_3)
+        return tiles if self.spec.findings.sharding else 1
+
+    @property
+    def _is_zero_3(self) -> bool:
+        return hasattr(next(self.model.parameters()), "ds_id")
+
     def _forward_packed(self, batch: Batch) -> Tensor:
         """Run all rows in one call, and return the head's input. They lie end to end, so a shard is contiguous."""
         ids, positions = batch.input_ids.view(1, -1), batch.position_ids.view(1, -1)
@@ -144,7 +168,7 @@ class Stage:
 
     def _run_by_document(self, batch: Batch, received: Tensor | None, chunk: Chunk) -> Tensor:
         """Run the documents one at a time. Every cp rank runs all of them, and then scores only its local tokens."""
-        if batch.split.is_packed and hasattr(next(self.model.parameters()), "ds_id"):
+        if batch.split.is_packed and self._is_zero_3:
             raise refusal_of_zero_3(self.model)
         results, done = [], 0
         for number, (row, tokens) in enumerate(batch.split.documents()):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_tp.context_parallel.collator import Batch
+from ds_tp.context_parallel.ring import AttentionCache
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.errors import UserError
 from ds_tp.sharding.random import derive_seed
@@ -28,6 +29,9 @@ class ForwardState:
     seed: int | None = None  # the same on all tp ranks; None if nothing is drawn
     draws: Iterator[int] = field(default_factory=count)
     membership: Tensor | None = None  # of the tokens that this rank routes; see `Routing`
+    checkpoints: Any = None  # the stage's `Checkpoints`, if its layers are recomputed
+    tiles: int = 1  # in how many parts a block may take the tokens, or attention its heads
+    attention_cache: AttentionCache | None = None  # of the layer that is running
 
     def next_seed(self, *, per_tp_rank: bool) -> int:
         return derive_seed(self.seed, next(self.draws), self.tp_rank * per_tp_rank)

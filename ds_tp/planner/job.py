@@ -61,7 +61,7 @@ class Layout(NamedTuple):
             parallelism.ulysses_degree,
         )
         batch = config.micro_batch_size, config.accumulation_steps
-        return cls(*split, config.zero_stage, *batch, parallelism.recompute_layer, parallelism.ep)
+        return cls(*split, config.zero_stage, *batch, parallelism.recomputes_layers, parallelism.ep)
 
     @property
     def ring(self) -> int:

@@ -10,6 +10,8 @@ _ALIGNMENT = 8
 # Fewer rows make a matmul too small to keep the device busy.
 MIN_PIECE_ROWS = 256
 MIN_NATIVE_PIECE_ROWS = 1024
+MIN_TILE_TOKENS = 4096
+TILE_TOKENS_PER_FEATURE = 4
 MAX_GLOO_PIECES = 4
 MIN_CHUNK_LOGITS = 2**21  # fewer spend their time on the chunk's three collectives
 
@@ -90,3 +92,21 @@ def loss_chunk_tokens(hidden: int, vocab: int, tp: int) -> int:
     A chunk's logits are at least as large as the head's weight, or reading that weight would take most of the time.
     """
     return max(hidden, MIN_CHUNK_LOGITS * tp // vocab)
+
+
+def token_tiles(tokens: int, hidden: int) -> int:
+    """The number of tiles in which a checkpointed layer takes these tokens of a cp rank.
+
+    A tile has several times as many tokens as features, so that summing its wgrads costs little beside its matmuls.
+    """
+    return max(1, tokens // max(MIN_TILE_TOKENS, TILE_TOKENS_PER_FEATURE * hidden))
+
+
+def expert_tiles(tiles: int, tp: int, local_experts: int, top_k: int) -> int:
+    """Fewer than a layer's `tiles`: a rank routes only its share of the tokens, and each expert gets some of those."""
+    return max(1, tiles * min(top_k, local_experts) // (tp * local_experts))
+
+
+def attention_groups(tiles: int, kv_heads: int, ulysses: int) -> int:
+    """In how many equal groups attention takes its heads. Each group must have kv heads for all Ulysses ranks."""
+    return max((count for count in range(1, tiles + 1) if kv_heads % (count * ulysses) == 0), default=1)

@@ -44,6 +44,8 @@ PARITY = [
     ("ep over tp", SP | {"ep": 2}, 0, MOE),
     ("ep over tp x dp", {"tp": 2, "dp": 2, "ep": 4, "moe_layer_recompute": True}, 2, MOE),
     ("ep with ZeRO-3", {"dp": 4, "ep": 2}, 3, MOE),
+    ("offload and tiles", {"cp": 2, "activation_offload": True}, 3, {}),
+    ("offload and tiles, ep", {"cp": 2, "ep": 2, "activation_offload": True}, 1, MOE),
     ("indexed attention", {"cp": 2}, 1, INDEXED),
     ("Llama 4", {"cp": 2, "ep": 2}, 1, CHUNKED),
     ("DualPipeV", {"pp": 2, "pp_engine": "dualpipev"}, 1, TIED | {"num_hidden_layers": 4}),

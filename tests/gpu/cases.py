@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from typing import NamedTuple
 from unittest import mock
 
@@ -29,6 +30,7 @@ from tests.support.attention_reference import attention_errors, random_tensors
 from tests.support.dispatch_reference import dispatch_errors
 from tests.support.elementwise_reference import OPERATIONS, form_errors
 from tests.support.nccl.attention_operators import attending_with
+from tests.support.parity import small_tiles
 from tests.support.tiny import (
     column,
     deepspeed_config,
@@ -116,7 +118,10 @@ def parity(_folder, sizes, layout, zero, fields, compiles=None):
     reference = tiny_model(**fields).to(context.device) if context.rank == 0 else None
     config = deepspeed_config(zero, micro=1, accumulation=4) if "pp_engine" in layout else deepspeed_config(zero)
     batches = [sizes.samples(4 * context.data_parallel_size, seed, is_packed=not seed) for seed in range(2)]
-    with mock.patch.object(splits, "MIN_NATIVE_PIECE_ROWS", sizes.piece_rows):
+    is_long = layout.get("activation_offload")
+    batches += batches[-1:] if is_long else []  # a third step keeps attention's outputs
+    tiles = small_tiles(sizes.length // 4) if is_long else nullcontext()
+    with mock.patch.object(splits, "MIN_NATIVE_PIECE_ROWS", sizes.piece_rows), tiles:
         verdict = ds_tp.verify(model, reference, context, config, batches, tolerance=1e-4)
     print(verdict)
     assert verdict.passed, str(verdict).splitlines()[-1]

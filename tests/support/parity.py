@@ -1,12 +1,13 @@
 """One layout against the untouched model, through `ds_tp.verify`."""
 
 import itertools
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
 
 import ds_tp
+from ds_tp.kernels import norm
 from ds_tp.sharding import splits
 from tests.support.nccl import as_on_gpus
 from tests.support.ranks import SHARED, run_ranks
@@ -14,6 +15,16 @@ from tests.support.tiny import SHAPE, deepspeed_config, random_samples, shared_c
 
 # A chunk of the loss is then 32 tokens, the hidden size.
 SMALL_PIECES = {"MIN_PIECE_ROWS": 3, "MIN_NATIVE_PIECE_ROWS": 3, "MIN_CHUNK_LOGITS": 1}
+
+
+@contextmanager
+def small_tiles(tokens=8):
+    """Rows of a few tokens count as long."""
+    with (
+        mock.patch.multiple(splits, MIN_TILE_TOKENS=tokens, TILE_TOKENS_PER_FEATURE=0),
+        mock.patch.object(norm, "_TILE_ELEMENTS", 32 * tokens),
+    ):
+        yield
 
 
 def swept(*values):

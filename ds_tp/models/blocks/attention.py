@@ -6,6 +6,7 @@ Where there are fewer kv heads than ranks, several ranks hold a copy of one, and
 import copy
 import re
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, Self
 
@@ -27,7 +28,7 @@ from ds_tp.models.blocks.rotary import with_fused_rotary
 from ds_tp.models.blocks.split import Split, features_of, shifted
 from ds_tp.models.patching import replace_forward
 from ds_tp.models.state import current_state
-from ds_tp.sharding.splits import scaled, split_heads
+from ds_tp.sharding.splits import attention_groups, scaled, split_heads
 
 IMPLEMENTATION = "ds_tp"
 # Models hand these on to attention, whose result does not depend on them.
@@ -212,18 +213,25 @@ def packed_attention(
     if storage.nbytes() > value.nbytes and storage is not query.untyped_storage():
         value = value.clone()  # a view would keep the unrotated q and k alive until backward
     (q, k, v), chunk = map(by_row, (query, key, value)), attention_mask and attention_mask.chunk
-    out = context_parallel_attention(
-        q,
-        k,
-        v,
-        state.split.planned(SequenceSplit.in_chunks, chunk) if chunk else state.split,
+    attend = partial(
+        context_parallel_attention,
+        split=state.split.planned(SequenceSplit.in_chunks, chunk) if chunk else state.split,
         scale=scaling,
         window=sliding_window if attention_mask is None else attention_mask.window,
         softcap=softcap,
-        sinks=s_aux,
         dropout=dropout,
-        dropout_seed=state.next_seed(per_tp_rank=True) if dropout else None,
+        cache=state.attention_cache,
     )
+
+    def attend_to(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        return attend(q, k, v, sinks=sinks, dropout_seed=state.next_seed(per_tp_rank=True) if dropout else None)
+
+    # Groups of heads keep the kernels', the ring's and Ulysses' buffers small.
+    if (groups := attention_groups(state.tiles, k.shape[2], state.split.ulysses_size)) == 1:
+        out = attend_to(q, k, v, s_aux)
+    else:
+        sinks = [None] * groups if s_aux is None else s_aux.chunk(groups)
+        out = torch.cat([*map(attend_to, *(each.chunk(groups, 2) for each in (q, k, v)), sinks)], 2)
     return out.flatten(0, 1).unsqueeze(0), None
 
 

@@ -135,6 +135,11 @@ class Block:
     def runs_by_document(self) -> bool:
         return self.tier.cp is CpTier.BY_DOCUMENT
 
+    @property
+    def takes_tiles(self) -> bool:
+        """Whether it always runs in tiles when the pass has several, and so saves nothing but its input."""
+        return False
+
     def irregular_modules(self) -> list[nn.Module]:
         """For ZeRO-3: the modules whose parts some ranks may call more often than others."""
         return [self.module] if self.has_matrices and self.is_replicated else []

@@ -26,9 +26,10 @@ from ds_tp.models.blocks.recurrent import MIXES_TOKENS
 from ds_tp.models.lora.adapter import enabled_adapter
 from ds_tp.models.partial_grads import partial_grads_of
 from ds_tp.models.patching import Wrapper, has_code_of, hidden_of, mapped, override_attrs, replace_forward, with_hidden
-from ds_tp.models.state import reseed
+from ds_tp.models.state import current_state, reseed
+from ds_tp.models.tiles import run_in_tiles
 from ds_tp.sharding.placement import Placement
-from ds_tp.sharding.splits import even_split
+from ds_tp.sharding.splits import even_split, expert_tiles
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mappings import gather_sequence, split_sequence
 from ds_tp.tensor_parallel.mlp import gated_form, plain_form
@@ -56,6 +57,10 @@ class Experts(Block):
         """Replicate the experts of a model that runs by document, since its ranks do not call them in step."""
         super().choose_tier(best if in_sharded_model else REPLICATED, in_sharded_model=in_sharded_model)
 
+    @property
+    def takes_tiles(self) -> bool:
+        return not self.is_replicated
+
     def install(self, context: BlockContext) -> Applied:
         if self.experts and len(self.experts.down_proj) % (context.ep_pg.size() if context.is_generating else 1):
             self.tier = REPLICATED  # Generation shards them over tp, whatever its size.
@@ -71,10 +76,7 @@ class Experts(Block):
 
     def dispatch(self, context: BlockContext) -> None:
         """Make the block send its tokens to the ranks that hold their experts."""
-        experts = self.experts
-        replace_forward(
-            experts, partial(_dispatched, experts, _gate_of(experts), context.ep_pg, context.observe_choices)
-        )
+        replace_forward(self.experts, partial(_dispatched, self.experts, _gate_of(self.experts), context))
 
     def apply(self, context: BlockContext) -> Applied:
         module, experts, tp, ep_pg = self.module, self.experts, context.tp, context.ep_pg
@@ -142,17 +144,39 @@ def _constant(experts: nn.Module, name: str) -> float | None:
     return value if isinstance(value, int | float) else None
 
 
-def _dispatched(
-    module: Any, gate: Gate, pg: ProcessGroup, observe: Callable[..., None], *args: Any, **kwargs: Any
-) -> Tensor:
+def _dispatched(module: Any, gate: Gate, context: BlockContext, *args: Any, **kwargs: Any) -> Tensor:
     """The experts' `forward`, with the arguments of transformers' experts interface."""
     hidden_states, choices, weights = *args, *kwargs.values()
-    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-    up, down = (grouped_linear(module, name, is_transposed=module.is_transposed) for name in names)
-    observe(module, choices)
+    context.observe_choices(module, choices)
+
+    def mlps() -> ExpertMLPs:
+        names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+        up, down = (grouped_linear(module, name, is_transposed=module.is_transposed) for name in names)
+        return ExpertMLPs(up, gate, down)
+
     shared = _shared_expert.get()
     meanwhile = partial(shared.compute, hidden_states) if shared else None
-    return run_experts(hidden_states, choices, weights, ExpertMLPs(up, gate, down), pg, meanwhile)
+    return run_routed(module, mlps, (hidden_states, choices, weights), context, meanwhile)
+
+
+def run_routed(
+    experts: nn.Module,
+    mlps: Callable[[], ExpertMLPs],
+    routed: tuple[Tensor, Tensor, Tensor],
+    context: BlockContext,
+    meanwhile: Callable[[], None] | None = None,
+) -> Tensor:
+    """`run_experts` on the hidden states, choices and weights in `routed`: in tiles, if the pass has several."""
+    if context.is_generating or (tiles := current_state().tiles) == 1:
+        return run_experts(*routed, mlps(), context.ep_pg, meanwhile)
+    if meanwhile:
+        meanwhile()
+    tiles = expert_tiles(tiles, context.tp.pg.size(), mlps().local_count, top_k=routed[1].shape[1])
+
+    def run_tile(hidden_states: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        return run_experts(hidden_states, choices, weights, mlps(), context.ep_pg)
+
+    return run_in_tiles(run_tile, experts, routed, tiles, sequence_parallel=True)
 
 
 def grouped_linear(experts: Any, name: str, *, is_transposed: bool) -> GroupedLinear:

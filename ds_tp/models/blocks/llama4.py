@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from ds_tp.comm.host import to_device
 from ds_tp.context_parallel.split import SequenceSplit
-from ds_tp.expert_parallel.dispatch import run_experts
 from ds_tp.expert_parallel.experts import ExpertMLPs
 from ds_tp.models.blocks.attention import Attention, packed_attention, with_attention
 from ds_tp.models.blocks.base import REPLICATED, SPLIT, BlockContext
-from ds_tp.models.blocks.experts import Experts, grouped_linear
+from ds_tp.models.blocks.experts import Experts, grouped_linear, run_routed
 from ds_tp.models.patching import replace_forward, undecorated_forward, with_globals
 from ds_tp.models.state import current_state
 from ds_tp.tensor_parallel.mlp import gated_form
@@ -64,7 +63,11 @@ def _dispatched(block: Any, context: BlockContext, hidden_states: Tensor) -> tup
     choices = logits.topk(block.top_k).indices
     context.observe_choices(experts, choices)
     copies = (tokens[:, None] * scores.gather(1, choices)[..., None]).flatten(0, 1)
-    up, down = (grouped_linear(experts, name, is_transposed=True) for name in ("gate_up_proj", "down_proj"))
-    mlps, ones = ExpertMLPs(up, gated_form(experts.act_fn), down), copies.new_ones(len(copies), 1)
-    routed = run_experts(copies, choices.view(-1, 1), ones, mlps, context.ep_pg)
-    return block.shared_expert(tokens) + routed.unflatten(0, choices.shape).sum(1), logits
+
+    def mlps() -> ExpertMLPs:
+        up, down = (grouped_linear(experts, name, is_transposed=True) for name in ("gate_up_proj", "down_proj"))
+        return ExpertMLPs(up, gated_form(experts.act_fn), down)
+
+    shared, ones = block.shared_expert(tokens), copies.new_ones(len(copies), 1)
+    routed = run_routed(experts, mlps, (copies, choices.view(-1, 1), ones), context)
+    return shared + routed.unflatten(0, choices.shape).sum(1), logits

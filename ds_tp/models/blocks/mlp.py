@@ -39,9 +39,16 @@ class MLP(SplitBlock):
             return None
         return cls(module, [FUSED, SPLIT, REPLICATED] if is_known_mlp(module) else [SPLIT, REPLICATED], split)
 
+    @property
+    def takes_tiles(self) -> bool:
+        return self.is_fused
+
     def apply(self, context: BlockContext) -> Applied:
-        if not self.is_fused:
-            return super().apply(context)
+        applied = self._apply_fused(context) if self.is_fused else super().apply(context)
+        tiling = context.activations.mlp_wrappers(self.module, sequence_parallel=context.tp.sequence_parallel)
+        return applied._replace(wrappers=[*applied.wrappers, *tiling])
+
+    def _apply_fused(self, context: BlockContext) -> Applied:
         module, tp, (row, columns) = self.module, context.tp, self.resized_layers()
         fuse_mlp(module, self.split, tp)
         if not tp.sequence_parallel:
