@@ -36,6 +36,7 @@ _HOMES = {
     "verification.check": "verify",
     "training.trainer": "Trainer",
     "training.callbacks": "Callback",
+    "integrations.lazy": "from_pretrained",
     "integrations.mixin": "ParallelTrainerMixin",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}

@@ -22,6 +22,7 @@ from ds_tp.engine.setup import initialize as initialize
 from ds_tp.errors import CollectiveError as CollectiveError
 from ds_tp.errors import RunError as RunError
 from ds_tp.errors import UserError as UserError
+from ds_tp.integrations.lazy import from_pretrained as from_pretrained
 from ds_tp.integrations.mixin import ParallelTrainerMixin as ParallelTrainerMixin
 from ds_tp.models.weights import open_model as open_model
 from ds_tp.parallelization import parallelize as parallelize

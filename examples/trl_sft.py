@@ -28,10 +28,10 @@ class Options:
 
 def main() -> None:
     options, args = HfArgumentParser((Options, SFTConfig)).parse_args_into_dataclasses()
-    # Every rank loads the whole model, and TRL would do so in fp32. The optimizer keeps fp32 weights either way.
+    # TRL would save the model in fp32. The optimizer keeps fp32 weights either way.
     args.model_init_kwargs = {"dtype": "auto"} | (args.model_init_kwargs or {})
     trainer = ParallelSFTTrainer(
-        options.model,
+        options.model,  # by name, so that each rank reads only its shards
         args,
         train_dataset=load_dataset("json", data_files=options.data, split="train"),
         parallelism=ds_tp.ParallelismConfig(tp=options.tp, cp=options.cp, ep=options.ep, tp_mode="reduce_scatter"),

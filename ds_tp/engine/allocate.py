@@ -27,7 +27,7 @@ def fusable_order(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
 def allocate(dtypes: Dtypes, device: torch.device) -> None:
     """Give zeroed memory to parameters on the meta device."""
     for parameter, memory in _flat_memory(dtypes, device):
-        _adopt(parameter, memory)
+        adopt(parameter, memory)
 
 
 def pack(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -60,7 +60,7 @@ def allocate_partitioned(
     for module in reversed(list(model.modules())):
         empty = [parameter for parameter in module.parameters(recurse=False) if parameter.is_meta]
         for parameter in empty:
-            _adopt(parameter, torch.zeros(parameter.shape, device=topology.device, dtype=dtypes[parameter]))
+            adopt(parameter, torch.zeros(parameter.shape, device=topology.device, dtype=dtypes[parameter]))
         if empty:
             dtype = empty[0].dtype  # each parameter keeps its own
             deepspeed.zero.Init(
@@ -68,7 +68,7 @@ def allocate_partitioned(
             )
 
 
-def _adopt(parameter: nn.Parameter, memory: Tensor) -> None:
+def adopt(parameter: nn.Parameter, memory: Tensor) -> None:
     """Make `memory` the parameter's data, in place, so that ties and placements survive."""
     replacement = nn.Parameter(memory.data, parameter.requires_grad)
     replacement.__dict__.update(parameter.__dict__)

@@ -89,11 +89,13 @@ def _is_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
-def write_weights(entries: dict[str, Tensor], read: Callable[[str], Tensor], folder: Path) -> None:
+def write_weights(
+    entries: dict[str, Tensor], read: Callable[[str], Tensor], folder: Path, file_bytes: int | None = None
+) -> None:
     """Write one safetensors file, or several and their index."""
     parts: list[dict[str, Tensor]] = [{}]
     for name, entry in entries.items():
-        if parts[-1] and sum(other.nbytes for other in parts[-1].values()) + entry.nbytes > FILE_BYTES:
+        if parts[-1] and sum(other.nbytes for other in parts[-1].values()) + entry.nbytes > (file_bytes or FILE_BYTES):
             parts.append({})
         parts[-1][name] = entry
     if len(parts) == 1:

@@ -42,6 +42,13 @@ _TRAINER_ARGUMENTS = {
     "preprocess_logits_for_metrics": _NEEDS_LOGITS,
     "model_init": "a model is sharded once; pass `model`",
 }
+_PLACES_WEIGHTS = "ds_tp decides where the weights go"
+_READS_SHARDS = "each rank reads its shards of the files' tensors; load the model yourself, and pass that"
+# Options of `from_pretrained`, refused unless they are off.
+_LOADING_OPTIONS = dict.fromkeys(
+    ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "device_mesh", "distributed_config"),
+    _PLACES_WEIGHTS,
+) | dict.fromkeys(("gguf_file", "key_mapping", "disable_mmap"), _READS_SHARDS)
 _LAUNCHER_MODES = {
     "ACCELERATE_USE_FSDP": "--use_fsdp",
     "ACCELERATE_USE_MEGATRON_LM": "--use_megatron_lm",
@@ -68,15 +75,15 @@ _FILLED_BY_TRAINER: dict[str, Any] = {
 }
 
 
-def trl_trainer_of(trainer: type) -> str | None:
-    return next((base.__name__ for base in trainer.__mro__ if base.__module__.startswith("trl.")), None)
+def trl_trainer_of(trainer: type) -> type | None:
+    return next((base for base in trainer.__mro__ if base.__module__.startswith("trl.")), None)
 
 
 def check_class(trainer: type, mixin: type) -> None:
     earlier = trainer.__mro__[: trainer.__mro__.index(mixin)]
     if any(base.__module__.startswith(("transformers.", "trl.")) for base in earlier):
         raise UserError(f"{mixin.__name__} must come before the trainer in the bases of {trainer.__name__}.")
-    if (name := trl_trainer_of(trainer)) not in (None, *_TRL_TRAINERS):
+    if (base := trl_trainer_of(trainer)) and (name := base.__name__) not in _TRL_TRAINERS:
         raise UserError(f"Of TRL's trainers, {mixin.__name__} takes {' and '.join(_TRL_TRAINERS)}, not {name}.")
 
 
@@ -122,6 +129,11 @@ def check_arguments(args: Any) -> None:
 
 def check_trainer_arguments(trainer: Any) -> None:
     _refuse({name: why for name, why in _TRAINER_ARGUMENTS.items() if getattr(trainer, name) is not None})
+
+
+def check_loading_options(options: Mapping[str, Any]) -> None:
+    unsafe = {} if options.get("weights_only", True) else {"weights_only=False": _READS_SHARDS}
+    _refuse({name: why for name, why in _LOADING_OPTIONS.items() if options.get(name)} | unsafe)
 
 
 def check_callbacks(callbacks: Iterable[object]) -> None:

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import transformers
 from torch import nn
 from torch.utils.data import IterableDataset
 
@@ -52,9 +53,10 @@ class Checkpointing(Trainer):
     def _shard(self) -> Backend:
         raise NotImplementedError
 
-    def _before_sharding(self) -> None:
+    def _before_sharding(self, *, is_lazy: bool) -> None:
         """Keep the parts of the original model that saving and DPO's reference need."""
-        self._skeleton = Skeleton(self.model, dtype_of(self.args), is_first_rank=self.parallel_context.rank == 0)
+        is_first_rank = self.parallel_context.rank == 0
+        self._skeleton = Skeleton(self.model, dtype_of(self.args), is_first_rank=is_first_rank, is_lazy=is_lazy)
         is_its_own_reference = is_peft_model(self.model) and getattr(self, "ref_model", False) is None
         self._reference_adapter = ReferenceAdapter(self.model) if is_its_own_reference else None
 
@@ -72,19 +74,28 @@ class Checkpointing(Trainer):
     # Saving
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Gather the full model, and have the first rank write what the stock trainer would. All ranks must call it."""
+        """Have the first rank write what the stock trainer would, as it gathers it. All ranks must call it."""
         backend = self._backend
         self._guard.check_structure()
         on_every_rank("Saving the model", self._guard.check_weights)  # an edit may be in one rank's shard alone
-        state_dict = self._skeleton.state_dict(backend)
         self._skeleton.take_configs()
+        folder = output_dir or self.args.output_dir
         sharded, self.model = self.model, self._skeleton.model
         try:
-            on_first_rank("Saving the model", partial(self._save, output_dir or self.args.output_dir, state_dict))
+            if self._needs_state_dict():
+                on_first_rank("Saving the model", partial(self._save, folder, self._skeleton.state_dict(backend)))
+            else:
+                self._skeleton.stream(backend, Path(folder), save_rest=partial(self._save, folder, {}))
         finally:
             self.model = sharded
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _needs_state_dict(self) -> bool:
+        """Whether other code than transformers' own picks the tensors to save: peft's, or the script's."""
+        methods = getattr(self._save, "__func__", None), getattr(self.model.save_pretrained, "__func__", None)
+        is_stock = methods == (transformers.Trainer._save, transformers.PreTrainedModel.save_pretrained)
+        return not is_stock or self.model._hf_peft_config_loaded
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         run_dir, name = Path(self._get_output_dir(trial)), f"checkpoint-{self.state.global_step}"

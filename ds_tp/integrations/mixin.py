@@ -1,5 +1,6 @@
 """Tensor, context and expert parallelism for transformers' Trainer, and for TRL's SFTTrainer and DPOTrainer."""
 
+import os
 from contextlib import nullcontext
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -18,7 +19,7 @@ from ds_tp.engine.schedule import deepspeed_schedule
 from ds_tp.engine.setup import fused_optimizer, initialize
 from ds_tp.errors import UserError
 from ds_tp.hf.hub_kernels import remove_hub_kernels, without_hub_kernels
-from ds_tp.integrations import arguments, models
+from ds_tp.integrations import arguments, lazy, models
 from ds_tp.integrations.arguments import dtype_of, engine_settings
 from ds_tp.integrations.checkpointing import Checkpointing
 from ds_tp.integrations.guards import ModelGuard
@@ -32,8 +33,8 @@ from ds_tp.training.metrics.communication import StepMeter
 class ParallelTrainerMixin(Checkpointing):
     """Goes before the trainer in a class's bases: `class T(ParallelTrainerMixin, SFTTrainer)`.
 
-    The trainer takes one more argument, `parallelism`, and an ordinary model. It shards that in place when it first
-    trains, evaluates or saves. A "device" in its batch sizes is one dp rank.
+    The trainer takes one more argument, `parallelism`, and an ordinary model or its name. It shards the model in place
+    when it first trains, evaluates or saves. A "device" in its batch sizes is one dp rank.
     """
 
     model: Any
@@ -54,7 +55,10 @@ class ParallelTrainerMixin(Checkpointing):
             if isinstance(given, nn.Module):
                 remove_hub_kernels(given)
                 hooks.refuse_attached(hooks.replaced_forwards(given.named_modules()))  # before TRL wraps the root's
-        with without_hub_kernels():  # TRL loads a model that is given by name, and DPO's reference
+        if (trl_trainer := arguments.trl_trainer_of(type(self))) is None:  # the plain Trainer takes no name
+            args = (*map(_opened, args[:1]), *args[1:])
+            kwargs |= {"model": _opened(kwargs["model"])} if "model" in kwargs else {}
+        with without_hub_kernels(), lazy.loading_lazily_in(trl_trainer) if trl_trainer else nullcontext():
             super().__init__(*args, **kwargs)
         arguments.check_trainer_arguments(self)
 
@@ -129,16 +133,18 @@ class ParallelTrainerMixin(Checkpointing):
         self._read_model_and_arguments()
         self._set_signature_columns_if_needed()  # it reads the model's own `forward`
         check_optimizer(self.create_optimizer(), self.model)
-        given = models.parameters_by_name(self.model)
-        self._before_sharding()
+        given, is_lazy = models.parameters_by_name(self.model), lazy.has_unread(self.model)
+        self._before_sharding(is_lazy=is_lazy)
+        weights = lazy.LazyWeights(given, context.device) if is_lazy else None
         is_trl = arguments.trl_trainer_of(type(self)) is not None
         with models.with_balancing_loss(self.model) if getattr(self, "aux_loss_enabled", False) else nullcontext():
             self._stage = models.shard(self.model, context, self.parallelism, with_statistics=is_trl)
-        if self._settings["zero_optimization"]["stage"] < 3:
+        if weights is None and self._settings["zero_optimization"]["stage"] < 3:
             pack(self.model, context.device, dtype_of(self.args))
         successors = {given[name]: parameter for name, parameter in self._stage.model.named_parameters()}
         settings = {key: value for key, value in self._settings.items() if key != "optimizer"}
-        engine = initialize(self.model, context, settings, optimizer=partial(hand_over, self.optimizer, successors))
+        optimizer = partial(hand_over, self.optimizer, successors)
+        engine = initialize(self.model, context, settings, optimizer=optimizer, weights=weights)
         self.model_wrapped, backend = engine, Backend(engine)
         self._after_sharding(backend)
         self._guard, self._driven_optimizer = ModelGuard(self.model), self.optimizer
@@ -220,3 +226,7 @@ class ParallelTrainerMixin(Checkpointing):
         writers = nullcontext() if has_shared_files else self.accelerator.each_as_main_process()
         with writers, reading_together(self.parallel_context), self._guard.evaluating():
             return super()._precompute_ref_logps(dataset, *args, **kwargs)
+
+
+def _opened(model: Any) -> Any:
+    return lazy.from_pretrained(model) if isinstance(model, str | os.PathLike) else model

@@ -10,14 +10,16 @@ from transformers import PreTrainedModel
 
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
-from ds_tp.engine.allocate import is_partitioned, pack, unpartition
+from ds_tp.engine.allocate import allocate, is_partitioned, pack, unpartition
 from ds_tp.errors import UserError
-from ds_tp.hf.empty import cast_buffers
+from ds_tp.hf.empty import cast_buffers, parameter_dtypes
 from ds_tp.integrations.forward import TrainerForward
+from ds_tp.integrations.lazy import LazyWeights, has_unread
 from ds_tp.models import hooks
 from ds_tp.models.lora.peft_model import is_peft_model, parameters_of
 from ds_tp.models.stage import Stage, stage_of
 from ds_tp.parallelization import parallelize
+from ds_tp.sharding.source import read_into
 
 
 def admit(model: Any) -> None:
@@ -64,9 +66,15 @@ def _refuse(*_: object, **__: object) -> NoReturn:
 def shard_reference(model: Any, context: Topology, layout: ParallelismConfig, dtype: torch.dtype) -> None:
     """Shard a model that only scores tokens. It needs no engine."""
     admit(model)
+    weights = LazyWeights(parameters_by_name(model), context.device) if has_unread(model) else None
     shard(model.requires_grad_(False).eval(), context, layout, with_statistics=False)
     cast_buffers(model, dtype)
-    pack(model, context.device, dtype)
+    if weights is None:
+        pack(model, context.device, dtype)
+    else:
+        allocate(parameter_dtypes(model, dtype), context.device)
+        for name, parameter in model.named_parameters():
+            read_into(parameter, name, weights)
     model.to(context.device)
 
 

@@ -1,26 +1,34 @@
-"""Saving a sharded model through the `save_pretrained` of the original model."""
+"""Saving a sharded model as the `save_pretrained` of the original model would."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+from transformers.utils import SAFE_WEIGHTS_NAME
 
+from ds_tp import outputs
 from ds_tp.checkpoint.buffers import persistent_buffers
-from ds_tp.checkpoint.gathering import gather_weights
+from ds_tp.checkpoint.gathering import gather_on_demand, gather_weights
 from ds_tp.checkpoint.lora import lora_of
 from ds_tp.comm.control import on_every_rank
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.optimizers import Fragment
+from ds_tp.export.weights import write_weights
+from ds_tp.hf.conversion import StoredForm
 from ds_tp.integrations.guards import guard_methods
+from ds_tp.integrations.lazy import values_of
 from ds_tp.integrations.models import parameters_by_name, transformers_model
 from ds_tp.models.lora.peft_model import is_peft_model
 from ds_tp.models.lora.record import Lora, from_peft, parse_factor, to_peft
+from ds_tp.models.patching import override_attrs
 from ds_tp.sharding.placement import Box
 
 _ABSENT = object()
+_FILE_BYTES = 50 * 10**9  # as in `save_pretrained`
 
 
 class Skeleton:
@@ -30,18 +38,21 @@ class Skeleton:
     `modules_to_save`, and DPO's reference adapter.
     """
 
-    def __init__(self, model: Any, dtype: torch.dtype, *, is_first_rank: bool) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, *, is_first_rank: bool, is_lazy: bool) -> None:
+        """With `is_lazy`, the optimizer will read the trained weights from their source, unrounded."""
         inner, parameters = transformers_model(model), parameters_by_name(model)
         self._source, self._given_config = model, inner.config
         sharded = set(parameters.values())
         memo: dict[int, Any] = {id(each): each for each in (inner.config, inner.generation_config)}
         for each in model.parameters():
-            device = "cpu" if is_first_rank and each not in sharded else "meta"
-            memo[id(each)] = nn.Parameter(each.detach().to(device), each.requires_grad)
+            is_kept = is_first_rank and each not in sharded
+            values = values_of(each) if is_kept else torch.empty(each.shape, dtype=each.dtype, device="meta")
+            memo[id(each)] = nn.Parameter(values, each.requires_grad)
         self.model = deepcopy(model, memo)
         self._copies = dict(zip(model.modules(), self.model.modules(), strict=True))
         self._saved = {name: memo[id(parameters[name])] for name in _saved_names(model, parameters)}
-        self._original_weights = OriginalWeights({name: parameters[name] for name in self._saved}, dtype)
+        needed = [name for name in self._saved if not is_lazy or (is_first_rank and not parameters[name].requires_grad)]
+        self._original_weights = OriginalWeights({name: parameters[name] for name in needed}, dtype)
 
     def follow(self, backend: Backend) -> None:
         """Finish setting up, once the model is sharded and has its engine. All ranks must call it."""
@@ -67,10 +78,49 @@ class Skeleton:
             for name, each in gathered.items()
         }
         tensors = {name: full.get(each, each).detach() for name, each in held.items()}
-        for name, buffer in () if is_peft_model(self.model) else persistent_buffers(backend).items():
-            given = held.get(name, buffer).cpu()
-            tensors[name] = self._original_weights.unless_changed(given, buffer.to(given))
+        tensors |= {} if is_peft_model(self.model) else self._buffers(backend)
         return {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
+
+    def stream(self, backend: Backend, folder: Path, save_rest: Callable[[], None]) -> None:
+        """Write the weight files of a model without adapters, gathering one tensor at a time. All ranks must call it.
+
+        The first rank also calls `save_rest`, a `save_pretrained` with no tensors, which removes older shard files.
+        """
+        buffers = self._buffers(backend)
+
+        def write(gather: Callable[[str], Tensor]) -> None:
+            def read(name: str) -> Tensor:
+                return buffers[name] if name in buffers else self._original_weights.unrounded(name, gather(name))
+
+            form = self._stored_form(self._saved | buffers, read)
+            draft = outputs.begin_folder(folder / "weights")  # an earlier save stays until this one is complete
+            try:
+                write_weights(form.tensors, form.read, draft, _FILE_BYTES)
+                save_rest()
+                if not (draft / SAFE_WEIGHTS_NAME).exists():  # readers would prefer it to the new shards
+                    (folder / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
+                for file in sorted(draft.iterdir()):
+                    file.replace(folder / file.name)
+            finally:
+                outputs.discard_draft(folder / "weights")
+
+        gather_on_demand(backend, self._saved, write)
+
+    def _stored_form(self, tensors: Mapping[str, Tensor], read: Callable[[str], Tensor]) -> StoredForm:
+        model, held = self.model, self.model.state_dict(keep_vars=True)
+        unsaved = model._keys_to_ignore_on_save or ()
+        empty = {name: tensor.detach().to("meta") for name, tensor in tensors.items() if name not in unsaved}
+        # A script may have untied weights without telling the model.
+        ties = {name: to for name, to in model.all_tied_weights_keys.items() if held.get(name) is held.get(to)}
+        with override_attrs({(model, "all_tied_weights_keys"): ties}):
+            return StoredForm(model, empty, read, getattr(model, "_weight_conversions", None))
+
+    def _buffers(self, backend: Backend) -> dict[str, Tensor]:
+        held, buffers = self.model.state_dict(), {}
+        for name, buffer in persistent_buffers(backend).items():
+            given = held.get(name, buffer).cpu()
+            buffers[name] = self._original_weights.unless_changed(given, buffer.to(given))
+        return buffers
 
 
 def _saved_names(model: Any, parameters: dict[str, nn.Parameter]) -> list[str]:
@@ -115,8 +165,8 @@ class OriginalWeights:
     def __init__(self, parameters: Mapping[str, Tensor], dtype: torch.dtype) -> None:
         """`parameters` must not be sharded or rounded yet. They are referenced, not copied."""
         self._dtype = dtype
-        given = {name: each.detach() for name, each in parameters.items() if each.dtype != dtype}
-        self._tensors = {name: each.cpu() for name, each in given.items() if not self._is_rounded(each, each)}
+        given = ((name, values_of(each)) for name, each in parameters.items() if each.dtype != dtype)
+        self._tensors = {name: each for name, each in given if not self._is_rounded(each, each)}
 
     def hand_over(self, backend: Backend) -> None:
         """Fill the optimizer's fp32 weights, which the engine has made from rounded ones. All ranks must call it."""

@@ -10,7 +10,7 @@ from torch import nn
 from ds_tp.errors import UserError
 
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_PARAMETER_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+PARAMETER_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _TESTED_LIBRARIES = ("deepspeed", "ds_tp", "peft", "transformers", "trl")
 
 
@@ -23,7 +23,7 @@ def module_hooks(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[str]:
 
 def parameter_hooks(parameters: Iterable[tuple[str, nn.Parameter]]) -> Iterator[str]:
     for name, parameter in parameters:
-        if _are_foreign(getattr(parameter, kind) for kind in _PARAMETER_HOOKS):
+        if _are_foreign(getattr(parameter, kind) for kind in PARAMETER_HOOKS):
             yield f"{name} has a hook on its gradient"
 
 

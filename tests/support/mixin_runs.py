@@ -74,7 +74,7 @@ class Script:
     padding_side: str = "right"
     lora: dict | None = None
     wraps_model: bool = False  # in a PeftModel, where TRL would take a peft_config
-    by_name: bool = False  # TRL loads the model
+    by_name: bool = False  # the trainer loads the model, or `ds_tp.from_pretrained` does for one that is wrapped
     resume: Path | None = None
     extras: object = None  # a function from the model to further arguments of the trainer
     methods: type | None = None  # a class of the script's own methods for the trainer
@@ -122,7 +122,10 @@ def _build(script, output, layout):
     trainer = type("Scripted", (script.methods, trainer), {}) if script.methods else trainer
     args = getattr(library, configs[script.kind])(**settings)
     tokenizer = AutoTokenizer.from_pretrained(script.model, padding_side=script.padding_side)
-    model = str(script.model) if script.by_name else AutoModelForCausalLM.from_pretrained(script.model)
+    if script.by_name and not script.wraps_model and (layout is not None or script.kind != "Trainer"):
+        model = str(script.model)
+    else:
+        model = (ds_tp if script.by_name and layout is not None else AutoModelForCausalLM).from_pretrained(script.model)
     if script.lora is not None:
         import peft
 
