@@ -51,7 +51,9 @@ CASES = {
     "padding": Case(SMALL, {"tp": 2}, {"data.pack": False}, (14,)),
     "heads": Case(NARROW._replace(rows=1), {"tp": 2}, {"model.init": "random", "model.overrides": HEADS}),
     "stage": Case(SMALL._replace(layers=3, length=128, rows=16), {"pp": 2}),
+    # With one sample for each rank, dealing can do nothing. With two, it leaves nothing to advise.
     "documents": Case(NARROW, {"dp": 2}, row_lengths=(4096, *[256] * 16)),
+    "dealt": Case(NARROW._replace(rows=4), {"dp": 2}, row_lengths=(4096, 4096, *[256] * 32)),
     "experts": Case(ROUTED._replace(rows=16), {"dp": 2, "ep": 2}),
     "bubble": Case(SMALL._replace(rows=8), {"pp": 2}, {MICRO_BATCH: 8, ACCUMULATION: 1}),
 }

@@ -1,5 +1,6 @@
 """Bookkeeping among all ranks. It is not part of training, so the meter leaves it out."""
 
+import json
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -36,6 +37,46 @@ def on_every_rank(task: str, action: Callable[[], Result]) -> list[Result]:
 def on_first_rank(task: str, action: Callable[[], Result]) -> Result:
     """Run `action` on rank 0, and give all ranks its result or its error."""
     return on_every_rank(task, action if dist.get_rank() == 0 else lambda: None)[0]  # type: ignore[return-value]
+
+
+def gather_through_store(
+    task: str, key: str, action: Callable[[], Result], conclude: Callable[[list[Result]], None], timeout: timedelta
+) -> None:
+    """Run `action` on every rank, and then `conclude` on rank 0 with their results. If either fails, all ranks raise.
+
+    It uses a new connection to the job's store and no process group, so a thread may call it while training runs. The
+    results must be plain JSON data, and `key` must not have been used before.
+    """
+
+    def post(name: str, work: Callable[[], Any]) -> None:
+        try:
+            outcome = work(), None
+        except RunError as error:
+            outcome = None, str(error)
+        except Exception as error:  # whatever it is, the other ranks must not be left waiting
+            outcome = None, f"{task} failed on rank {rank}: {error}"
+        store.set(name, json.dumps(outcome))
+
+    def fetch(names: list[str]) -> list[Any]:
+        store.wait(names, timeout)
+        return [json.loads(value) for value in store.multi_get(names)]
+
+    def results_of(outcomes: list[Any]) -> list[Any]:
+        if failure := next((failure for _, failure in outcomes if failure), None):
+            raise RunError(failure)
+        return [result for result, _ in outcomes]
+
+    assert dist.group.WORLD is not None
+    rank, ranks = dist.get_rank(), [str(each) for each in range(dist.get_world_size())]
+    with naming_failures(task):
+        store = dist.PrefixStore(f"ds_tp/{key}", dist.group.WORLD.get_group_store().clone())
+        post(ranks[rank], action)
+        if rank == 0:
+            outcomes = fetch(ranks)
+            post("conclusion", lambda: conclude(results_of(outcomes)))
+            for name in ranks:
+                store.delete_key(name)
+        results_of(fetch(["conclusion"]))
 
 
 def all_equal(value: Any, ranks: Sequence[int], timeout: timedelta) -> bool:

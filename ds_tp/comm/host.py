@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -31,6 +32,16 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def available_host_bytes() -> int:
     """Return the memory that the node's ranks together can still take: the node's, or the cgroup's if that is less."""
     return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms()]))
+
+
+def peak_host_bytes() -> int:
+    """Return the most memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def transient_host_bytes() -> int:
+    """Return the memory that this process has given back since its peak, and may take again."""
+    return max(0, peak_host_bytes() - psutil.Process().memory_info().rss)
 
 
 def _cgroup_headrooms() -> Iterator[int]:

@@ -163,6 +163,12 @@ class Corpus:
         rows, start, stop = segment
         return np.diff(np.clip(self.bounds[rows.start : rows.stop + 1], start, stop))
 
+    def document_lengths(self, segment: Segment) -> np.ndarray:
+        """Return the length of each document in the segment. Only rows that give their own positions are read."""
+        if self.position_deltas is None:
+            return self.row_lengths(segment)
+        return np.diff(np.flatnonzero(self.span(segment).position_ids == 0), append=segment.stop - segment.start)
+
     def extra_per_token(self, name: str, segment: Segment) -> np.ndarray:
         """Return an extra field's value for each token of the segment. A value per row is repeated."""
         extra = self.extras[name]

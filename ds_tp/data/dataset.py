@@ -77,6 +77,12 @@ class Dataset:
         corpus, segments = self._segments_of(index)
         return TokenSpan(*map(np.concatenate, zip(*map(corpus.span, segments), strict=True)))
 
+    def document_lengths(self, index: int) -> list[int]:
+        """Return the length of each document in sample `index`. As in `read`, any padding is the last."""
+        corpus, segments = self._segments_of(index)
+        lengths = [length for segment in segments for length in corpus.document_lengths(segment).tolist()]
+        return [*lengths, padding] if (padding := self._seq_len - sum(lengths)) else lengths
+
     def locate(self, index: int, tokens: range | None = None) -> list[str]:
         """Return the file and line of each row in sample `index`, or only in these `tokens` of it."""
         corpus, segments = self._segments_of(index)

@@ -71,6 +71,7 @@ class Facts(BaseModel):
     layers: int = 0
     can_pipeline: bool = False
     reads_token_files: bool = False  # directly, and not through the token cache
+    deals_samples: bool = False  # to dp ranks and micro-batches, by their cost
 
 
 class Start(BaseModel):

@@ -23,7 +23,7 @@ class Callback:
         """Called after each evaluation. `metrics` holds the step's metrics and the `eval/` ones."""
 
     def on_save(self, trainer: "Trainer", directory: Path) -> None:
-        """Called once the checkpoint in `directory` is complete."""
+        """Called once the checkpoint in `directory` is complete. Training waits for it, so saves then block."""
 
 
 class Callbacks(Callback):
@@ -40,6 +40,11 @@ class Callbacks(Callback):
 
     def __len__(self) -> int:
         return len(self._callbacks)
+
+    @property
+    def has_on_save(self) -> bool:
+        """Whether any of the callbacks overrides `on_save`."""
+        return any(getattr(each.on_save, "__func__", None) is not Callback.on_save for each in self._callbacks)
 
     def on_step_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
         for callback in self._callbacks:

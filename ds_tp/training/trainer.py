@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any, Self, TextIO
 
 import torch
@@ -70,6 +69,7 @@ class Trainer:
         self._notices = self._inputs.notices
         self._folder, self._stop = RunFolder(config), StopController()
         self._is_time_to_save = False  # whether the save clock of any rank was due after the last step
+        self._is_writing = False  # whether any rank was then still saving in the background
         self._last_rate: float | None = None
         if loss_fn:
             self._notices += self._inputs.dataset.extras_notices()
@@ -79,10 +79,12 @@ class Trainer:
         with self._logging_to_file():
             join_job(config)
             check_same_job(job | {"the number of callbacks": len(self._callbacks)})
+            self._has_on_save = any(on_every_rank("Checking the callbacks", lambda: self._callbacks.has_on_save))
             self.parallel_context = context = context_of(config)
             try:
                 self._plan = plan = self._open_folder(job[WEIGHTS])
-                self._samples = StepSamples(config, self._inputs.dataset, plan.start, context, extras=bool(loss_fn))
+                dataset, shape = self._inputs.dataset, self._inputs.shape
+                self._samples = StepSamples(config, dataset, shape, plan.start, context, has_loss_fn=bool(loss_fn))
                 self._non_finite = NonFiniteSteps(config, self._samples, loss_fn)
                 self._build(plan.checkpoint)
             except BaseException:
@@ -111,8 +113,10 @@ class Trainer:
                 log = RunLog(self.config, run_id=run_id, first_step=self.step + 1, stream=terminal, facts=facts)
                 self._announce(stack.enter_context(log))
             self._checkpointer.clock = SaveClock(self.config.train.save_minutes if save else 0)
-            while self.step < steps and not stop.should_stop:
-                self._run_step(log, save=save)
+            with self._checkpointer.finishing():
+                while self.step < steps and not stop.should_stop:
+                    self._run_step(log, save=save)
+            self._say_notices(log)
             stop.raise_data_problem(saved_step=self.step if save else None)
             if log:
                 if stop.is_interrupted:
@@ -159,8 +163,9 @@ class Trainer:
         if log:
             log.log(row)
         if save and (stop.is_interrupted or self._is_time_to_save or self._is_due(settings.save_every)):
-            self._notices += self._checkpointer.save(partial(self._on_saved, log))
-            stop.poll()
+            self._save(log)
+        elif not self._is_writing:
+            self._checkpointer.wait()  # to learn how the save in the background ended
         self._say_notices(log)
 
     def _measured_step(self) -> dict[str, float]:
@@ -176,7 +181,9 @@ class Trainer:
         save = self._checkpointer.clock.is_due()  # the ranks' clocks differ, so this is only a vote
         with monitor.reading():
             stop.data_problem = self._samples.problem(in_any_file=save or self._is_due(self.config.train.save_every))
-        measured, stop.is_interrupted, self._is_time_to_save = monitor.end(stop=stop.vote, save=save)
+        measured, votes = monitor.end(stop=stop.vote, save=save, writing=self._checkpointer.is_writing)
+        stop.is_interrupted, self._is_time_to_save, self._is_writing = votes["stop"], votes["save"], votes["writing"]
+        self._samples.share_costs(self.step + 2)  # here, where the ranks have just met, none waits for it
         row = {"step": self.step, "loss": loss, "grad_norm": grad_norm} | rates | self._backend.step_metrics()
         row["epoch"] = self._plan.samples_seen(self.step) / len(self._inputs.dataset)
         if math.isfinite(loss) and math.isfinite(grad_norm):
@@ -200,10 +207,14 @@ class Trainer:
             row["eval_seconds"] = time.perf_counter() - start
             self._call_back(self._callbacks.on_evaluate, row)
 
-    def _on_saved(self, log: RunLog | None, directory: Path, seconds: float) -> None:
+    def _save(self, log: RunLog | None) -> None:
+        # `on_save` may read the model and the step, or stop the run, so these must still be the checkpoint's.
+        must_block = self._has_on_save or self._stop.should_stop or self.step == self.config.steps
+        on_saved = partial(self._call_back, self._callbacks.on_save)
+        seconds = self._checkpointer.save(on_saved, in_background=not must_block)
         if log:
             log.note_save(seconds)
-        self._call_back(self._callbacks.on_save, directory)
+        self._stop.poll()
 
     def _call_back(self, event: Callable[[Self, Any], None], subject: object) -> None:
         if self._callbacks:
@@ -276,7 +287,9 @@ class Trainer:
             self._non_finite.in_a_row = found.manifest.metadata.get("skipped_in_a_row", 0)
             self._notices += rate_notices(found.manifest, self._backend.learning_rate)
         resumed_from = found.directory if found else None
-        self._checkpointer = Checkpointer(self._backend, self._folder, self._checkpoint_metadata, resumed_from)
+        self._checkpointer = Checkpointer(
+            self._backend, self._folder, self._checkpoint_metadata, resumed_from, self._notices
+        )
         sizes = {"trained_parameters": self._trained_parameters, "dense_weights": local_weights}
         self._monitor = StepMonitor(config, self._backend, self._inputs.shape, **sizes)
         self._hosts, tp = on_every_rank("Starting", socket.gethostname), config.parallelism.tp
@@ -326,4 +339,5 @@ class Trainer:
             layers=shape.layers,
             can_pipeline=known_to_pipeline(self._inputs.hf_config),
             reads_token_files=any(isinstance(corpus.tokens, TokenFile) for corpus in corpora),
+            deals_samples=self._samples.is_dealt,
         )

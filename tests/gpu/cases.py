@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import ds_tp
+from ds_tp.checkpoint.rotation import checkpoint_path
 from ds_tp.comm import collectives
 from ds_tp.engine.backend import Backend
 from ds_tp.generation.decoding import generate
@@ -210,11 +211,11 @@ def _config(folder, sizes, name, layout, zero, steps, **changes):
 
 
 def resume(folder, sizes, layout, zero):
-    """With `train.deterministic`, two steps and two more equal four, to the bit."""
+    """With `train.deterministic`, two steps and two more equal four, to the bit. So does a save in the background."""
     if shared_context(layout).rank == 0:
         make_workspace(folder, 32, sizes.length, **sizes.model)
     dist.barrier()
-    changes = {"train.deterministic": True, "deepspeed.bf16.enabled": True}
+    changes = {"train.deterministic": True, "deepspeed.bf16.enabled": True, "train.save_every": 2}
     try:
         for name, steps in (("unbroken", 4), ("resumed", 2), ("resumed", 4)):
             ds_tp.Trainer(_config(folder, sizes, name, layout, zero, steps, **changes)).train()
@@ -223,6 +224,8 @@ def resume(folder, sizes, layout, zero):
     dist.barrier()
     assert column(read_metrics(folder / "resumed"), "loss") == column(read_metrics(folder / "unbroken"), "loss")
     torch.testing.assert_close(stored(folder / "resumed"), stored(folder / "unbroken"), rtol=0, atol=0)
+    halfway = (stored(checkpoint_path(folder / name, 2)) for name in ("resumed", "unbroken"))
+    torch.testing.assert_close(*halfway, rtol=0, atol=0)
 
 
 def generation(_folder, sizes, model_type):

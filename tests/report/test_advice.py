@@ -116,6 +116,12 @@ def test_an_idle_pipeline_is_not_called_healthy():
     assert "link between the stages" in text
 
 
+@pytest.mark.parametrize("is_dealt", [True, False])
+def test_uneven_documents_are_blamed_on_too_few_samples_only_if_they_were_dealt(is_dealt):
+    run = run_with(LATE | {"rank/extra_work/attention": 0.5}, facts={"deals_samples": is_dealt}, cp=1, dp=2)
+    assert ("8 samples per dp rank" in advise(run)[0].text) == is_dealt
+
+
 def test_ulysses_is_not_advised_on_one_cp_rank():
     run = run_with(LATE | {"rank/extra_work/attention": 0.5}, facts={"heads": 6}, cp=1, dp=2)
     assert [(each.kind, each.overrides) for each in advise(run)] == [("documents", [])]

@@ -7,15 +7,15 @@ import pytest
 
 import ds_tp
 from ds_tp.checkpoint.rotation import list_checkpoints, step_of
+from ds_tp.checkpoint.saving import Draft
 from ds_tp.engine.backend import Backend
 from ds_tp.report import RunLog
-from ds_tp.training import checkpointer
 from tests.support.ranks import run_ranks
 from tests.support.tiny import column, read_metrics, run_config
 
 # Where rank 1 is signalled, and at which call. An evaluation has three batches.
 MOMENTS = {
-    "save": (checkpointer, "save_checkpoint", 1),
+    "save": (Draft, "move_state_to", 1),
     "first batch": (Backend, "token_logprobs", 1),
     "last batch": (Backend, "token_logprobs", 3),
 }

@@ -193,11 +193,21 @@ def _uneven_work(run: Run) -> Iterator[Advice]:
     cause = _cause_of_work(run, {kind: work[is_explained].mean() for kind, work in extra.items()})
     remedy, changes = _balance_work(run, cause)
     overrides = _as_overrides(run.config, changes)
+    reason = _MORE_WORK[cause] + (_limit_of_dealing(run) if cause == "documents" else "")
     text = (
         f"The slowest rank computes {run.median('rank/spread'):.1f} times as long as the median rank, because it has "
-        f"{_MORE_WORK[cause]}. {remedy if overrides else 'No nearby layout evens that out.'}"
+        f"{reason}. {remedy if overrides else 'No nearby layout evens that out.'}"
     )
     yield Advice(cause, seconds, text, overrides)
+
+
+def _limit_of_dealing(run: Run) -> str:
+    """Say why dealing the samples by cost left the ranks uneven. It does not reach the ranks of a ring."""
+    layout = run.config["parallelism"]
+    if not run.facts.deals_samples or layout["dp"] == 1 or layout["cp"] > 1:
+        return ""
+    count = run.config["deepspeed"]["train_batch_size"] // layout["dp"]
+    return f", which dealing by cost cannot even out with {count} sample{'s' * (count > 1)} per dp rank"
 
 
 def _balance_work(run: Run, cause: Cause) -> tuple[str, Changes]:

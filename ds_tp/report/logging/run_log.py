@@ -65,7 +65,7 @@ class RunLog:
         self._watch_ranks(metrics)
 
     def note_save(self, seconds: float) -> None:
-        """Add a save's duration to the next step's row. A step is logged before it is saved, so a kill loses no row."""
+        """Add a save's pause to the next step's row. A step is logged before it is saved, so a kill loses no row."""
         self._save_seconds.append(seconds)
         self._unlogged = {"save_seconds": seconds}
 

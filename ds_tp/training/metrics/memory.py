@@ -1,7 +1,5 @@
 """Measuring a rank's memory: its peak, and the activations that it holds from forward to backward."""
 
-import resource
-import sys
 import weakref
 from collections import Counter
 from dataclasses import dataclass
@@ -10,14 +8,13 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from ds_tp.comm.host import peak_host_bytes
 from ds_tp.comm.meter import in_autograd
 
 
 def peak_memory(device: torch.device) -> int:
     """Return the peak bytes that this process has held on its device."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_host_bytes()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

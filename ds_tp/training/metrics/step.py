@@ -68,10 +68,10 @@ class StepMonitor:
             raise
         self._held = self._held or self._memory(activations)
 
-    def end(self, *, stop: bool, save: bool) -> tuple[dict[str, float], bool, bool]:
-        """Return the step's metrics, and whether any rank voted to stop, and to save. All ranks must call it."""
+    def end(self, **votes: bool) -> tuple[dict[str, float], dict[str, bool]]:
+        """Return the step's metrics, and for each of the `votes` whether any rank cast it. All ranks must call it."""
         local_seconds = time.perf_counter() - self._start
-        local = {"seconds": local_seconds, "stop": stop, "save": save, "peak": peak_memory(self._device)}
+        local = {"seconds": local_seconds, "peak": peak_memory(self._device), **votes}
         seen = ranks.gather({**local, **self._held, **self._tokens, **self._timeline(local_seconds)}, self._device)
         layout, seconds = self._config.parallelism, float(seen["seconds"].max())
         row = self._throughput(seen, seconds) | ranks.time_parts(seen, layout) | ranks.slowest_rank(seen)
@@ -79,7 +79,7 @@ class StepMonitor:
         if layout.pp > 1:
             row["pipeline/bubble"] = row["time/bubble"] / seconds
         self.slowest = int(row["rank/slowest"])
-        return row | communication(self._meter.costs, self._device), bool(seen["stop"].any()), bool(seen["save"].any())
+        return row | communication(self._meter.costs, self._device), {name: bool(seen[name].any()) for name in votes}
 
     def _memory(self, activations: ActivationMeter) -> dict[str, int]:
         return dict(zip(MEMORY_PARTS, (*self._backend.state_bytes(), activations.peak_bytes), strict=True))
