@@ -24,6 +24,7 @@ from tests.support.ranks import free_port
 OURS = {
     "ds_tp reduce_scatter": {"tp": 2, "tp_mode": "reduce_scatter"},
     "ds_tp reduce_scatter, one gather": {"tp": 2, "tp_mode": "reduce_scatter", "tp_recompute_allgather": False},
+    "ds_tp recomputed": {"tp": 2, "tp_mode": "reduce_scatter", "recompute_layer": True},
     "ds_tp all_reduce": {"tp": 2},
     "ds_tp ring": {"cp": 2},
     "ds_tp ulysses": {"cp": 2, "cp_mode": "ulysses"},
@@ -50,6 +51,7 @@ class Event(NamedTuple):
 EVENTS = {
     "wide": Event("wide", 11),
     "long": Event("long", 9, others=(*_TP, "ds_tp ring")),
+    "32k": Event("32k", 3, "ds_tp recomputed", peers=("DeepSpeed Ulysses, tiled",), others=()),
     "slow-link": Event("wide", 11, slow_link=True),
     "phi3": Event("phi3", 11, peers=("DTensor TP", "DeepSpeed Ulysses")),
     "gemma2": Event("gemma2", 11, peers=("DTensor TP", "DeepSpeed AutoTP")),

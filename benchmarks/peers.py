@@ -3,13 +3,14 @@
 A peer takes the model and the batch's rows, and returns the function that trains on `(tokens, targets, positions)`.
 """
 
+import math
 from functools import partial
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.moe.utils import configure_moe_param_groups
-from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP, UlyssesSPAttentionHF
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -21,6 +22,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from transformers.distributed import DistributedConfig
+from transformers.modeling_outputs import CausalLMOutput
 
 from benchmarks.workloads import ADAMW, CLIP
 
@@ -143,6 +145,30 @@ def ulysses(model, rows):
     return train
 
 
+def tiled_ulysses(model, rows):
+    """Ulysses as in DeepSpeed's long-sequence training (ALST): with checkpointing, a tiled MLP and a tiled loss."""
+    tile = 2048  # tokens
+
+    def tiled_mlp(mlp, hidden_states):
+        tiles = math.ceil(hidden_states.shape[1] / tile)
+        return TiledMLP.apply(type(mlp).forward, mlp, hidden_states, tiles, [*mlp.parameters()])
+
+    def forward(input_ids, position_ids, labels, num_items_in_batch, **_):
+        def summed(head, hidden_states, targets):
+            return torch.nn.functional.cross_entropy(head(hidden_states), targets, reduction="sum") / num_items_in_batch
+
+        head, hidden_states = model.lm_head, model.model(input_ids, position_ids=position_ids).last_hidden_state
+        tiles = math.ceil(labels.numel() / tile)
+        loss = TiledFusedLogitsLoss.apply(summed, head, hidden_states, labels, None, tiles, [head.weight], "sum")
+        return CausalLMOutput(loss=loss)
+
+    model.activation_checkpointing_enable()
+    for layer in model.model.layers:
+        layer.mlp.forward = partial(tiled_mlp, layer.mlp)
+    model.forward = forward
+    return ulysses(model, rows)
+
+
 def data_parallel(model, rows, *, zero, **settings):
     ranks = dist.get_world_size()
     engine = _engine(model, rows // ranks, zero, **settings)
@@ -174,4 +200,4 @@ DENSE_PEERS = {
     "DeepSpeed AutoTP": autotp,
     "DeepSpeed Ulysses": ulysses,
 }
-PEERS = DENSE_PEERS | EXPERT_PEERS
+PEERS = DENSE_PEERS | EXPERT_PEERS | {"DeepSpeed Ulysses, tiled": tiled_ulysses}

@@ -84,4 +84,5 @@ WORKLOADS = {
     "wide": Workload(hidden=512, layers=4, mlp=1408, vocab=16384, length=512, rows=2),
     "long": Workload(hidden=256, layers=2, mlp=704, vocab=4096, length=8192, rows=1),
 }
+WORKLOADS["32k"] = WORKLOADS["long"]._replace(length=32768)
 WORKLOADS |= {name: WORKLOADS["wide"]._replace(model_type=name) for name in _BEYOND_LLAMA}
