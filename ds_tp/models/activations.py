@@ -37,23 +37,28 @@ class ActivationPolicy:
     Attributes:
         has_pending_collectives: whether a layer starts collectives that it waits for only later, as experts and
             adapters do. Recomputation must then run to the layer's end, or it would leave one in flight.
+        untiled: the classes of MLP that cannot run in tiles.
     """
 
     recomputes_layers: bool = False
     recomputes_experts: bool = False
     has_pending_collectives: bool = False
+    untiled: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, layout: ParallelismConfig, *, has_pending_collectives: bool = False) -> Self:
+    def of(
+        cls, layout: ParallelismConfig, untiled: tuple[str, ...] = (), *, has_pending_collectives: bool = False
+    ) -> Self:
         recomputes_experts = layout.moe_layer_recompute and not layout.recomputes_layers
-        return cls(layout.recomputes_layers, recomputes_experts, has_pending_collectives)
+        return cls(layout.recomputes_layers, recomputes_experts, has_pending_collectives, untiled)
 
     def planned_layer_wrappers(self) -> list[Wrapper]:
         """The wrappers for a layer of a model with a plan, which a script may also call without a stage."""
         return [partial(checkpoint, use_reentrant=False)] if self.recomputes_layers else []
 
     def mlp_wrappers(self, mlp: nn.Module, *, sequence_parallel: bool) -> list[Wrapper]:
-        return [partial(_in_tiles, mlp, sequence_parallel)] if self.recomputes_layers else []
+        is_tiled = self.recomputes_layers and type(mlp).__name__ not in self.untiled
+        return [partial(_in_tiles, mlp, sequence_parallel)] if is_tiled else []
 
     def experts_wrappers(self) -> list[Wrapper]:
         return [_recomputed] if self.recomputes_experts else []

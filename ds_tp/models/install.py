@@ -45,7 +45,7 @@ def install(
     overlap, regather = layout.tp_linear_async_communication, layout.tp_recompute_allgather
     tp = TensorParallel(topology.tp_pg, spec.shards_sequence_in_layers(layout), overlap, regather)
     tp_at_ends = replace(tp, sequence_parallel=spec.shards_sequence_at_ends(layout))
-    activations = ActivationPolicy.of(layout, has_pending_collectives=has_pending_collectives)
+    activations = ActivationPolicy.of(layout, findings.reshaping_mlps, has_pending_collectives=has_pending_collectives)
     ep_pg = topology.expert_groups(layout.ep)[0] if spec.dispatched_blocks() else None
     context = BlockContext(tp, ep_pg, routing.add_choices, activations, is_packed=bool(findings.sharding))
     grads = PartialGrads(tp.pg)

@@ -70,11 +70,15 @@ class Offloader:
         previous, copies = self._previous, list[_HostCopy]()
         ahead = previous[:1]
 
-        def pack(tensor: Tensor) -> _HostCopy:
+        def pack(tensor: Tensor) -> _HostCopy | Tensor:
+            if not tensor.numel():  # some versions of torch's checkpoint save such a placeholder first
+                return tensor
             copies.append(_HostCopy(tensor))
             return copies[-1]
 
-        def unpack(copy: _HostCopy) -> Any:
+        def unpack(copy: _HostCopy | Tensor) -> Any:
+            if isinstance(copy, Tensor):
+                return copy
             for each in [*copies, *ahead] if copy is copies[0] else [copy]:
                 each.prefetch()
             return copy.release()

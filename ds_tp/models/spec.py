@@ -62,6 +62,7 @@ class ProbeResult:
     layer_outputs: int | None = None  # how many values a layer returns, if it returns a tuple
     prologue: tuple[str, ...] = ()  # the parameters that are used before the first layer
     unused: tuple[str, ...] = ()  # the parameters that text never reaches
+    reshaping_mlps: tuple[str, ...] = ()  # the classes of MLP that do not return one tensor of their input's shape
     is_random: bool = False  # it draws random numbers in training, even without dropout
     own_loss: OwnLoss = OwnLoss.NEXT_TOKEN  # what the untouched model computes from labels
     ignores_token_types: bool = True  # token types that are all 0 do not change its result

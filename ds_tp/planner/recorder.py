@@ -164,8 +164,9 @@ class Recorder(TorchDispatchMode):
             account.part.all_tokens.largest_saved = gathered
         elif node.name() == "_RecomputedScanBackward":
             _, k, v, *gates = (tensor for tensor in node.saved_tensors if tensor is not None)
-            sizes = v.shape[1], *k.shape[1:], v.shape[2], sum(gate[0].numel() for gate in gates)
-            account.part.scans.append(ScanCall(*sizes, transition_size=k.shape[2] if len(gates) > 1 else 1))
+            (key_heads, keys), (heads, values) = k.shape[1:], v.shape[1:]
+            gate_count, transition_size = sum(gate[0].numel() for gate in gates), keys if len(gates) > 1 else 1
+            account.part.scans.append(ScanCall(heads, key_heads, keys, values, gate_count, transition_size))
         elif node.name() == "_ConvolutionBackward":
             tokens, _, weight, _ = node.saved_tensors
             account.part.fixed_halo += tokens[0].nbytes * (weight.shape[1] - 1)

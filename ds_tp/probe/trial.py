@@ -21,6 +21,7 @@ from ds_tp.errors import RunError, UserError
 from ds_tp.hf.hub_kernels import without_hub_kernels
 from ds_tp.hf.moe import NO_BALANCING, balancing_of
 from ds_tp.hf.own_loss import own_loss_of
+from ds_tp.models.blocks.mlp import split_mlp
 from ds_tp.models.causal_lm import TOKEN_TYPES
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.patching import hidden_of
@@ -240,11 +241,19 @@ class Trial:
     def _observe(self, reference: Any) -> ProbeResult:
         layers, outputs, state = find_layers(reference), list[Any](), torch.get_rng_state()
         hooks = [layer.register_forward_hook(lambda _, __, output: outputs.append(output)) for layer in layers]
+        reshaping = set[str]()
+
+        def note_shape(module: nn.Module, inputs: Any, output: Any) -> None:
+            if not (isinstance(output, Tensor) and inputs and output.shape == getattr(inputs[0], "shape", None)):
+                reshaping.add(type(module).__name__)
+
+        hooks += [module.register_forward_hook(note_shape) for module in layers.modules() if split_mlp(module, 1, 0)]
         logits_of(reference, self._samples["input_ids"][:1], torch.arange(sum(_DOCUMENTS[0]))[None])
         for hook in hooks:
             hook.remove()
         findings = ProbeResult(is_random=not torch.equal(state, torch.get_rng_state()), own_loss=own_loss_of(reference))
         findings = replace(findings, ignores_token_types=_ignores_token_types(reference, self._samples["input_ids"]))
+        findings = replace(findings, reshaping_mlps=tuple(sorted(reshaping)))
         if not outputs:
             return findings
         in_layers = set(layers.parameters())

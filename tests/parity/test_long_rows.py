@@ -6,6 +6,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 import ds_tp
 from ds_tp.context_parallel import ring
@@ -87,6 +88,36 @@ def test_it_is_exact(name, layout, zero, backend):
     verdict, was_tiled = SHARED.run(world_of(layout), _verified, name, layout, zero, backend)[0]
     assert verdict.passed, str(verdict)
     assert was_tiled
+
+
+class _PairMLP(modeling_llama.LlamaMLP):
+    def forward(self, hidden_states):
+        return super().forward(hidden_states), None
+
+
+class _PairLayer(modeling_llama.LlamaDecoderLayer):
+    def __init__(self, config, index):
+        super().__init__(config, index)
+        self.mlp = _PairMLP(config)
+
+    def forward(self, hidden_states, **kwargs):
+        hidden_states = hidden_states + self.self_attn(self.input_layernorm(hidden_states), **kwargs)[0]
+        return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))[0]
+
+
+class _PairModel(modeling_llama.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers = torch.nn.ModuleList(_PairLayer(config, index) for index in range(config.num_hidden_layers))
+
+
+MODELS["pair"] = lambda: _PairModel(tiny_model().config)
+
+
+def test_an_mlp_that_returns_more_than_hidden_states_is_not_tiled():
+    verdict, was_tiled = SHARED.run(1, _verified, "pair", RECOMPUTE, 0, "gloo")[0]
+    assert verdict.passed, str(verdict)
+    assert not was_tiled
 
 
 def _engine(layout, model, zero=0):
