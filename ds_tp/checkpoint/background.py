@@ -24,22 +24,28 @@ class BackgroundWriter:
     def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.float32, device="cpu")
 
-    def has_room_for(self, draft: Draft) -> bool:
+    def has_room_for(self, draft: Draft, planned_bytes: int = 0) -> bool:
         """Whether every node can hold a copy of its ranks' state. All ranks must call it, after a step.
 
-        A node must also keep what its steps take only while they run, such as offloaded activations.
+        A node must also keep what its steps take only while they run, such as offloaded activations, and the
+        `planned_bytes` that each rank's next step will take for the first time.
         """
 
         def measure() -> tuple[str, int, int, int]:
             growth = draft.state_bytes if draft.state_bytes > self._buffer.nbytes else 0
-            return socket.gethostname(), growth, host.transient_host_bytes(), host.available_host_bytes()
+            return (
+                socket.gethostname(),
+                growth,
+                host.transient_host_bytes() + planned_bytes,
+                host.available_host_bytes(),
+            )
 
         ranks = on_every_rank(SAVING, measure)
         if not any(growth for _, growth, _, _ in ranks):
             return True
         needed = Counter[str]()
-        for node, growth, transient, _ in ranks:
-            needed[node] += growth + transient
+        for node, growth, for_steps, _ in ranks:
+            needed[node] += growth + for_steps
         return all(needed[node] <= _USABLE_MEMORY * available for node, _, _, available in ranks)
 
     def start(self, draft: Draft, afterwards: Callable[[], list[str]]) -> Future[list[str]]:

@@ -49,6 +49,7 @@ def gather_through_store(
     """
 
     def post(name: str, work: Callable[[], Any]) -> None:
+        outcome: tuple[Any, str | None]
         try:
             outcome = work(), None
         except RunError as error:
@@ -69,7 +70,8 @@ def gather_through_store(
     assert dist.group.WORLD is not None
     rank, ranks = dist.get_rank(), [str(each) for each in range(dist.get_world_size())]
     with naming_failures(task):
-        store = dist.PrefixStore(f"ds_tp/{key}", dist.group.WORLD.get_group_store().clone())
+        connection = dist.group.WORLD.get_group_store().clone()  # type: ignore[attr-defined]
+        store = dist.PrefixStore(f"ds_tp/{key}", connection)
         post(ranks[rank], action)
         if rank == 0:
             outcomes = fetch(ranks)

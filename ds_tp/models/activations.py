@@ -138,13 +138,24 @@ class Checkpoints:
             # A ring's ranks must agree, or one would wait for keys that another does not send again.
             self._keeping = self._layers[: self._reduced(count, dist.ReduceOp.MIN, self._topology.cp_pg)]
 
+    @property
+    def planned_host_bytes(self) -> int:
+        """The host memory that the next step will take beyond what the last one did, to keep attention's outputs."""
+        if self._steps_to_measure or not self._keeps_on_host:
+            return 0
+        return self._peak_output_bytes * len(self._keeping) // max(len(self._layers), 1)
+
+    @property
+    def _keeps_on_host(self) -> bool:
+        return self._layout.activation_offload or self._topology.device.type != "cuda"
+
     def _count_outputs(self, change: int) -> None:
         self._output_bytes += change
         self._peak_output_bytes = max(self._peak_output_bytes, self._output_bytes)
 
     def _headroom(self) -> float:
         device = self._topology.device
-        if self._layout.activation_offload or device.type != "cuda":
+        if self._keeps_on_host:
             return available_host_bytes() / _ranks_on_node()
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         return max(0, free - torch.cuda.max_memory_reserved(device))

@@ -111,6 +111,11 @@ class Stage:
         if self._checkpoints:
             self._checkpoints.end_step()
 
+    @property
+    def planned_host_bytes(self) -> int:
+        """The host memory that the next step will take beyond what the last one did."""
+        return self._checkpoints.planned_host_bytes if self._checkpoints else 0
+
     def check_same_samples(self, samples: Samples) -> None:
         if not self.topology.all_equal(samples, "pp", "cp", "tp"):
             raise UserError(

@@ -98,7 +98,7 @@ class Checkpointer:
         start = time.monotonic()
         self.wait()
         draft, metadata = self._begin()
-        if in_background and self._writer.has_room_for(draft):
+        if in_background and self._writer.has_room_for(draft, self._backend.stage().planned_host_bytes):
             self._pending = draft.directory, self._writer.start(draft, partial(self._tidy_in_background, metadata))
         else:
             self._write(draft, metadata)

@@ -3,6 +3,7 @@
 import signal
 import threading
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,12 +11,13 @@ import torch
 
 import ds_tp
 from ds_tp.checkpoint import saving
+from ds_tp.checkpoint.background import BackgroundWriter
 from ds_tp.checkpoint.manifest import read_manifest
 from ds_tp.checkpoint.rotation import checkpoint_path, list_checkpoints, step_of
 from ds_tp.comm import host
 from tests.support.parity import swept
 from tests.support.ranks import SHARED
-from tests.support.tiny import read_metrics, reuse_groups, run_config, stored, world_of
+from tests.support.tiny import read_metrics, reuse_groups, run_config, shared_context, stored, world_of
 
 EVERY_2 = {"train.save_every": 2, "train.keep_last": 9}
 
@@ -107,6 +109,28 @@ def test_the_checkpoints_after_each_event(workspace, tmp_path, event, in_backgro
     results = SHARED.run(2, _train, run_config(workspace, tmp_path, {"tp": 2}, steps=4, **EVERY_2), event)
     assert [steps for steps, _ in results] == [in_background] * 2
     assert saved_steps(tmp_path) == saved
+
+
+def _has_room(available, planned):
+    shared_context({"dp": 2})
+    with mock.patch.multiple(host, available_host_bytes=lambda: available, transient_host_bytes=lambda: 100):
+        return BackgroundWriter().has_room_for(SimpleNamespace(state_bytes=300), planned)
+
+
+@pytest.mark.parametrize(("available", "planned", "fits"), [(1000, 0, True), (999, 0, False), (1000, 1, False)])
+def test_the_copies_of_all_the_ranks_of_a_node_must_fit_beside_their_steps(available, planned, fits):
+    assert SHARED.run(2, _has_room, available, planned) == [fits] * 2
+
+
+def _planned_after_each_step(config):
+    reuse_groups()
+    trainer = ds_tp.Trainer(config)
+    return [trainer.train_step() and trainer._backend.stage().planned_host_bytes for _ in range(3)]
+
+
+def test_memory_for_attention_s_outputs_is_announced_before_it_is_first_taken(workspace, tmp_path):
+    config = run_config(workspace, tmp_path, {"activation_offload": True})
+    assert [planned > 0 for planned in SHARED.run(1, _planned_after_each_step, config)[0]] == [False, True, False]
 
 
 def test_a_failed_write_on_one_rank_stops_all_before_the_next_save_and_removes_nothing(workspace, tmp_path):

@@ -36,7 +36,7 @@ def _train_with_a_slow_disk(config):
         if kind == "exp_avg" and threading.current_thread() is not threading.main_thread():
             step = step_of(path.with_name(path.parent.stem[1:]))
             wait_until(lambda: steps_logged(path.parents[2]) > step, "the next step")
-            time.sleep(0.03)
+            time.sleep(0.05)
         return write_file(path, kind, tensors)
 
     saving._write_file = write_slowly
