@@ -2,6 +2,7 @@
 
 The fingerprint is a sum over all elements, each weighted by its position. So each rank can sum its own shards, and the
 result depends on neither the layout nor the files. There is one sum for each precision that the weights can be held in.
+A packed weight is summed by its bytes, which each precision holds exactly.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,6 +17,7 @@ from ds_tp.checkpoint.manifest import Manifest
 from ds_tp.comm.control import on_every_rank
 from ds_tp.errors import UserError
 from ds_tp.models.lora.record import Lora
+from ds_tp.models.packing import counted_part
 from ds_tp.models.stage import stage_of
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.random import derive_seed
@@ -82,12 +84,14 @@ def base_fingerprint(backend: "Backend") -> Fingerprint | None:
     if (lora := lora_of(backend)) is None:
         return None
     if backend.model not in _fingerprints:
-        names, dtype = lora.shapes, next(backend.model.parameters()).dtype
+        names, parameters = lora.shapes, dict(backend.model.named_parameters())
+        dtype = next(filter(Tensor.is_floating_point, parameters.values())).dtype
         pieces = (
-            (fragment.name, box, values)
+            (fragment.name, counted, values[counted.within(box)])
             for fragment in backend.fragments()
             if fragment.name not in names
             for box, values in fragment.pieces(fragment.master_buffer, fragment.owned)
+            if (counted := counted_part(parameters[fragment.name], box)).size
         )
         _fingerprints[backend.model] = total(
             on_every_rank("Reading the base model", lambda: fingerprint(pieces, dtype))

@@ -73,6 +73,7 @@ class ModelConfig(ConfigSection):
     plugins: Texts = Field(default_factory=list)
     lora: LoraSettings | None = None
     adapter: PathText | None = None
+    quantize: Annotated[Literal["nf4"] | None, AnyCase] = None
     freeze: Annotated[Texts | None, AfterValidator(lambda patterns: patterns or None)] = None
 
     @property
@@ -100,6 +101,8 @@ class ModelConfig(ConfigSection):
     def _check(self, errors: ConfigErrors) -> None:
         if self.lora is not None and self.adapter is not None:
             errors.refuse("model.adapter", self.adapter, "an adapter already has LoRA settings; remove model.lora")
+        if self.quantize and not self.has_lora and errors.is_valid("model.lora") and errors.is_valid("model.adapter"):
+            errors.refuse("model.quantize", self.quantize, "weights in 4 bits cannot train; add model.lora")
         if self.name_or_path is not None or not errors.is_valid("model.name_or_path"):
             return
         if "model_type" not in self.overrides and errors.is_valid("model.overrides"):

@@ -62,7 +62,7 @@ def allocate_partitioned(
         for parameter in empty:
             adopt(parameter, torch.zeros(parameter.shape, device=topology.device, dtype=dtypes[parameter]))
         if empty:
-            dtype = empty[0].dtype  # each parameter keeps its own
+            dtype = torch.float32  # it must be given one, but each parameter keeps its own
             deepspeed.zero.Init(
                 module, data_parallel_group=topology.dp_cp_pg, dtype=dtype, mem_efficient_linear=False, **place
             )

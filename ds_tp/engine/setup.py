@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -32,8 +33,10 @@ from ds_tp.engine.traffic import mark_phases, meter_deepspeed
 from ds_tp.engine.workarounds import apply_workarounds, checking_duplicates_quickly, without_memory_reports
 from ds_tp.errors import UserError
 from ds_tp.hf.empty import cast_buffers, load_buffers
+from ds_tp.hf.quantized_weights import packings_of
+from ds_tp.models.packing import pack_weights
 from ds_tp.models.patching import first_argument
-from ds_tp.models.stage import stage_of
+from ds_tp.models.stage import Stage, stage_of
 from ds_tp.parallelization import stage_for
 from ds_tp.sharding.placement import placement_of
 from ds_tp.sharding.source import TensorSource
@@ -92,6 +95,8 @@ def initialize(
         load_buffers(model, weights)
     if is_transformers_stage:
         cast_buffers(model, dtype)
+    if stage is not None:
+        dtypes = _with_packed_base(stage, weights, dtypes)
     _place(model, context, dtypes, zero, has_weights=weights is not None)
     if stage is not None and layout.pp > 1:
         model = staged_module(stage)
@@ -140,6 +145,15 @@ def _checked_settings(
     if has_schedule and "scheduler" in settings:
         raise UserError("There is a schedule both in the config and in the arguments. Give one.")
     return settings
+
+
+def _with_packed_base(stage: Stage, weights: TensorSource | None, dtypes: Dtypes) -> Dtypes:
+    """Under LoRA, keep the frozen weights that are quantised in `weights` packed. Returns the new dtypes."""
+    if not (stage.lora and packings_of(weights) and all(parameter.is_meta for parameter in dtypes)):
+        return dtypes
+    frozen = {name: packing for name, packing in packings_of(weights).items() if name not in stage.lora.saved}
+    stage.lora = replace(stage.lora, packed=list(frozen))
+    return {**dtypes, **dict.fromkeys(pack_weights(stage.model, frozen, dtypes, stage.topology.device), torch.uint8)}
 
 
 def _place(

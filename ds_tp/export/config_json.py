@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from ds_tp.errors import RunError
+from ds_tp.hf.quantization import without_quantization
 
 _ROPE = "rope_parameters"
 _ABSENT = object()
 _BESIDE_ROPE = ("rope_theta", "partial_rotary_factor")
 # An export sets these itself, or they do not change what the model computes.
 _NOT_COMPARED = {"_name_or_path", "architectures", "auto_map", "dtype", "torch_dtype", "transformers_version"}
-_NOT_COMPARED |= {"bos_token_id", "eos_token_id", "pad_token_id", "use_cache"}
+_NOT_COMPARED |= {"bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "quantization_config"}
 
 
 def config_fields(hf_config: Any, source: dict[str, Any]) -> dict[str, Any]:
     """Return config.json fields that load as `hf_config`, spelled as in `source` where that means the same."""
-    trained = hf_config.to_diff_dict()
+    trained, source = hf_config.to_diff_dict(), without_quantization(source)  # an export is never quantised
     fields = trained
     if (read := _read(source, hf_config)) is not None:
         before = read.to_diff_dict()

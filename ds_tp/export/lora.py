@@ -18,11 +18,13 @@ from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
 from ds_tp.export.config_json import differing_fields, write_json
 from ds_tp.hf.config import meta_model
+from ds_tp.hf.quantization import quantization_in
+from ds_tp.hf.quantized_weights import packings_of
 from ds_tp.models.lora.peft_model import CONFIG_FILE
 from ds_tp.models.lora.record import Lora, to_peft
 from ds_tp.models.lora.sources import WEIGHTS_FILE, MergedWeights, TrainedWeights
 from ds_tp.models.lora.text_names import renamed_key, renamed_options, text_names
-from ds_tp.models.weights import base_weights
+from ds_tp.models.weights import rounded_weights, unrounded_weights
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.source import TensorSource, read_full
 
@@ -47,6 +49,16 @@ def write_adapter(
     base = origin.source and hub.absolute_name(origin.source)
     write_json(folder / CONFIG_FILE, options | {"inference_mode": True, "base_model_name_or_path": base})
     (folder / WEIGHTS_FILE).chmod((folder / CONFIG_FILE).stat().st_mode)  # safetensors ignores the umask
+
+
+def quantizing_advice(lora: Lora, origin: Origin) -> str | None:
+    """Say how to quantise the adapter's base model, if the run did so as it loaded it."""
+    if not lora.packed or origin.is_from_scratch or quantization_in(origin.source_config):
+        return None
+    return (
+        "The adapter was trained over the base model in NF4. For the same weights, load that with "
+        "quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4')."
+    )
 
 
 def base_advice(origin: Origin, target: Path) -> str | None:
@@ -75,7 +87,7 @@ def merged_model(
     directory: Path, manifest: Manifest, lora: Lora, origin: Origin, *, check: bool = True
 ) -> tuple[Origin, TensorSource]:
     """Return the merged model's origin and weights. `check` reads the full base model to verify its fingerprint."""
-    base, hf_config = _base(directory, manifest, origin), deepcopy(origin.hf_config)
+    base, hf_config = _base(directory, manifest, lora, origin), deepcopy(origin.hf_config)
     if lora.unties:
         hf_config.tie_word_embeddings = hf_config.get_text_config(decoder=True).tie_word_embeddings = False
     if check:
@@ -84,18 +96,22 @@ def merged_model(
         if lora.saved.keys() & set(chain(*model.all_tied_weights_keys.items())):
             model = meta_model(hf_config)
         frozen = {name: tuple(each.shape) for name, each in model.named_parameters()}
+        frozen |= {name: each.packed_shape for name, each in packings_of(base).items() if name in lora.packed}
         boxes = ((name, shape, Box.full(shape)) for name, shape in frozen.items() if name not in lora.saved)
-        now = fingerprint((name, box, base.read(name, shape, box).to(torch.float32)) for name, shape, box in boxes)
+        now = fingerprint((name, box, base.read(name, shape, box)) for name, shape, box in boxes)
         check_same_base(manifest.base_fingerprint or {}, now, directory, lora.base)
     trained = TrainedWeights(base, stored_tensors(directory, manifest), lora, manifest.buffers or ())
     return replace(origin, hf_config=hf_config), MergedWeights(trained, lora)
 
 
-def _base(directory: Path, manifest: Manifest, origin: Origin) -> TensorSource:
+def _base(directory: Path, manifest: Manifest, lora: Lora, origin: Origin) -> TensorSource:
     if origin.overrides is None:  # saved by a custom training loop
         if origin.source is None:
             raise UserError(f"{directory} holds an adapter, and does not say for which model. Name it with --model.")
-        return base_weights(ModelConfig(name_or_path=origin.source), origin.hf_config, seed=0)
-    config = manifest.metadata["config"]
-    settings = ModelConfig(name_or_path=origin.source, init=config["model"]["init"], overrides=origin.overrides)
-    return base_weights(settings, origin.hf_config, config["train"]["seed"])
+        settings, seed = ModelConfig(name_or_path=origin.source), 0
+    else:
+        config = manifest.metadata["config"]
+        settings = ModelConfig(name_or_path=origin.source, init=config["model"]["init"], overrides=origin.overrides)
+        seed = config["train"]["seed"]
+    weights = unrounded_weights(settings, origin.hf_config, seed)
+    return rounded_weights(weights, settings, origin.hf_config, only=lora.packed) if lora.packed else weights

@@ -1,7 +1,6 @@
 """Exporting a checkpoint as a folder that transformers or peft loads. One process does it, without ranks."""
 
 import json
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from ds_tp.checkpoint.rotation import Found
 from ds_tp.data import BYTES, load_tokenizer
 from ds_tp.errors import RunError, UserError
 from ds_tp.export.config_json import check_reads_back, config_fields, write_json
-from ds_tp.export.lora import BASE_CONFIG, base_advice, merged_model, write_adapter
+from ds_tp.export.lora import BASE_CONFIG, base_advice, merged_model, quantizing_advice, write_adapter
 from ds_tp.export.special_tokens import SpecialTokens, special_tokens, token_id
 from ds_tp.export.tokenizer_files import find_tokenizer, write_processor, write_tokenizer
 from ds_tp.export.weights import (
@@ -23,6 +22,7 @@ from ds_tp.export.weights import (
     write_weights,
 )
 from ds_tp.hf.config import import_plugins, meta_model
+from ds_tp.hf.quantization import KEY as QUANTIZATION
 from ds_tp.models.lora.peft_model import CONFIG_FILE
 from ds_tp.outputs import staged
 from ds_tp.sharding.source import TensorSource
@@ -61,8 +61,9 @@ def export(
                     found, origin, meta_model(origin.hf_config), folder, dtype, say, tokenizer is not None
                 )
                 if advice := base_advice(origin, target):
-                    (folder / BASE_CONFIG).mkdir()
-                    shutil.copy(folder / "config.json", folder / BASE_CONFIG)
+                    _write_base_config(origin, folder)
+                    say(advice)
+                if advice := quantizing_advice(lora, origin):
                     say(advice)
                 (folder / "config.json").unlink()  # with it, readers would look for a full model
             else:
@@ -72,6 +73,13 @@ def export(
     except OSError as error:
         raise RunError(f"{target} could not be written: {error}") from error
     say(f"Exported step {manifest.step} to {target}{', as a peft adapter' * bool(lora and not merge)}.")
+
+
+def _write_base_config(origin: Origin, folder: Path) -> None:
+    """Write the config with which to load the source's files, which may be quantised, as the adapter's base."""
+    stored = {QUANTIZATION: origin.source_config[QUANTIZATION]} if QUANTIZATION in origin.source_config else {}
+    (folder / BASE_CONFIG).mkdir()
+    write_json(folder / BASE_CONFIG / "config.json", json.loads((folder / "config.json").read_bytes()) | stored)
 
 
 def _full_model(found: Found, origin: Origin) -> tuple[Origin, Any, TensorSource]:

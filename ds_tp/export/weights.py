@@ -18,6 +18,9 @@ from ds_tp.errors import UserError
 from ds_tp.export.config_json import reads_as, write_json
 from ds_tp.hf.conversion import StoredForm
 from ds_tp.hf.empty import kept_in_fp32
+from ds_tp.hf.overrides import merged
+from ds_tp.hf.quantization import quantization_in, without_quantization
+from ds_tp.hf.quantized_weights import packings_of
 from ds_tp.models.spec import find_layers
 from ds_tp.models.weights import PretrainedWeights, open_files
 from ds_tp.sharding.source import SAFETENSORS_DTYPES, TensorSource, read_full
@@ -36,7 +39,7 @@ def stored_form(
     say: Callable[[str], None],
 ) -> tuple[dict[str, Tensor], Callable[[str], Tensor]]:
     """Return the tensors to store, on the meta device, and a function that reads each by its key."""
-    source = source_weights(origin.source, model)
+    source = source_weights(origin, model)
     if tower_names(model) and origin.source and source is None:
         say(f"The weights of {origin.source} are not here, so the towers are the checkpoint's. A bf16 run rounds them.")
     pretrained = None if origin.is_from_scratch else source
@@ -49,13 +52,19 @@ def stored_form(
 
     files, keys = pretrained.files, source_keys(form, pretrained, model)
     entries = {key: form.tensors[form_key] for key, form_key in keys.items()}
+
+    def stored_dtype(key: str) -> torch.dtype:
+        return (
+            files.mapped(key).dtype if key in files.shapes and key not in packings_of(files) else source_dtype(origin)
+        )
+
     for key in entries if dtype is None else ():
         if key in files.shapes or entries[key].is_floating_point():
-            entries[key] = entries[key].to(files.mapped(key).dtype if key in files.shapes else source_dtype(origin))
+            entries[key] = entries[key].to(stored_dtype(key))
     if copied := set(keys_to_copy(pretrained, model, origin)) - keys.keys():
         say(f"The model has no use for {len(copied)} tensors of the source, such as {min(copied)}. They are copied.")
-    entries |= {key: files.mapped(key).to("meta") for key in sorted(copied)}
-    return entries, lambda key: files.mapped(key) if key in copied else _cast(form.read(keys[key]), entries[key], key)
+    entries |= {key: torch.empty(files.shapes[key], dtype=stored_dtype(key), device="meta") for key in sorted(copied)}
+    return entries, lambda key: _cast(files.mapped(key) if key in copied else form.read(keys[key]), entries[key], key)
 
 
 def _model_tensors(
@@ -128,23 +137,28 @@ def _write_file(path: Path, entries: dict[str, Tensor], read: Callable[[str], Te
             file.write(read(name).contiguous().flatten().view(torch.uint8).numpy().data)
 
 
-def source_weights(source: str | None, model: Any) -> PretrainedWeights | None:
+def source_weights(origin: Origin, model: Any) -> PretrainedWeights | None:
     """Open the weights that training started from, if they are on this node. Nothing is downloaded."""
-    folder = hub.local_folder(source) if source else None
+    folder = hub.local_folder(origin.source) if origin.source else None
     if folder is None or not hub.has_weights(folder):
         return None
     try:
-        return PretrainedWeights(open_files(hub.weight_files(str(folder)), str(source)), model)
+        files = open_files(hub.weight_files(str(folder)), str(origin.source))
+        return PretrainedWeights(files, model, quantization_in(merged(origin.source_config, origin.overrides or {})))
     except UserError:  # it may have changed since; an export needs only the checkpoint
         return None
 
 
 def source_dtype(origin: Origin) -> torch.dtype:
-    """Return the dtype that the source's config.json declares. It is fp32 if there is none, or for random weights."""
+    """Return the dtype that the source's config.json declares.
+
+    If there is none, it is bf16 for a quantised source, and otherwise fp32. Random weights get fp32.
+    """
     blocks = origin.source_config, origin.source_config.get("text_config") or {}
     names = (block.get(key) for block in blocks for key in ("dtype", "torch_dtype"))
-    name = next((name for name in names if name in ("float32", "bfloat16", "float16")), None)
-    return getattr(torch, name) if name and not origin.is_from_scratch else torch.float32
+    default = "float32" if without_quantization(origin.source_config) == origin.source_config else "bfloat16"
+    name = next((name for name in names if name in ("float32", "bfloat16", "float16")), default)
+    return torch.float32 if origin.is_from_scratch else getattr(torch, name)
 
 
 def tower_names(model: Any) -> set[str]:

@@ -13,7 +13,8 @@ from ds_tp.errors import UserError
 from ds_tp.hf.config_checks import absurd_values, build_problems, ropes_of, size_problems, unsupported_settings
 from ds_tp.hf.fields import TESTED_TYPES, HfConfig
 from ds_tp.hf.hub_kernels import without_hub_kernels
-from ds_tp.hf.overrides import block_class, declared_fields, with_overrides
+from ds_tp.hf.overrides import block_class, declared_fields, merged, with_overrides
+from ds_tp.hf.quantization import Quantization, quantization_in, without_quantization
 
 # Left out are `dynamic` and `longrope`, whose frequencies depend on what else is in the micro-batch.
 _TESTED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -24,22 +25,38 @@ _NO_KERNEL_NAMED = {"attn_implementation": None, "experts_implementation": None}
 
 def read_hf_config(model: ModelConfig) -> HfConfig:
     """The transformers config that a run's `model` section describes, checked."""
-    from transformers import PreTrainedConfig
-
     import_plugins(model.plugins)
-    stored: dict[str, Any] = {}
-    if model.name_or_path is not None:
-        try:
-            stored, _ = PreTrainedConfig.get_config_dict(hub.config_folder(model.name_or_path))
-        except UserError as error:
-            raise UserError(f"model.name_or_path: {error}") from error
-        except (OSError, ValueError) as error:
-            raise UserError(f"model.name_or_path: {model.name_or_path!r} cannot be read: {error}") from error
-        if not stored:
-            raise UserError(f"model.name_or_path: {model.name_or_path!r} has no config.json.")
+    if not (stored := _stored_fields(model)) and model.name_or_path is not None:
+        raise UserError(f"model.name_or_path: {model.name_or_path!r} has no config.json.")
+    read_quantization(model)  # for its refusals
     if stored.get("model_type") == "mistral" and "layer_types" in stored:
         stored["model_type"] = "ministral"  # as transformers' AutoConfig reads it
-    return hf_config_from(with_overrides(_config_class(stored | model.overrides), stored, model.overrides))
+    fields = with_overrides(_config_class(stored | model.overrides), stored, model.overrides)
+    return hf_config_from(without_quantization(fields))
+
+
+def read_quantization(model: ModelConfig) -> Quantization | None:
+    """How the source's weights are quantised, if they are. The config from `read_hf_config` does not say."""
+    quantization = quantization_in(merged(_stored_fields(model), model.overrides))
+    if model.quantize and quantization and quantization.scheme != model.quantize:
+        raise UserError(
+            f"model.quantize is {model.quantize}, but the model is quantised already, as {quantization.scheme}. "
+            "Remove model.quantize: with LoRA, its weights stay packed as they are."
+        )
+    return quantization
+
+
+def _stored_fields(model: ModelConfig) -> dict[str, Any]:
+    from transformers import PreTrainedConfig
+
+    if model.name_or_path is None:
+        return {}
+    try:
+        return PreTrainedConfig.get_config_dict(hub.config_folder(model.name_or_path))[0]
+    except UserError as error:
+        raise UserError(f"model.name_or_path: {error}") from error
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.name_or_path: {model.name_or_path!r} cannot be read: {error}") from error
 
 
 def hf_config_from(fields: Mapping[str, Any]) -> HfConfig:
@@ -72,6 +89,11 @@ def import_plugins(modules: Iterable[str]) -> None:
 def check_hf_config(hf_config: HfConfig) -> None:
     """Refuse what cannot be trained at any tier."""
     model_class_of(hf_config)
+    if getattr(hf_config, "quantization_config", None):
+        raise UserError(
+            "This model was built with a quantization_config, and a quantiser's layers cannot be sharded. Open it "
+            "with ds_tp.open_model, which reads fp8, mxfp4 and bitsandbytes nf4 checkpoints as they are stored."
+        )
     if problems := list(_problems(hf_config)):
         raise UserError("The model's config cannot be honoured:\n" + "\n".join(f"  {line}" for line in problems))
 

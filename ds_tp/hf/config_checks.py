@@ -46,13 +46,6 @@ def unsupported_settings(hf_config: HfConfig) -> Iterator[tuple[str, str, str]]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
     fields = vars(hf_config)
-    if fields.get("quantization_config") is not None:
-        why = (
-            "the checkpoint is quantised. For a bf16 one, load it with from_pretrained and its kind of "
-            "quantization_config with dequantize=True, such as Mxfp4Config or FineGrainedFP8Config, and call "
-            "save_pretrained. To train from random weights instead, set model.init=random and clear this field"
-        )
-        yield "quantization_config", why, "null"
     for name in ("layerdrop", "decoder_layerdrop"):
         if fields.get(name):
             yield name, f"it is {fields[name]}, and ranks would skip different layers", "0.0"

@@ -25,13 +25,16 @@ from transformers.core_model_loading import (
 )
 
 from ds_tp.errors import UserError
+from ds_tp.hf.quantized_weights import Packing, QuantizedFiles, packings_of, stacked_packing
 from ds_tp.sharding.placement import Box
-from ds_tp.sharding.source import FileSource, check_stored
+from ds_tp.sharding.source import FileSource, check_stored, read_full
 
 Shapes = Mapping[str, tuple[int, ...]]
 Keys = tuple[tuple[str, str], ...]
 """Stored tensors, each as the converter's pattern that it matches, and its key."""
 _ROWS = 4096  # read at a time, for their mean
+_BY_EXPERT = [(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]
+_BY_ROWS = [(Concatenate, 0)]
 
 
 @dataclass(eq=False)
@@ -42,6 +45,11 @@ class _Group:
     converter: Any
     keys: Keys
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of the results
+
+    @property
+    def steps(self) -> list[tuple[type, int | None]]:
+        """The kind of each of the converter's operations, and its dimension."""
+        return [(type(step), getattr(step, "dim", None)) for step in self.converter.operations]
 
 
 class _Conversion:
@@ -85,26 +93,35 @@ class _Conversion:
     def row_blocks(self, name: str) -> Iterable[tuple[range, Keys]]:
         """Ranges of a converted tensor's rows, each with the stored tensors that are enough to compute it."""
         group = self.converted[name]
-        steps = [(type(step), getattr(step, "dim", None)) for step in group.converter.operations]
-        if steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):  # a row per expert
+        if group.steps in _BY_EXPERT:  # a row per expert
             lists = defaultdict(list)
             for pattern, key in group.keys:
                 lists[pattern].append((pattern, key))
             return ((range(row, row + 1), keys) for row, keys in enumerate(zip(*lists.values(), strict=True)))
-        if steps == [(Concatenate, 0)]:
+        if group.steps == _BY_ROWS:
             keys = sorted(group.keys, key=lambda pair: group.converter.source_patterns.index(pair[0]))
             ends = list(accumulate((self._stored[key][0] for _, key in keys), initial=0))
             return ((range(ends[at], ends[at + 1]), (pair,)) for at, pair in enumerate(keys))
         return [(Box.full(group.shapes[name]).rows, group.keys)]
 
+    def packings(self, stored: Mapping[str, Packing]) -> dict[str, Packing]:
+        """The tensors that can be made without decoding: those whose rows are whole rows of packed ones."""
+        packings = {name: stored[key] for name, key in self.renamed.items() if key in stored}
+        for name, group in self.converted.items():
+            if group.steps in (*_BY_EXPERT, _BY_ROWS) and all(key in stored for _, key in group.keys):
+                packing = stacked_packing([stored[key] for _, key in group.keys], group.shapes[name])
+                packings |= {name: packing} if packing else {}
+        return packings
+
 
 class ConvertedSource:
     """A model's files, read by the model's parameter names. A box reads only the stored tensors that it needs."""
 
-    def __init__(self, files: FileSource, model: Any) -> None:
+    def __init__(self, files: FileSource | QuantizedFiles, model: Any) -> None:
         self.files, self._conversion = files, _Conversion(model, files.shapes, files.origin)
         self.shapes = {name: files.shapes[key] for name, key in self._conversion.renamed.items()}
         self.shapes |= {name: group.shapes[name] for name, group in self._conversion.converted.items()}
+        self.packings = self._conversion.packings(packings_of(files))
         self._aliases: dict[str, str] = {}
         self._convert = lru_cache(maxsize=1)(self._read_converted)  # a rank reads one tensor in several boxes
 
@@ -129,8 +146,13 @@ class ConvertedSource:
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         check_stored(name, shape, self.shapes.get(name), self.files.origin)
 
+    def is_packed(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether this shape asks for the tensor's packed form."""
+        return name in self.packings and shape == self.packings[name].packed_shape
+
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
-        self.check(name, shape)
+        if not (is_packed := self.is_packed(name, shape)):
+            self.check(name, shape)
         name = self._aliases.get(name, name)
         if name in self._conversion.renamed:
             return self.files.read(self._conversion.renamed[name], shape, box)
@@ -138,12 +160,15 @@ class ConvertedSource:
         for rows, keys in self._conversion.row_blocks(name):
             block = Box(rows, Box.full(shape).columns)
             if (shared := block.intersect(box)).size:
-                values = self._convert(self._conversion.converted[name], keys)[name]
+                values = self._convert(self._conversion.converted[name], keys, is_packed)[name]
                 parts.append(values.reshape(block.shape)[shared.within(block)].clone())
         return torch.cat(parts)
 
-    def _read_converted(self, group: _Group, keys: Keys) -> dict[str, Tensor]:
-        return self._conversion.convert(group, keys, self.files.mapped)
+    def _read_converted(self, group: _Group, keys: Keys, is_packed: bool) -> dict[str, Tensor]:
+        return self._conversion.convert(group, keys, self._read_packed if is_packed else self.files.mapped)
+
+    def _read_packed(self, key: str) -> Tensor:
+        return read_full(self.files, key, packings_of(self.files)[key].packed_shape)
 
 
 class StoredForm:
@@ -200,7 +225,7 @@ class GrownWeights:
     """
 
     def __init__(self, source: ConvertedSource, grown: dict[str, tuple[int, ...]]) -> None:
-        self._source, self.grown = source, grown
+        self._source, self.grown, self.packings = source, grown, source.packings
         self._mean_row = cache(self._mean)
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ds_tp.kernels.forms import maybe_compiled
+from ds_tp.kernels.packed import decoded
 
 _ALIGNMENT = 16  # bytes; torch asks it of each operand's address and strides
 
@@ -19,7 +20,7 @@ def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Multiply `[rows, in]` by `[experts, in, out]`."""
     if not len(rows):
         return rows.new_empty(0, matrices.shape[2])
-    return F.grouped_mm(_aligned(rows), _aligned(matrices), offs=ends)
+    return F.grouped_mm(_aligned(rows), _aligned(decoded(matrices)), offs=ends)
 
 
 def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, idle: Sequence[int] | None = None) -> Tensor:

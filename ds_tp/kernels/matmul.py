@@ -5,6 +5,7 @@
     wgrad     weight_grad = outputs_grad.T @ inputs
 
 A weight is `[out, in]`, and activations are `[tokens, features]`. `grouped.py` has the same for stacks of experts.
+A packed weight is decoded when a `Matmul` is prepared, and its values go with that.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ds_tp.kernels.forms import precise
+from ds_tp.kernels.packed import PackedWeight, decoded, decoded_stack
 
 
 class Matmul(NamedTuple):
@@ -65,7 +67,9 @@ def _stacked(weights: Sequence[Tensor]) -> Tensor:
     """Stack the weights into one matrix. It is a view if they are adjacent in memory, as `initialize` puts them."""
     first = weights[0]
     if len(weights) == 1:
-        return first
+        return decoded(first)
+    if any(isinstance(weight, PackedWeight) for weight in weights):
+        return decoded_stack(weights)
     adjacent = all(
         before.is_contiguous()
         and after.is_contiguous()

@@ -88,7 +88,7 @@ class PipelineCut:
         return output
 
     def _zeros(self, *shape: int) -> Tensor:
-        return next(self._spec.model.parameters()).new_zeros(shape)
+        return next(filter(Tensor.is_floating_point, self._spec.model.parameters())).new_zeros(shape)
 
 
 def _drop(module: nn.Module, name: str) -> None:

@@ -12,15 +12,19 @@ from torch import Tensor, nn
 from ds_tp import hub
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
-from ds_tp.hf.config import meta_model, read_hf_config
+from ds_tp.hf.config import meta_model, read_hf_config, read_quantization
 from ds_tp.hf.conversion import ConvertedSource, GrownWeights, grown_tensors
 from ds_tp.hf.empty import empty_model
 from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.file_hashes import file_hashes
 from ds_tp.hf.initialization import RandomWeights
+from ds_tp.hf.quantization import NF4_ON_LOADING, Quantization
+from ds_tp.hf.quantized_weights import QuantizedFiles, RoundedWeights
+from ds_tp.models.blocks.split import is_transposed
 from ds_tp.models.lora.peft_model import describe
 from ds_tp.models.lora.sources import FreshAdapters, PeftAdapters, adapter_files
 from ds_tp.models.lora.text_names import text_names
+from ds_tp.models.packing import packable_weights, packings_for
 from ds_tp.models.spec import pattern_of
 from ds_tp.models.trainable import select_trained
 from ds_tp.sharding.placement import Box
@@ -51,9 +55,26 @@ def initial_weights(model: ModelConfig, hf_config: HfConfig, seed: int, *, check
 
 def base_weights(model: ModelConfig, hf_config: HfConfig, seed: int, *, check: bool = False) -> TensorSource:
     """The initial weights without any adapter."""
+    weights = unrounded_weights(model, hf_config, seed, check=check)
+    stays_packed = model.has_lora and (model.quantize or read_quantization(model))
+    return rounded_weights(weights, model, hf_config) if stays_packed else weights
+
+
+def rounded_weights(
+    weights: TensorSource, model: ModelConfig, hf_config: HfConfig, only: Container[str] | None = None
+) -> TensorSource:
+    """Quantise weights that are not stored so: random ones as the model's config says, and any others to NF4."""
+    if (quantization := read_quantization(model)) and model.init == "pretrained":
+        return weights
+    packings = packings_for(meta_model(hf_config), quantization or NF4_ON_LOADING)
+    return RoundedWeights(weights, {name: packings[name] for name in packings if only is None or name in only})
+
+
+def unrounded_weights(model: ModelConfig, hf_config: HfConfig, seed: int, *, check: bool = False) -> TensorSource:
+    """The base model's weights as they are stored or drawn."""
     if (files := _weight_files(model)) is None:
         return RandomWeights(hf_config, seed)
-    weights = PretrainedWeights(files, empty := meta_model(hf_config))
+    weights = PretrainedWeights(files, empty := meta_model(hf_config), read_quantization(model))
     grown = grown_tensors(empty, weights.shapes) if model.sets_vocabulary else {}
     if grown and model.has_lora:
         _check_new_rows_are_saved(model, hf_config, grown)
@@ -78,8 +99,11 @@ def open_files(files: list[Path], origin: str) -> FileSource:
 class PretrainedWeights(ConvertedSource):
     """A tied weight may be stored under any of its names. Tables that transformers never saves are computed."""
 
-    def __init__(self, files: FileSource, model: Any) -> None:
-        super().__init__(files, model)
+    def __init__(self, files: FileSource, model: Any, quantization: Quantization | None = None) -> None:
+        has_conv1d = any(map(is_transposed, model.modules()))
+        super().__init__(QuantizedFiles(files, quantization, has_conv1d=has_conv1d) if quantization else files, model)
+        packable = {name: weight.shape for name, _, weight in packable_weights(model)} if quantization else {}
+        self.packings = {name: each for name, each in self.packings.items() if packable.get(name) == each.shape}
         self._needed = model.state_dict()
         self._computed = RandomWeights(model.config, seed=0)
         self._unsaved = set(model._keys_to_ignore_on_save or ()) - self.shapes.keys()
@@ -91,8 +115,11 @@ class PretrainedWeights(ConvertedSource):
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
         values = self._computed.read(name, shape, box) if name in self._unsaved else super().read(name, shape, box)
-        if values.itemsize == 1 and self._needed[name].is_floating_point():  # its scales would be left out
-            raise UserError(f"{name} is {values.dtype} in {self.files.origin}. Start from unquantised weights.")
+        if values.itemsize == 1 and self._needed[name].is_floating_point() and not self.is_packed(name, shape):
+            raise UserError(
+                f"{name} is {values.dtype} in {self.files.origin}, with no scales that the model's quantization_config "
+                "describes. Start from unquantised weights, or leave that block as the model ships it."
+            )
         return values
 
     def check_complete(self, skipped: Container[str] = ()) -> None:

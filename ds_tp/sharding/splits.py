@@ -35,6 +35,12 @@ def scaled(span: range, factor: int) -> range:
     return range(span.start * factor, span.stop * factor)
 
 
+def covering(span: range, size: int) -> tuple[range, range]:
+    """The blocks of `size` elements that a span touches, and the span's place within those."""
+    blocks = range(span.start // size, math.ceil(span.stop / size))
+    return blocks, range(span.start % size, span.stop - blocks.start * size)
+
+
 def overlap(first: range, second: range) -> range:
     return range(max(first.start, second.start), min(first.stop, second.stop))
 

@@ -27,7 +27,7 @@ from ds_tp.models.weights import weights_fingerprint
 from ds_tp.training.folder import RunFolder
 from ds_tp.training.samples import BEGINNING, DataStart, last_step
 
-_MUST_MATCH = ("model.lora", "model.freeze", "train.seed", "deepspeed.optimizer.type")
+_MUST_MATCH = ("model.lora", "model.quantize", "model.freeze", "train.seed", "deepspeed.optimizer.type")
 _WEIGHTS = ("model.name_or_path", "model.init", "model.adapter")
 # With these and the tokens unchanged, a resumed run sees the samples that the unbroken one would have.
 _SAMPLES = ("data.seq_len", "data.shuffle", "data.pack", "data.overlong")

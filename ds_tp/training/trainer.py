@@ -24,10 +24,12 @@ from ds_tp.engine.config_check import check_with_deepspeed
 from ds_tp.engine.mpu import context_of, join_job, world_size
 from ds_tp.engine.setup import DTYPES, initialize
 from ds_tp.errors import RunError, UserError
+from ds_tp.hf.quantized_weights import packings_of
 from ds_tp.kernels import choice
 from ds_tp.launch.rank import rank_log, redirect_output
 from ds_tp.models.lora.sources import TrainedWeights
 from ds_tp.models.objective import LossFunction
+from ds_tp.models.packing import describe_packing
 from ds_tp.models.recurrence import describe_recurrence
 from ds_tp.models.trainable import select_trained, trained_parameters
 from ds_tp.models.weights import base_weights, empty_model, initial_weights
@@ -273,6 +275,7 @@ class Trainer:
                 weights = TrainedWeights(base_weights(config.model, hf_config, config.train.seed), weights, lora)
         else:
             weights = initial_weights(config.model, hf_config, config.train.seed)
+        self._packed = describe_packing(packings_of(weights)) if config.model.has_lora else ""
         self.engine = initialize(
             self.model,
             context,
@@ -309,6 +312,7 @@ class Trainer:
         name = self.config.model.name_or_path or inputs.hf_config.model_type
         is_partial = self.config.model.has_lora or self.config.model.freeze
         trained = f"; {self._trained_parameters:,} train{' (LoRA)' * self.config.model.has_lora}" if is_partial else ""
+        trained += self._packed
         log.announce(
             {
                 "model": f"{name}, {inputs.shape.parameters:,} parameters ({self.config.model.init}){trained}",

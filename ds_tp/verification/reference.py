@@ -17,10 +17,11 @@ from ds_tp.config import ModelConfig
 from ds_tp.context_parallel.collator import Samples
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
-from ds_tp.hf.config import build_model, meta_model, model_class_of
+from ds_tp.hf.config import build_model, meta_model, model_class_of, read_quantization
 from ds_tp.hf.fields import HfConfig
 from ds_tp.hf.hub_kernels import remove_hub_kernels, without_hub_kernels
 from ds_tp.hf.moe import is_expert_stack
+from ds_tp.hf.quantized_weights import packings_of
 from ds_tp.models.lora.peft_model import describe, is_peft_model, parameters_of
 from ds_tp.models.lora.record import from_peft
 from ds_tp.models.recurrence import torch_form
@@ -39,7 +40,8 @@ _NEAR_TIE_MARGIN = 1e-5  # of the best score
 def untouched_model(model: ModelConfig, hf_config: HfConfig, weights: TensorSource) -> nn.Module:
     """Build the unmodified transformers model, under peft if the run trains LoRA.
 
-    transformers itself loads a pretrained model, so that our reading of its files is checked too.
+    transformers itself loads a pretrained model, so that our reading of its files is checked too. A quantised one gets
+    our decoded values instead: transformers' loaders need a GPU or other packages, or misread short blocks.
     """
     # SDPA would drop a soft cap or sinks in silence, and the grouped experts refuse some widths.
     has_cap = getattr(hf_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
@@ -57,13 +59,13 @@ def untouched_model(model: ModelConfig, hf_config: HfConfig, weights: TensorSour
 
 
 def _base_model(model: ModelConfig, hf_config: HfConfig, weights: TensorSource, options: dict[str, Any]) -> Any:
-    if model.init == "pretrained":
+    if model.init == "pretrained" and not read_quantization(model):
         options |= {"config": hf_config if model.overrides else None, "ignore_mismatched_sizes": model.sets_vocabulary}
         folder = hub.config_folder(str(model.name_or_path))
         reference, report = model_class_of(hf_config).from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, **options
         )
-        missing = {name for name, *_ in report["mismatched_keys"]}  # those that grow
+        missing = {name for name, *_ in report["mismatched_keys"]} | set(packings_of(weights))  # grown or rounded
     else:
         reference = build_model(hf_config, **options)
         missing = reference.state_dict().keys()

@@ -6,6 +6,7 @@ import torch
 
 from tests.gpu import cases
 from tests.support.gpu_runner import Runner, parser_of
+from tests.support.quantized import GPT_OSS
 from tests.support.tiny import world_of
 
 SP = {"tp": 2, "tp_mode": "reduce_scatter"}
@@ -66,6 +67,11 @@ RECURRENCE = [
     ("ulysses", {"cp": 2, "cp_mode": "ulysses"}, HYBRID),
     ("Mamba-2 with one group", SP | {"cp": 2}, MAMBA_2),
 ]
+PACKED = [
+    ("nf4", {"dp": 2}, 3, {}, "nf4"),
+    ("fp8", SP, 1, {"quantization_config": {"quant_method": "fp8"}}, None),
+    ("mxfp4", SP | {"ep": 2}, 0, GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}, None),
+]
 # fla has a kernel for each. Only a ring gives it a state to start from.
 SCANS = {"delta net": HYBRID, "KDA": KDA | LATENT, "Mamba-2": MAMBA_2}
 
@@ -88,6 +94,7 @@ def all_cases():
             (f"recurrence, {name}", world_of(layout), cases.recurrence, layout, fields)
             for name, layout, fields in RECURRENCE
         ),
+        *((f"packed {name}", world_of(layout), cases.packed, layout, *rest) for name, layout, *rest in PACKED),
         *((f"bf16 idle experts, ep {ep}", ep, cases.idle_experts) for ep in (1, 2)),
         *(
             (f"recurrence in bf16, {name}, cp {cp}", cp, cases.recurrence_in_bf16, fields)

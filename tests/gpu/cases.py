@@ -32,7 +32,9 @@ from tests.support.dispatch_reference import dispatch_errors
 from tests.support.elementwise_reference import OPERATIONS, form_errors
 from tests.support.nccl.attention_operators import attending_with
 from tests.support.parity import small_tiles
+from tests.support.quantized import verified
 from tests.support.tiny import (
+    SHAPE,
     column,
     deepspeed_config,
     make_workspace,
@@ -203,6 +205,17 @@ def idle_experts(_folder, sizes):
     torch.full((2**24,), torch.nan, device=context.device)  # what the allocator hands out next
     errors = dispatch_errors(context.dp_pg, context.device, torch.bfloat16, 8 * sizes.length, 8, chosen=[1, 2, 7])
     assert all(error < 2e-2 for error in errors), errors
+
+
+def packed(_folder, sizes, layout, zero, fields, quantize):
+    """LoRA on packed random weights, decoded by the compiled kernel, against peft on weights that the host decoded."""
+    context = shared_context(layout)
+    choice.configure()
+    settings = ds_tp.ModelConfig(overrides=SHAPE | sizes.model | fields, lora={}, quantize=quantize)
+    batches = [sizes.samples(4 * context.data_parallel_size, seed) for seed in range(2)]
+    verdict, _ = verified(settings, context, layout, deepspeed_config(zero), batches)
+    print(verdict)
+    assert verdict.passed, str(verdict).splitlines()[-1]
 
 
 def _config(folder, sizes, name, layout, zero, steps, **changes):

@@ -157,7 +157,6 @@ def test_a_config_that_cannot_be_trained_is_refused_by_key(tmp_path, stored, ove
 @pytest.mark.parametrize(
     ("stored", "key", "cure"),
     [
-        (SHAPE | {"quantization_config": {"quant_method": "fp8"}}, "quantization_config", None),
         ({"model_type": "opt", "layerdrop": 0.1, "num_hidden_layers": 1}, "layerdrop", 0.0),
         ({"model_type": "bert", "num_hidden_layers": 1}, "is_decoder", True),
     ],

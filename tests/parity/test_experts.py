@@ -390,7 +390,7 @@ def test_each_rank_keeps_its_own_experts_and_their_state_alone(zero):
         (MOE, "--tp 2 deepspeed.zero_optimization.contiguous_gradients=false", "would average different experts"),
         ({}, "--pp 2 parallelism.pp_engine=dualpipev", "2 x pp = 4 chunks, but 2 layers and the head fill at most 3"),
         ({}, "--pp 4 parallelism.pp_engine=dualpipev", "needs at least 2 x pp = 8 micro-batches"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "", "For a bf16 one, load it with from_pretrained"),
+        ({"quantization_config": {"quant_method": "awq"}}, "", "quantised with awq, and ds_tp reads only"),
         (
             {"model_type": "glm4_moe", "n_routed_experts": 8, "moe_intermediate_size": 8, "output_router_logits": True},
             "",

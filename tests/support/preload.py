@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import importlib.util
 import pkgutil
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import ds_tp.cli
 import tests.support.nccl
 import tests.support.parity
 import tests.support.zoo  # noqa: F401
+from tests.support.quantized import import_bitsandbytes
 from tests.support.tiny import run_config
 
 _COMMON_TYPES = """
@@ -25,6 +27,8 @@ _COMMON_TYPES = """
     mixtral qwen2_moe qwen3_moe gpt_oss
 """
 
+if importlib.util.find_spec("bitsandbytes"):  # peft would import it on each rank
+    import_bitsandbytes()
 for name in ds_tp.__all__:
     getattr(ds_tp, name)
 for command in pkgutil.iter_modules(ds_tp.cli.__path__, "ds_tp.cli."):

@@ -6,10 +6,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Trainer, get_scheduler
 
+from ds_tp.models.lora.peft_model import is_peft_model
+from ds_tp.models.reference import per_document_loss
 from tests.support.tiny import column, read_rows, stored
 
 # With the default eps, Adam would blow up the rounding in gradients that are zero in theory.
 ADAM = {"lr": 1e-2, "eps": 1e-3, "weight_decay": 0.3}
+SGD_WITH_MOMENTUM = {
+    "deepspeed.optimizer": {"type": "SGD", "params": {"lr": 0.5, "momentum": 0.9}},
+    "data.shuffle": False,
+}
 WITH_ADAM = {"deepspeed.optimizer.params": ADAM, "data.shuffle": False}
 
 
@@ -64,3 +70,21 @@ class Stock:
                     (ours[name] - weight.detach()).norm() / (weight.detach() - self._start[name]).norm()
                 )
         assert max(errors.values()) < (update_tolerance or tolerance), max(errors.items(), key=lambda item: item[1])
+
+
+def train_by_document(model, workspace, steps):
+    """Train as SGD_WITH_MOMENTUM says, and return each step's loss and gradient norm."""
+    optimizer, rows = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9), read_rows(workspace / "data.jsonl")
+    results = []
+    for step in range(steps):
+        optimizer.zero_grad()
+        base = model.get_base_model() if is_peft_model(model) else model
+        loss = per_document_loss(base.train(), {name: field[8 * step : 8 * step + 8] for name, field in rows.items()})
+        results.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()))
+        optimizer.step()
+    return results
+
+
+def assert_same_steps(rows, expected):
+    assert column(rows, "loss") == pytest.approx([loss for loss, _ in expected], rel=1e-4)
+    assert column(rows, "grad_norm") == pytest.approx([norm for _, norm in expected], rel=1e-4)

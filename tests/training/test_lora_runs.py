@@ -17,17 +17,16 @@ import ds_tp
 from ds_tp.checkpoint.rotation import candidates
 from ds_tp.cli import main
 from ds_tp.generation.source import open_source
-from ds_tp.models.reference import per_document_loss
 from ds_tp.planner.model import TracedModel
 from ds_tp.sharding.source import read_full
 from ds_tp.training.preflight import preflight
 from tests.support.experts import MOE
 from tests.support.ranks import SHARED
+from tests.support.stock import SGD_WITH_MOMENTUM as SGD
+from tests.support.stock import assert_same_steps, train_by_document
 from tests.support.tiny import (
     SHAPE,
-    column,
     make_workspace,
-    read_rows,
     relative_error,
     reuse_groups,
     run_config,
@@ -36,7 +35,6 @@ from tests.support.tiny import (
     train_on_ranks,
 )
 
-SGD = {"deepspeed.optimizer": {"type": "SGD", "params": {"lr": 0.5, "momentum": 0.9}}, "data.shuffle": False}
 ENDS = ["embed_tokens", "lm_head"]
 IDS = torch.arange(12).view(1, -1)
 RECIPES = {
@@ -47,23 +45,6 @@ RECIPES = {
 
 def _base(workspace):
     return AutoModelForCausalLM.from_pretrained(workspace / "model", experts_implementation="eager")
-
-
-def _train_untouched(model, workspace, steps):
-    optimizer, rows = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9), read_rows(workspace / "data.jsonl")
-    results = []
-    for step in range(steps):
-        optimizer.zero_grad()
-        base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
-        loss = per_document_loss(base.train(), {name: field[8 * step : 8 * step + 8] for name, field in rows.items()})
-        results.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()))
-        optimizer.step()
-    return results
-
-
-def _assert_same_steps(rows, expected):
-    assert column(rows, "loss") == pytest.approx([loss for loss, _ in expected], rel=1e-4)
-    assert column(rows, "grad_norm") == pytest.approx([norm for _, norm in expected], rel=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -79,7 +60,7 @@ def test_peft_s_adapter_trains_on_resumes_in_another_layout_and_goes_back_to_pef
     changes = SGD | {"model.adapter": tmp_path / "start"}
     train_on_ranks(run_config(workspace, run, first, 2, steps=2, **changes))
     rows = train_on_ranks(run_config(workspace, run, second, 1, steps=3, **changes))
-    _assert_same_steps(rows, _train_untouched(reference, workspace, 3))
+    assert_same_steps(rows, train_by_document(reference, workspace, 3))
     assert all("_lora." in name or any(end in name for end in ENDS) for name in stored(run))
 
     assert main(["export", str(run), str(tmp_path / "adapter"), "--dtype", "float32"]) == 0
@@ -124,7 +105,7 @@ def test_a_fresh_adapter_starts_as_peft_s_does(fresh, tmp_path):
             scaled.append(parameter.detach().flatten() * parameter.shape[1] ** 0.5)
     values = torch.cat(scaled)
     assert values.abs().max() <= 1 and values.var().item() == pytest.approx(1 / 3, rel=0.1)
-    _assert_same_steps(rows, _train_untouched(reference, workspace, 2))
+    assert_same_steps(rows, train_by_document(reference, workspace, 2))
 
 
 def test_a_changed_base_is_refused_and_a_moved_one_is_not(fresh, tmp_path, capsys):
@@ -217,7 +198,7 @@ def test_added_tokens_and_frozen_layers_train_as_in_transformers(tmp_path, tied)
         end.weight.detach()[50:] = end.weight[:50].mean(0)
     for name, parameter in reference.named_parameters():
         parameter.requires_grad = "layers.0." not in name and "norm" not in name
-    _assert_same_steps(rows, _train_untouched(reference, workspace, 2))
+    assert_same_steps(rows, train_by_document(reference, workspace, 2))
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out" / "model"), "--dtype", "float32"]) == 0
     assert_close(_base(tmp_path / "out").state_dict(), reference.state_dict(), rtol=0, atol=1e-5)
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "merged"), "--merge"]) == 2

@@ -51,6 +51,7 @@ class Lora:
     ties: dict[str, str] = field(default_factory=dict)  # a saved parameter's second name, and its first
     # The embedding or the head, if a stored adapter only replaces it. We hold it as a frozen module to save.
     stored_ends: list[str] = field(default_factory=list)
+    packed: list[str] = field(default_factory=list)  # the base model's weights that the engine holds quantised
 
     @property
     def base(self) -> str | None:

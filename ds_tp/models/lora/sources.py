@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ds_tp.errors import UserError
+from ds_tp.hf.quantized_weights import packings_of
 from ds_tp.models.lora.peft_model import describe
 from ds_tp.models.lora.record import Lora, factor_name, from_peft, parse_factor, to_peft
 from ds_tp.models.lora.text_names import TextNames, renamed_key
@@ -25,6 +26,7 @@ class FreshAdapters:
 
     def __init__(self, base: TensorSource, seed: int, *, random_B: bool = False) -> None:
         self._base, self._seed, self._random_B = base, seed, random_B
+        self.packings = packings_of(base)
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
         if not parse_factor(name):
@@ -39,7 +41,7 @@ class PeftAdapters:
     def __init__(self, base: TensorSource, folder: Path, peft_model: Any, names: TextNames | None) -> None:
         """`peft_model` has the adapter's config, and `names` are of its base model."""
         self._base, self._lora = base, describe(peft_model)
-        self._shapes = self._lora.shapes
+        self._shapes, self.packings = self._lora.shapes, packings_of(base)
         shapes = {self._lora.peft_key(name): _peft_shape(name, shape) for name, shape in self._shapes.items()}
         self._tensors = _stored_tensors(adapter_files(folder), names)
         for second_name in self._lora.ties:  # peft stores a tied weight twice
@@ -67,6 +69,7 @@ class TrainedWeights:
     def __init__(self, base: TensorSource, stored: TensorSource, lora: Lora, buffers: Iterable[str] = ()) -> None:
         """`buffers` names the buffers to read from the checkpoint: the base model's fingerprint does not cover them."""
         self._base, self._stored, self._names = base, stored, {*lora.shapes, *buffers}
+        self.packings = packings_of(base)
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
         return (self._stored if name in self._names else self._base).read(name, shape, box)

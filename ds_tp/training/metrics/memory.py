@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ds_tp.comm.host import peak_host_bytes
 from ds_tp.comm.meter import in_autograd
+from ds_tp.kernels.packed import PackedWeight
 
 
 def peak_memory(device: torch.device) -> int:
@@ -44,7 +45,7 @@ class ActivationMeter:
         self._hooks.__exit__(*error)
 
     def _pack(self, tensor: Tensor) -> _Saved:
-        if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
+        if isinstance(tensor, nn.Parameter | PackedWeight) or isinstance(tensor._base, nn.Parameter):
             return _Saved(tensor)  # not detached: ZeRO-3 swaps a parameter's data before backward
         if in_autograd():  # a recomputation, which is freed again at once
             return _Saved(tensor.detach())

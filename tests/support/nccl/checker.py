@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ds_tp.comm import collectives
+from ds_tp.kernels.packed import PackedWeight
 from tests.support.nccl.side_channel import all_gather_json
 
 # The parameters that each collective sends from, and receives into.
@@ -82,6 +83,8 @@ class Checker(TorchDispatchMode):
         return True  # a compiled kernel that reads too early gets the garbage
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if PackedWeight in types:  # it reads its blocks, which is what must be checked
+            return NotImplemented
         if self.under_way and not (self._is_paused or function.is_view):
             self._check_use(function, [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)])
         return function(*args, **(kwargs or {}))

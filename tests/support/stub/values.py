@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from ds_tp.kernels.packed import PackedWeight
 from tests.support.stub import cpu_kernels
 from tests.support.stub.library import driver
 
@@ -48,6 +49,8 @@ class Values(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if PackedWeight in types:  # it decodes itself, and calls the operator again
+            return NotImplemented
         if operator.namespace == "higher_order":  # their eager form is Python, so it has no CUDA host code to run
             return _moved(operator(*tree_map_only(torch.Tensor, _alias, args)), args[0].device)
         if operator.namespace != "aten" or not (gpu := _gpu_among([*args, *kwargs.values()])):
