@@ -17,8 +17,8 @@ from ds_tp.comm.control import on_first_rank
 from ds_tp.engine.devices import prefer_cpu_without_gpu
 from ds_tp.launch.rank import run_rank
 from ds_tp.planner.calibrate import calibrate
-from ds_tp.planner.job import Workload
-from ds_tp.planner.search import describe, plan
+from ds_tp.planner.job import Workload, describe
+from ds_tp.planner.search import plan
 from ds_tp.planner.table import best_of_each_grid
 from ds_tp.report import units
 from ds_tp.report.analysis.tables import markdown

@@ -19,8 +19,9 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     if args.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
-    launch = read_launch()
-    config = config_from_arguments(args.config_file, args).resolved(launch.world_size if launch else 1)
+    launch, config = read_launch(), config_from_arguments(args.config_file, args)
+    if not (is_auto := config.parallelism.is_auto):
+        config = config.resolved(launch.world_size if launch else 1)
     prefer_cpu_without_gpu()
     if args.share_gpus:
         share_gpus()
@@ -28,12 +29,14 @@ def main() -> None:
     from ds_tp.training.trainer import Trainer
 
     try:
-        Trainer(config).train(save=not args.no_save)
+        trainer = Trainer(config)
+        config = trainer.config
+        trainer.train(save=not args.no_save)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             from ds_tp.planner.out_of_memory import suggest_layout
 
-            error.add_note(suggest_layout(config))
+            error.add_note(suggest_layout(config, names_all=is_auto))
         raise
 
 

@@ -124,7 +124,7 @@ def _verify_on_a_node(config, url, cache, report):
 
 
 def test_verify_downloads_before_its_ranks_start(hub, config, tmp_path, monkeypatch):
-    def launch(module, config, arguments):
+    def launch(module, config, ranks, arguments):
         hub.status, hub.requests = 503, []
         run_ranks(2, _verify_on_a_node, config, hub.url, tmp_path / "hf", tmp_path / "report.txt")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ds_tp import __version__
-from ds_tp.cli.options import add_share_gpus
+from ds_tp.cli.options import add_gpus, add_share_gpus
 from ds_tp.errors import RunError, UserError
 
 COMMANDS = (
@@ -25,6 +25,8 @@ COMMANDS = (
 )
 _MAY_SHARE_GPUS = ("demo", "train", "verify", "generate")  # the others measure time, or start no rank here
 
+_MAY_PLAN = ("demo", "train", "slurm")  # these take `parallelism: auto`
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
@@ -38,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
     for name in _MAY_SHARE_GPUS:
         add_share_gpus(subparsers.choices[name])
+    for name in _MAY_PLAN:
+        add_gpus(subparsers.choices[name])
     if not argv or argv[0] not in commands:
         parser.parse_args(argv or ["--help"])
     # Only a subcommand's own parser can take overrides on both sides of a flag.

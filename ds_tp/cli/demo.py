@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ds_tp.cli.options import share_gpus_if_asked
+from ds_tp.cli.options import on_this_node, share_gpus_if_asked
 from ds_tp.config import Config
 from ds_tp.config.arguments import add_config_arguments, overrides_from_arguments
 from ds_tp.errors import UserError
@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     from ds_tp.launch.launcher import launch_with_config
 
     places = [f"data.path={_TEXT}", f"train.output_dir={unused_path(Path('runs/demo'))}"]
-    config = Config.from_file(_CONFIG, [*places, *overrides_from_arguments(args)]).resolved()
+    config, ranks = on_this_node(Config.from_file(_CONFIG, [*places, *overrides_from_arguments(args)]), args)
     share_gpus_if_asked(args)
     try:
         _TEXT.parent.mkdir(exist_ok=True)
@@ -28,6 +28,6 @@ def run(args: argparse.Namespace) -> int:
             _TEXT.write_text(demo_text(), encoding="utf-8")
     except OSError as error:
         raise UserError(f"The demo writes to runs/ in this folder, and cannot: {error}") from error
-    print(f"Starting {config.parallelism.world_size} ranks...", flush=True)
-    launch_with_config("ds_tp.train", config)
+    print(f"Starting {ranks} ranks...", flush=True)
+    launch_with_config("ds_tp.train", config, ranks)
     return 0

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import yaml
 
 from ds_tp.config import Config
 from ds_tp.config.arguments import add_config_arguments, overrides_from_arguments
+from ds_tp.engine.devices import count_gpus
 from ds_tp.errors import UserError
 from ds_tp.outputs import unused_path
 from ds_tp.planner.cluster import PRESETS, Cluster, Flops, Link, read_cluster
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--calibrate", type=Path, metavar="FILE", help="measure this node, save it, and plan for it")
     group.add_argument("--gpus-per-node", type=count, metavar="N")
     group.add_argument("--memory", type=_positive(float, 1e9), metavar="GB", help="of one GPU")
+    group.add_argument("--host-memory", type=_positive(float, 1e9), metavar="GB", help="of one node, for offloading")
     group.add_argument("--tflops", type=_positive(float, 1e12), metavar="N", help="one GPU's achieved matmul rate")
     for where in ("inside", "between"):
         group.add_argument(f"--bandwidth-{where}", type=_positive(float, 1e9), metavar="GB/S", help=f"{where} nodes")
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ds_tp.planner.request import PLACEHOLDER_DATA, base_config, split_pins, weights_notice
+    from ds_tp.planner.request import PLACEHOLDER_DATA, read_request, split_pins, weights_notice
     from ds_tp.planner.search import plan
     from ds_tp.planner.table import summary
 
@@ -64,11 +65,11 @@ def run(args: argparse.Namespace) -> int:
         "deepspeed.bf16.enabled": args.dtype and args.dtype == "bf16",
         "deepspeed.fp16.enabled": args.dtype and False,
     }
-    config, config_gpus = base_config(args.model, changes | _given(flags), _default_dtype(known))
+    config, config_pins, config_gpus = read_request(args.model, changes | _given(flags), _default_dtype(known))
     job = Workload.of(config)
     cluster = _amended(known or _calibrate(args, job.dtype), args, job)
     gpus = args.gpus or config_gpus or cluster.gpus_per_node
-    estimates = plan(job, cluster, gpus, pins)
+    estimates = plan(job, cluster, gpus, {**config_pins, **pins})
     print(summary(job, cluster, gpus, estimates, args.top))
     out = _write(estimates[0].layout.applied_to(config), args.out)
     needs_data = config_gpus is None and config.data.path == PLACEHOLDER_DATA and not args.data
@@ -97,27 +98,21 @@ def _default_dtype(cluster: Cluster | None) -> str:
     """Return the cluster's dtype, or the one that calibration would choose on this node."""
     if cluster:
         return next(iter(cluster.flops))
-    return "bf16" if _devices() else "fp32"
-
-
-def _devices() -> int:
-    import torch
-
-    return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.accelerator.device_count()
+    return "bf16" if count_gpus() else "fp32"
 
 
 def _calibrate(args: argparse.Namespace, dtype: str | None) -> Cluster:
     from ds_tp.launch.launcher import launch
 
     arguments = [str(args.calibrate), "--force", *(["--dtype", dtype] if dtype else [])]
-    launch("ds_tp.planner.calibrate", arguments, args.gpus_per_node or _devices() or 2)
+    launch("ds_tp.planner.calibrate", arguments, args.gpus_per_node or count_gpus() or 2)
     print(f"Wrote {args.calibrate}. Plan for it with --cluster {args.calibrate}.")
     return read_cluster(str(args.calibrate))
 
 
 def _amended(cluster: Cluster, args: argparse.Namespace, job: Workload) -> Cluster:
     """Return the cluster with the flags' figures in place of its own."""
-    changes = _given({"gpus_per_node": args.gpus_per_node, "memory": args.memory})
+    changes = _given({"gpus_per_node": args.gpus_per_node, "memory": args.memory, "host_memory": args.host_memory})
     if args.tflops:
         known = cluster.flops.get(job.dtype) or next(iter(cluster.flops.values()))
         attention = args.tflops * known.attention / known.matmul

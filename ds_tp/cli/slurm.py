@@ -5,6 +5,7 @@ import os
 import sys
 
 from ds_tp.cli import train
+from ds_tp.cli.options import requested_gpus
 from ds_tp.config import ParallelismConfig
 from ds_tp.config.arguments import config_from_arguments
 from ds_tp.errors import UserError
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = config_from_arguments(args.config, args)
+    is_auto, ranks = config.parallelism.is_auto, requested_gpus(config, args)
     if (args.gpus_per_node or 0) < 0 or (args.cpus_per_task is not None and args.cpus_per_task < 1):
         raise UserError("--gpus-per-node must be at least 0, and --cpus-per-task at least 1.")
     in_job = args.use_allocation and "SLURM_JOB_ID" in os.environ
@@ -51,11 +53,14 @@ def run(args: argparse.Namespace) -> int:
     options += [signal_option(named.get("time"), args.save_seconds), *map(long_option, args.sbatch_option)]
     node = _usual_node(args, named.get("partition"))
     gpus = node.gpus if args.gpus_per_node is None else args.gpus_per_node
-    here = in_this_job(config.parallelism, wants_gpus=gpus > 0) if in_job else None
-    allocation = here or _in_new_job(config.parallelism, gpus, args.cpus_per_task)
+    # Unless --gpus says how many, `auto` takes all ranks of a running job, or one node of a new one.
+    layout = ParallelismConfig(dp=ranks) if is_auto else config.parallelism
+    here = in_this_job(layout, wants_gpus=gpus > 0) if in_job else None
+    layout = ParallelismConfig(dp=ranks or gpus or 1) if is_auto else layout
+    allocation = here or _in_new_job(layout, gpus, args.cpus_per_task)
     if not (here or args.default_memory):
         options += memory_options(node, allocation.gpus_per_node, options)
-    config = config.resolved(allocation.ranks)
+    config = config if is_auto else config.resolved(allocation.ranks)
     if config.train.epochs:  # the script tells a finished run by its last step
         from ds_tp.training.preflight import in_steps
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ds_tp.cli.options import share_gpus_if_asked
+from ds_tp.cli.options import on_this_node, share_gpus_if_asked
 from ds_tp.config import Config
 from ds_tp.config.arguments import add_config_arguments, config_from_arguments
 
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = config_from_arguments(args.config, args).resolved()
+    config, ranks = on_this_node(config_from_arguments(args.config, args), args)
     share_gpus_if_asked(args)
     from ds_tp.launch.launcher import launch_with_config
     from ds_tp.training.preflight import preflight
@@ -22,5 +22,5 @@ def run(args: argparse.Namespace) -> int:
     from_ranks = Config(**config.to_dict()).notices
     for notice in (notice for notice in config.notices if notice not in from_ranks):
         print(notice, flush=True)
-    launch_with_config("ds_tp.train", config)
+    launch_with_config("ds_tp.train", config, ranks)
     return 0

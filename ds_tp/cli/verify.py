@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         arguments = [f"--steps={args.steps}", f"--report={report}"]
         arguments += [] if args.tolerance is None else [f"--tolerance={args.tolerance}"]
         try:
-            launch_with_config("ds_tp.verification.rank", config, arguments)
+            launch_with_config("ds_tp.verification.rank", config, modes.world_size, arguments)
         finally:
             if report.exists():
                 print(report.read_text(), flush=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ds_tp.config.deepspeed.block import load_deepspeed
 from ds_tp.config.deepspeed.overlay import OVERLAY
-from ds_tp.config.parallelism import ContextParallelMode, ParallelismConfig
+from ds_tp.config.parallelism import ContextParallelMode, ParallelismConfig, is_auto
 from ds_tp.config.reading import MAX_DEPTH, parse_yaml
 from ds_tp.config.validation import ConfigErrors, normalize_case
 
@@ -17,6 +17,7 @@ TEXT_KEYS = {
     *("train.output_dir", "train.resume", "wandb.mode", "wandb.project", "wandb.entity", "wandb.name", "wandb.group"),
 }
 _TEXT_UNLESS_BRACKETED = {"deepspeed", OVERLAY, "model.plugins", "wandb.tags"}
+_SIZES = {f"parallelism.{name}" for spellings in ParallelismConfig.long_names.items() for name in spellings}
 # The keys of a pair exclude each other, so an override of one removes the other.
 _ALTERNATIVES = (
     ("train.steps", "train.epochs"),
@@ -60,13 +61,17 @@ def apply_changes(
     settings: Mapping[str, Any], changes: Iterable[tuple[str, Any]], errors: ConfigErrors, beside: Path | None = None
 ) -> dict[str, Any]:
     """Return the settings with the changes made in order, and with DeepSpeed's files replaced by their content."""
-    result, changed = dict(settings), set[str]()
+    result, changed, changes = dict(settings), set[str](), list(changes)
+    names_layout = any(key in _SIZES for key, _ in changes)
     for key, value in changes:
         names = key.split(".")
         if not all(names) or len(names) > MAX_DEPTH:
             errors.refuse("override", key, "the key should be names joined by dots, such as train.steps")
             continue
-        if key == "deepspeed":
+        if key == "parallelism":  # flags come before it, and would be lost
+            for lost in sorted(each for each in changed if each.startswith("parallelism.") and is_auto(value)):
+                errors.refuse(key, value, f"the planner would choose {lost} too; give one of them")
+        elif key == "deepspeed":
             result.pop(OVERLAY, None)
         elif names[0] == "deepspeed":
             result |= load_deepspeed_files(result, errors, beside)
@@ -74,6 +79,11 @@ def apply_changes(
                 if (base_block := _editable_block(result, names[:-1])) is not None:
                     base_block[names[-1]] = value
                 names[0] = OVERLAY
+        elif names[:-1] == ["parallelism"] and is_auto(result.get("parallelism")):
+            if not names_layout:
+                errors.refuse(key, value, "parallelism is auto; to name a layout in its place, also give --tp or --dp")
+                continue
+            del result["parallelism"]
         block = _editable_block(result, names[:-1])
         if block is None:
             errors.refuse(key, value, f"{'.'.join(names[:-1])} is not a block of settings")

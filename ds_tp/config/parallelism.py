@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self, cast
 
 from pydantic import Field
 
 from ds_tp.config.validation import AnyCase, ConfigErrors, ConfigSection, Size, normalize_case
 from ds_tp.errors import UserError
 
+AUTO = "auto"
 _Ranks = Annotated[Size, Field(le=2**20)]
 
 
@@ -41,6 +42,7 @@ class ParallelismConfig(ConfigSection):
     """The size and mode of each axis. `dp=None` uses the ranks left after tp, pp and cp. ep adds no ranks."""
 
     section: ClassVar[str] = "parallelism"
+    is_auto: ClassVar[bool] = False
     long_names: ClassVar[Mapping[str, str]] = {
         "tensor_parallel_size": "tp",
         "pipeline_parallel_size": "pp",
@@ -102,6 +104,10 @@ class ParallelismConfig(ConfigSection):
         """The number of ranks in the layout. `dp=None` counts as 1."""
         return self.tp * self.pp * (self.dp or 1) * self.cp
 
+    @classmethod
+    def _partial(cls, settings: object, errors: ConfigErrors) -> Self:
+        return cast(Self, AutoParallelism()) if is_auto(settings) else super()._partial(settings, errors)
+
     def _check(self, errors: ConfigErrors) -> None:
         if self.dp and errors.is_valid(*(f"parallelism.{axis}" for axis in ("tp", "cp", "dp"))):
             self._check_ep(self.tp * self.cp * self.dp, errors)
@@ -126,3 +132,14 @@ class ParallelismConfig(ConfigSection):
                 f"--ep {math.gcd(ranks, self.ep)}, or --dp {math.lcm(ranks, self.ep) // (self.tp * self.cp)}"
             )
             errors.refuse("parallelism.ep", self.ep, fix)
+
+
+class AutoParallelism(ParallelismConfig):
+    """Stands for `parallelism: auto` until the planner has chosen. Checks that need no layout see one rank."""
+
+    is_auto: ClassVar[bool] = True
+
+
+def is_auto(section: object) -> bool:
+    """Whether a `parallelism` section, as it is written, leaves the layout to the planner."""
+    return isinstance(section, str) and normalize_case(section) == AUTO

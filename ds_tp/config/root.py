@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr
+from pydantic import BaseModel, ConfigDict, PrivateAttr, SerializerFunctionWrapHandler, field_serializer
 
 from ds_tp.config.deepspeed.batch import check_step_size, fill_batch
 from ds_tp.config.deepspeed.block import FILLED_IN, normalise_deepspeed
 from ds_tp.config.deepspeed.overlay import OVERLAY, overlaid
 from ds_tp.config.deepspeed.precision import Precision, precision_of
 from ds_tp.config.overrides import apply_changes, load_deepspeed_files, parse_overrides
-from ds_tp.config.parallelism import ParallelismConfig
+from ds_tp.config.parallelism import AUTO, ParallelismConfig
 from ds_tp.config.reading import read_settings
 from ds_tp.config.sections import DataConfig, ModelConfig, TrainConfig, WandbConfig
 from ds_tp.config.validation import ConfigErrors, validate_keys
@@ -70,6 +70,11 @@ class Config(BaseModel):
     def resolved(self, world_size: int | None = None) -> Self:
         """Return a copy with dp and the batch keys filled in for `world_size` ranks (by default, the layout's)."""
         layout = self.parallelism
+        if layout.is_auto:
+            raise UserError(
+                "parallelism is auto, which is decided only when training starts, and this needs a layout. "
+                "Name one with --tp, --dp and the like, or write one with ds-tp plan."
+            )
         world_size = layout.world_size if world_size is None else world_size
         dp = layout.dp or max(1, world_size // layout.world_size)
         product = layout.tp * layout.pp * dp * layout.cp
@@ -100,6 +105,10 @@ class Config(BaseModel):
         """Return the settings as JSON values, which load back to an equal config."""
         return self.model_dump(mode="json")
 
+    @field_serializer("parallelism", mode="wrap")
+    def _dump_parallelism(self, layout: ParallelismConfig, dump: SerializerFunctionWrapHandler) -> Any:
+        return AUTO if layout.is_auto else dump(layout)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and self.to_dict() == other.to_dict()
 
@@ -115,7 +124,8 @@ class Config(BaseModel):
 
     @property
     def zero_stage(self) -> int:
-        return self.deepspeed["zero_optimization"]["stage"]
+        """It is 0 while `parallelism: auto` leaves it open."""
+        return self.deepspeed["zero_optimization"].get("stage", 0)
 
     @property
     def bf16(self) -> bool:
@@ -180,6 +190,10 @@ class Config(BaseModel):
                 "Weight decay applies to every weight. "
                 "transformers' Trainer skips some; to match it, set train.no_decay=[norm,bias]."
             )
+        batch = "train_batch_size"
+        if parallelism.is_auto and batch not in sections["deepspeed"] and errors.is_valid(f"deepspeed.{batch}"):
+            fix = "with parallelism: auto, give the samples in a step, or they would depend on the planner's dp"
+            errors.refuse(f"deepspeed.{batch}", None, fix)
         if errors.is_valid("data.seq_len"):
             check_step_size(sections["deepspeed"], sections["data"].seq_len, parallelism, errors)
         errors.raise_mistakes()

@@ -41,11 +41,16 @@ def share_gpus() -> None:
     os.environ[_SHARE_GPUS] = "1"
 
 
-def check_ranks_fit(ranks: int) -> None:
-    """Refuse a layout that this node's GPUs cannot hold."""
+def count_gpus() -> int:
+    """The GPUs that ranks on this node can use. It is 0 for a run on the CPU."""
     import torch
 
-    if not runs_on_cpu() and not _may_share() and ranks > (gpus := torch.accelerator.device_count()):
+    return 0 if runs_on_cpu() else torch.accelerator.device_count()
+
+
+def check_ranks_fit(ranks: int) -> None:
+    """Refuse a layout that this node's GPUs cannot hold."""
+    if not _may_share() and 0 < (gpus := count_gpus()) < ranks:
         raise _too_many(ranks, gpus)
 
 

@@ -10,6 +10,7 @@ import torch
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_hf_deepspeed_config
 
 from ds_tp.config import ParallelismConfig, resolve_deepspeed
+from ds_tp.config.parallelism import is_auto
 from ds_tp.errors import UserError
 
 _NEEDS_LOGITS = "it needs full logits, which a parallel model does not build beside its loss"
@@ -88,6 +89,11 @@ def check_class(trainer: type, mixin: type) -> None:
 
 
 def check_layout(parallelism: object) -> None:
+    if is_auto(parallelism) or getattr(parallelism, "is_auto", False):
+        raise UserError(
+            "parallelism cannot be auto here, as the planner knows neither this trainer's loss nor its rows' lengths. "
+            "Run `ds-tp plan MODEL --pp 1` for your longest row, and pass its layout as a ds_tp.ParallelismConfig."
+        )
     if not isinstance(parallelism, ParallelismConfig):
         raise UserError(f"parallelism must be a ds_tp.ParallelismConfig, not {parallelism!r}.")
     if parallelism.pp > 1:

@@ -38,12 +38,12 @@ class Job(NamedTuple):
     name: str = ""  # shown in the message if it fails
 
 
-def launch_with_config(module: str, config: Config, arguments: Sequence[str] = ()) -> None:
-    """Run `module --config-file FILE` on as many ranks as the config's layout has."""
+def launch_with_config(module: str, config: Config, ranks: int, arguments: Sequence[str] = ()) -> None:
+    """Run `module --config-file FILE` on `ranks` ranks."""
     with tempfile.TemporaryDirectory(prefix="ds_tp-") as folder:
         file = Path(folder) / "config.json"
         file.write_text(json.dumps(config.to_dict()))
-        launch(module, ["--config-file", str(file), *arguments], config.parallelism.world_size)
+        launch(module, ["--config-file", str(file), *arguments], ranks)
 
 
 def launch(module: str, arguments: Sequence[str], ranks: int) -> None:

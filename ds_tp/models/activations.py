@@ -24,9 +24,8 @@ from ds_tp.models.offload import Offloader
 from ds_tp.models.patching import Wrapper
 from ds_tp.models.state import current_state, running
 from ds_tp.models.tiles import run_in_tiles
-from ds_tp.sharding.splits import token_tiles
+from ds_tp.sharding.splits import SHARE_OF_HEADROOM, token_tiles
 
-SHARE_OF_HEADROOM = 0.5  # of the memory that steps left unused, the part that attention's outputs may take
 _MEASURED_STEPS = 2  # the optimizer's state exists only from the second step on
 
 

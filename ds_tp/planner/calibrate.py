@@ -78,6 +78,10 @@ class _Benchmark:
         pairs = [(self.random(self.side, self.side), self.random(self.side, self.side)) for _ in range(8)]
         return 3 * len(pairs) * self.square.nbytes / self.seconds(lambda: [a * b for a, b in pairs])
 
+    def host_bandwidth(self) -> float:
+        on_host = torch.empty_like(self.square, device="cpu", pin_memory=self.square.is_cuda)
+        return on_host.nbytes / self.seconds(lambda: on_host.copy_(self.square, non_blocking=True))
+
     def op_seconds(self) -> float:
         def chain() -> None:
             value = leaf = self.random(1).requires_grad_()
@@ -156,6 +160,8 @@ def calibrate(dtype: Dtype | None = None, scale: float = 1) -> Cluster:
         flops={dtype: Flops(matmul=benchmark.matmul(), attention=benchmark.attention(grid.cp_pg))},
         inside=links[0],
         between=links[-1] if len(hosts) > node else None,
+        host_memory=min(on_every_rank("Calibrating", lambda: psutil.virtual_memory().total)),
+        host_bandwidth=benchmark.host_bandwidth(),
     )
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from ds_tp.config import Config, ContextParallelMode, TensorParallelLinearMode
-from ds_tp.config.deepspeed.keys import OFFLOADS
 from ds_tp.config.deepspeed.precision import Precision, gradient_format
 from ds_tp.planner.parts import Trace
 from ds_tp.sharding.shape import ModelShape
@@ -20,6 +19,8 @@ DTYPE_BYTES = {"bf16": 2, "fp32": 4}
 CHOICES = {
     **{name: f"parallelism.{name}" for name in ("tp", "pp", "dp", "cp", "ep", "tp_mode", "cp_mode", "ulysses_size")},
     "recompute": "parallelism.recompute_layer",
+    "activation_offload": "parallelism.activation_offload",
+    "optimizer_device": "deepspeed.zero_optimization.offload_optimizer.device",
     "zero": "deepspeed.zero_optimization.stage",
     "micro": "deepspeed.train_micro_batch_size_per_gpu",
     "accumulation": "deepspeed.gradient_accumulation_steps",
@@ -31,6 +32,10 @@ Pins = Mapping[str, Any]
 def global_batch(config: Config) -> int:
     """The number of samples in a step. If the config states it, the config's layout need not be valid."""
     return config.deepspeed.get("train_batch_size") or config.resolved().batch_size
+
+
+def _offloads_optimizer(config: Config) -> bool:
+    return config.deepspeed["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu"
 
 
 class Layout(NamedTuple):
@@ -47,6 +52,8 @@ class Layout(NamedTuple):
     accumulation: int
     recompute: bool
     ep: int = 1
+    activation_offload: bool = False  # only with `recompute`
+    optimizer_offload: bool = False
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -61,7 +68,8 @@ class Layout(NamedTuple):
             parallelism.ulysses_degree,
         )
         batch = config.micro_batch_size, config.accumulation_steps
-        return cls(*split, config.zero_stage, *batch, parallelism.recomputes_layers, parallelism.ep)
+        offloads = parallelism.activation_offload, _offloads_optimizer(config)
+        return cls(*split, config.zero_stage, *batch, parallelism.recomputes_layers, parallelism.ep, *offloads)
 
     @property
     def ring(self) -> int:
@@ -91,8 +99,19 @@ class Layout(NamedTuple):
     def ulysses_size(self) -> int | None:
         return self.ulysses if self.cp_mode is ContextParallelMode.HYBRID else None
 
+    @property
+    def optimizer_device(self) -> str:
+        return "cpu" if self.optimizer_offload else "none"
+
+    def obeys(self, pins: Pins) -> bool:
+        """Whether it makes the pinned choices. A mode makes no difference on an axis of one rank."""
+        idle = ("cp_mode", "ulysses_size") if self.cp == 1 else ()
+        return all(getattr(self, name) == value for name, value in pins.items() if name not in idle)
+
     def applied_to(self, config: Config) -> Config:
         changes = {key: getattr(self, name) for name, key in CHOICES.items()}
+        if self.optimizer_offload == _offloads_optimizer(config):
+            del changes[CHOICES["optimizer_device"]]
         changes["deepspeed.train_batch_size"] = self.micro * self.accumulation * self.dp
         return config.updated(changes | self.conflicts_in(config))
 
@@ -104,6 +123,16 @@ class Layout(NamedTuple):
         if self.pp > 1 and config.deepspeed["zero_optimization"].get("overlap_comm"):
             changes["deepspeed.zero_optimization.overlap_comm"] = False  # the pipeline engine refuses it
         return changes
+
+
+def describe(layout: Layout) -> str:
+    """Describe a layout in words, leaving out the choices that make no difference."""
+    cp_mode = f"hybrid {layout.ulysses}" if layout.ulysses_size else layout.cp_mode
+    axes = {"tp": f" {layout.tp_mode}", "cp": f" {cp_mode}", "pp": "", "dp": "", "ep": ""}
+    words = [f"{axis} {getattr(layout, axis)}{mode}" for axis, mode in axes.items() if getattr(layout, axis) > 1]
+    words += [f"ZeRO {layout.zero}", f"micro {layout.micro}", *["recompute"] * layout.recompute]
+    offloaded = ["activations"] * layout.activation_offload + ["optimizer"] * layout.optimizer_offload
+    return ", ".join([*words, f"offload {' and '.join(offloaded)}"] if offloaded else words)
 
 
 class Gradients(NamedTuple):
@@ -121,7 +150,7 @@ class Workload:
     batch: int
     precision: Precision
     dtype: Dtype  # fp16 is taken to cost what bf16 does
-    offloads: tuple[str, ...]  # those asked for, whatever the ZeRO stage
+    offloads_parameters: bool  # at ZeRO stage 3
     element_bytes: int
     deepspeed: Mapping[str, Any]  # for what depends on the layout too
     moments: int  # fp32 optimizer states per weight
@@ -147,7 +176,7 @@ class Workload:
             batch=global_batch(config),
             precision=config.precision,
             dtype=dtype,
-            offloads=tuple(key for key in OFFLOADS if key in zero),
+            offloads_parameters="offload_param" in zero,
             element_bytes=DTYPE_BYTES[dtype],
             deepspeed=settings,
             moments=int(bool(optimizer["params"].get("momentum"))) if optimizer["type"] == "SGD" else 2,

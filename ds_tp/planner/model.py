@@ -15,6 +15,7 @@ from ds_tp.hf.config import meta_model, read_hf_config
 from ds_tp.hf.config_checks import check_length
 from ds_tp.models.lora.peft_model import unwrap
 from ds_tp.models.measure import shape_of
+from ds_tp.models.packing import expected_packings
 from ds_tp.models.spec import ModelSpec, ProbeResult, Sharding, find_layers
 from ds_tp.models.trainable import select_trained
 from ds_tp.planner.parts import Trace
@@ -66,7 +67,8 @@ class TracedModel:
         adapters = {name: adapters[name] for name, _ in model.named_parameters() if name in adapters}
         for module in (model, *adapters.values()):
             module.to(torch.float32 if config.precision == "fp32" else torch.bfloat16).train()
-        self._subject = Subject(model, self.shape, findings, examples, share, adapters)
+        packed = {name: each.bytes_per_value for name, each in expected_packings(config.model, hf_config).items()}
+        self._subject = Subject(model, self.shape, findings, examples, share, adapters, packed)
         self._seq_len = config.data.seq_len
         self._traced, self.ranks = cache(self._trace), cache(self._ranks)
 

@@ -147,9 +147,11 @@ class Recorder(TorchDispatchMode):
             return
         if node.name() == "_SumGradientsBackward":
             self.summed |= {source.variable: len(node.ranks) for source, _ in node.next_functions if source}
-        elif node.name() == "_SummedLossBackward" and (weight_grad := node.saved_tensors[-1]) is not None:
-            account.part.fixed_saved += weight_grad.nbytes
-            del self._savers[weight_grad.untyped_storage()]
+        elif node.name() == "_SummedLossBackward":
+            account.part.chunks_loss = True
+            if (weight_grad := node.saved_tensors[-1]) is not None:
+                account.part.fixed_saved += weight_grad.nbytes
+                del self._savers[weight_grad.untyped_storage()]
         elif node.name() == "_RingAttentionBackward":
             q, k, v = node.saved_tensors[:3]
             uses = Counter(tensor.untyped_storage() for tensor in (q, k, v))
@@ -159,7 +161,7 @@ class Recorder(TorchDispatchMode):
         elif node.name() == "_SelectedAttentionBackward":  # It scores all pairs, and sends what a ring does.
             q, k, v = node.saved_tensors[:3]
             head_dim = (k.shape[3] + v.shape[3]) // 2
-            account.part.attention.append(AttentionCall(q.shape[2], k.shape[2], head_dim, None, 0))
+            account.part.attention.append(AttentionCall(q.shape[2], k.shape[2], head_dim, None, 0, may_be_kept=False))
             gathered = (k.numel() + v.numel()) * (2 * k.itemsize + 4) / self._tokens  # and their gradients' fp32 sums
             account.part.all_tokens.largest_saved = gathered
         elif node.name() == "_RecomputedScanBackward":

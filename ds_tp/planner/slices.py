@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 from functools import cache
+from itertools import starmap
+from operator import mul
 from typing import NamedTuple
 
 from ds_tp.planner.job import Layout, Workload
@@ -50,34 +52,47 @@ def held_parts(trace: Trace, stage: StageSlice) -> list[tuple[Part, int]]:
     return [(trace.embedding, stage.is_first), *layers, (trace.head, stage.is_last)]
 
 
-@cache
-def parameters(trace: Trace, stage: StageSlice) -> int:
-    """The trained elements on a stage, except experts. The last stage holds a replica of a tied embedding."""
-    copied = trace.tied * (stage.is_last and not stage.is_first)
-    return copied + sum(count * sum(part.tensors) for part, count in held_parts(trace, stage))
-
-
-@cache
-def expert_parameters(trace: Trace, stage: StageSlice) -> int:
-    return sum(count * sum(part.experts) for part, count in held_parts(trace, stage))
-
-
 class Holding(NamedTuple):
-    """Trained elements on a rank, and how many ranks hold the same ones."""
+    """The weights on a rank that the same `ranks` hold: its experts, or all the others."""
 
-    elements: int
+    elements: int  # those that are trained
+    largest: int  # the elements of one trained weight
+    frozen_bytes: int
     ranks: int
     of_experts: bool
 
 
 def holdings(layout: Layout, trace: Trace, stage: StageSlice) -> list[Holding]:
-    dense, experts = Holding(parameters(trace, stage), layout.data_ranks, False), expert_parameters(trace, stage)
-    return [dense, Holding(experts // layout.ep, layout.expert_data_ranks, True)] if experts else [dense]
+    dense = Holding(*_sizes(trace, stage, 1, False), layout.data_ranks, False)
+    experts = Holding(*_sizes(trace, stage, layout.ep, True), layout.expert_data_ranks, True)
+    return [dense, experts] if experts.elements or experts.frozen_bytes else [dense]
 
 
 @cache
-def frozen_parameters(trace: Trace, stage: StageSlice) -> int:
-    return sum(count * part.frozen for part, count in held_parts(trace, stage))
+def _sizes(trace: Trace, stage: StageSlice, ep: int, of_experts: bool) -> tuple[int, int, int]:
+    held = [(weight.local(ep), count) for part, count in held_parts(trace, stage) for weight in part.weights]
+    held.append((trace.tied, stage.is_last and not stage.is_first))  # the last stage's replica
+    held = [(weight, count) for weight, count in held if count and weight.is_expert == of_experts]
+    trained = [(weight.elements, count) for weight, count in held if weight.is_trained]
+    frozen_bytes = sum(weight.nbytes * count for weight, count in held if not weight.is_trained)
+    return sum(starmap(mul, trained)), max(trained, default=(0, 0))[0], frozen_bytes
+
+
+class LocalBytes(NamedTuple):
+    """Of a part's weights on one rank, before ZeRO partitions them."""
+
+    stored: int
+    trained: int
+    decoded: int  # the most that a matmul decodes at once
+
+
+@cache
+def local_bytes(part: Part, ep: int) -> LocalBytes:
+    weights = [weight.local(ep) for weight in part.weights]
+    # A gate and its up layer are multiplied as one matrix, which in experts they are already.
+    decoded = max((weight.decoded_bytes * (1 if weight.is_expert else 2) for weight in weights), default=0)
+    trained = sum(weight.nbytes for weight in weights if weight.is_trained)
+    return LocalBytes(sum(weight.nbytes for weight in weights), trained, decoded)
 
 
 @cache

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from ds_tp.conventions import AXES, GRID_AXES
 from ds_tp.planner.cluster import UNCALIBRATED_RANGE, Cluster
-from ds_tp.planner.job import Workload
-from ds_tp.planner.search import Estimate, describe
+from ds_tp.planner.job import Workload, describe
+from ds_tp.planner.search import TIE, Estimate
 from ds_tp.planner.traffic import traffic
 from ds_tp.report import units
 from ds_tp.report.analysis.tables import markdown
@@ -13,17 +13,20 @@ from ds_tp.report.analysis.tables import markdown
 
 def summary(job: Workload, cluster: Cluster, gpus: int, estimates: Sequence[Estimate], top: int) -> str:
     axes = AXES if job.model.shares_experts else GRID_AXES
-    table = [["layout", "memory", "of it activations", *(f"{axis} sent" for axis in axes), "step time"]]
     rows = best_of_each_grid(estimates)
+    offloads = any(row.memory.host for row in rows[:top])
+    table = [["layout", "memory", "of it activations", *["on the host"] * offloads]]
+    table[0] += [*(f"{axis} sent" for axis in axes), "step time"]
     tied = 0 if cluster.calibrated else _tied(rows)
-    for place, (layout, memory, seconds) in enumerate(rows[:top]):
-        sizes = map(units.size, (memory.total, memory.activations, *traffic(job, layout)[: len(axes)]))
+    for place, (layout, memory, seconds, kept) in enumerate(rows[:top]):
+        held = memory.total, memory.activations, *[memory.host] * offloads
+        sizes = map(units.size, (*held, *traffic(job, layout, kept)[: len(axes)]))
         time = units.seconds(seconds) if cluster.calibrated else _range(seconds)
         table.append([describe(layout) + " (tied)" * (place < tied), *sizes, time])
     best = estimates[0].layout
     notes = "".join(f"{note}\n" for note in job.model.notes(best.tp, best.tp_mode))
-    if job.offloads:
-        notes += "The step time leaves out offloading, and a GPU's memory leaves out what is offloaded.\n"
+    if estimates[0].seconds > min(estimate.seconds for estimate in estimates):
+        notes += f"The first layout is within {TIE - 1:.0%} of the fastest one's time, and has more headroom.\n"
     if not cluster.calibrated:
         low, high = UNCALIBRATED_RANGE
         notes += (
@@ -51,8 +54,11 @@ def _tied(rows: Sequence[Estimate]) -> int:
 
 
 def best_of_each_grid(estimates: Sequence[Estimate]) -> list[Estimate]:
-    """Drop the layouts that differ from a faster one only in micro-batch or recomputation."""
+    """Drop the layouts that differ from a better one only in micro-batch, recomputation or offload."""
     best: dict[object, Estimate] = {}
     for estimate in estimates:
-        best.setdefault(estimate.layout._replace(micro=0, accumulation=0, recompute=False), estimate)
+        layout = estimate.layout
+        best.setdefault(
+            (layout.tp, layout.pp, layout.dp, layout.ep, layout.tp_mode, layout.ulysses, layout.zero), estimate
+        )
     return list(best.values())

@@ -14,6 +14,7 @@ from ds_tp.planner.slices import (
     StageSlice,
     held_parts,
     holdings,
+    local_bytes,
     most_attended_heads,
     pipeline_stages,
     ring_hops,
@@ -31,6 +32,7 @@ _LOGIT_PASSES = {"plain": 7, "compiled": 2}  # as if in fp32
 _WEIGHT_PASSES = 3  # by the matmuls; as many again to accumulate the gradient
 _REDUCTION_PASSES = (6, 12, 12, 12)  # by ZeRO stage, into and out of buckets
 _STEP_PASSES = (8, 24, 24, 24)  # by ZeRO stage, over the weights that the rank updates
+_HOST_STEP_SECONDS = 0.5e-9  # for each weight that a node updates on its CPUs: about 50 bytes at 100 GB/s
 # Rough counts of the operations that the host dispatches.
 _LAYER_OPS, _HOP_OPS, _ZERO_OPS = 150, 40, (5, 30, 30, 100)  # the last for each parameter, by ZeRO stage
 
@@ -83,6 +85,7 @@ class _MicroBatch(NamedTuple):
     """The seconds of forward and backward in each part of the model, and the bytes sent between stages."""
 
     layers: list[float]  # of each kind
+    replays: list[float]  # the part of those that repeats attention
     embedding: float
     head: float
     norm_sum: float  # the latency of a stage's one all-reduce of norm gradients; the bytes are the layers'
@@ -92,22 +95,28 @@ class _MicroBatch(NamedTuple):
 class StepTimer:
     def __init__(self, job: Workload, cluster: Cluster, gpus: int) -> None:
         self._job, self._cluster = job, cluster
-        self._flops = cluster.flops[job.dtype]
+        self._flops, self._host_sharers = cluster.flops[job.dtype], min(gpus, cluster.gpus_per_node)
         self._form = "compiled" if cluster.device == "cuda" and job.compiles else "plain"
         self._link = cache(lambda ranks, stride: GroupLink.among(cluster, gpus, ranks, stride))
         self._micro_batch, self._update = cache(self._time_micro_batch), cache(self._time_update)
 
-    def seconds(self, layout: Layout) -> float:
-        """Estimate a step. The first micro-batch passes every stage, and the rest follow at the slowest's pace."""
+    def seconds(self, layout: Layout, kept: float = 0) -> float:
+        """Estimate a step. The first micro-batch passes every stage, and the rest follow at the slowest's pace.
+
+        `kept` is the fraction of recomputed layers that keep their attention's output.
+        """
         # With the fields that a result does not depend on blanked, many layouts share it.
-        tp, pp, _, cp, mode, ulysses, zero_stage, micro, accumulation, recompute, ep = layout
-        part = self._micro_batch(Layout(tp, 1, 1, cp, mode, ulysses, 0, micro, 1, recompute, ep))
-        updated = Layout(tp, pp, layout.data_ranks, 1, mode, 1, zero_stage, 1, accumulation, False, ep)
+        tp, pp, _, cp, mode, ulysses, zero_stage, micro, accumulation, recompute, ep, *offloads = layout
+        part = self._micro_batch(Layout(tp, 1, 1, cp, mode, ulysses, 0, micro, 1, recompute, ep, offloads[0]))
+        updated = Layout(
+            tp, pp, layout.data_ranks, 1, mode, 1, zero_stage, 1, accumulation, False, ep, False, offloads[1]
+        )
         handover = self._link(pp, tp * layout.data_ranks).send(part.hidden_bytes)
         first = 2 * (pp - 1) * handover
         pace = ending = 0.0
         for stage, _, number in pipeline_stages(self._job, pp):
-            compute = sum(map(mul, stage.layers, part.layers)) + part.norm_sum
+            compute = sum(map(mul, stage.layers, part.layers)) - kept * sum(map(mul, stage.layers, part.replays))
+            compute += part.norm_sum
             compute += stage.is_first * part.embedding + stage.is_last * part.head
             first += number * compute
             pace = max(pace, compute + 2 * stage.neighbours * handover)  # sends block
@@ -133,7 +142,8 @@ class StepTimer:
 
         layers = [self._time_layer(layout, layer) for layer in trace.layers]
         norm_sum = tp.all_reduce(0, any(layout.tp in layer.summed for layer in trace.layers))
-        return _MicroBatch(layers, embedding, head, norm_sum, tokens * trace.hidden_bytes)
+        replays = [layout.recompute * self._time_replay(layout, layer) for layer in trace.layers]
+        return _MicroBatch(layers, replays, embedding, head, norm_sum, tokens * trace.hidden_bytes)
 
     def _time_layer(self, layout: Layout, layer: Part) -> float:
         job, tokens, forwards = self._job, self._job.tokens(layout), 1 + layout.recompute
@@ -150,9 +160,9 @@ class StepTimer:
             passes += reshaping * (call.heads + 2 * call.kv_heads) * call.head_dim * job.element_bytes
             work, ops = work + 3 * attention, ops + _HOP_OPS * hops
             exposed += self._cp_attention(layout, call, attention, hops)
-        weights = sum(layer.tensors) + sum(layer.experts) / layout.ep
+        weights = local_bytes(layer, layout.ep).stored
         passes += _DISPATCH_PASSES[self._form] * (1 + (layout.ep > 1)) * layer.dispatched
-        work += self._memory_seconds(tokens * passes + _WEIGHT_PASSES * weights * job.element_bytes)
+        work += self._memory_seconds(tokens * passes + _WEIGHT_PASSES * weights)
         if layer.dispatched:
             exposed += self._ep_seconds(layout, layer)
 
@@ -166,7 +176,14 @@ class StepTimer:
             exposed += seconds if exchange.is_backward else forwards * seconds
         has_copies = any(ranks < layout.tp for ranks in layer.summed)
         exposed += self._link(layout.tp, 1).send(gradient_sum_bytes(job, layout.tp, layer), has_copies)
+        if layout.activation_offload:  # the copy out runs beside forward, and the one back beside the rest
+            copy = tokens * job.trace(layout).hidden_bytes / self._cluster.host_bandwidth
+            exposed += max(0, copy - work / 3) + max(0, copy - work)
         return (forwards + 2) / 3 * self._with_host_time(work, ops) + exposed
+
+    def _time_replay(self, layout: Layout, layer: Part) -> float:
+        """The seconds that a recomputed layer saves if it keeps its attention's output."""
+        return sum(self._attention_seconds(layout, call) for call in layer.attention if call.may_be_kept)
 
     def _ep_seconds(self, layout: Layout, layer: Part) -> float:
         """The exposed seconds of the all-to-alls over ep. Each is two pieces, beside the experts' matmuls."""
@@ -235,13 +252,16 @@ class StepTimer:
             work += self._memory_seconds(
                 passes * held.elements * job.element_bytes + _STEP_PASSES[layout.zero] * updated * 4
             )
+            if layout.optimizer_offload:  # each reduction's gradients go to the host, and the weights come back
+                reducing += updated * (4 * reductions + job.element_bytes) / self._cluster.host_bandwidth
+                reducing += updated * self._host_sharers * _HOST_STEP_SECONDS
             moved, data = zero.volumes(job, layout, trace, held), self._data_link(layout, held)
             buckets = reductions * math.ceil(held.elements / job.gradients(layout).bucket) * (layout.zero < 3)
             reducing += data.gather(moved.step_gather, is_partitioned) + data.all_reduce(moved.all_reduce, buckets)
         tensors = sum(count * (len(part.tensors) + len(part.experts)) for part, count in held_parts(trace, stage))
-        if trace.tied and stage.is_first != stage.is_last:
+        if trace.trained_tied and stage.is_first != stage.is_last:
             ends = self._link(layout.pp, layout.tp * layout.data_ranks)._replace(ranks=2)
-            reducing += ends.all_reduce(trace.tied * job.gradients(layout).accumulated_bytes)
+            reducing += ends.all_reduce(trace.trained_tied * job.gradients(layout).accumulated_bytes)
         return self._with_host_time(work, _ZERO_OPS[layout.zero] * tensors * reductions) + reducing
 
     def _zero_3(self, layout: Layout, stage: StageSlice, compute: float) -> float:
@@ -255,7 +275,7 @@ class StepTimer:
             scatter += data.gather(
                 moved.reduce_scatter, zero.reductions(layout) * math.ceil(held.elements / job.gradients(layout).bucket)
             )
-            elements += held.elements
+            elements += held.elements + held.frozen_bytes / job.element_bytes
         # It prefetches all but its first bucket. Only a GPU has a stream on which to reduce meanwhile.
         hides = max(0, 1 - job.prefetch / elements) * compute / 3
         beside, after = (scatter, 0.0) if self._cluster.device == "cuda" else (0.0, scatter)

@@ -3,6 +3,7 @@
 Code that cannot run on meta tensors is estimated from the weights that it holds.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,12 +16,13 @@ from ds_tp.comm.meter import in_autograd
 from ds_tp.comm.simulated import SimulatedTopology
 from ds_tp.config import ParallelismConfig
 from ds_tp.hf.moe import is_expert_stack
+from ds_tp.models.blocks.mlp import MLP
 from ds_tp.models.lora.adapter import Adapter, attach
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.patching import wrap_forward
 from ds_tp.models.spec import ModelSpec, ProbeResult, find_layers
 from ds_tp.models.stage import Stage
-from ds_tp.planner.parts import AttentionCall, Cost, Exchange, Fetch, Part, Trace
+from ds_tp.planner.parts import AttentionCall, Cost, Exchange, Fetch, Part, Trace, Weight
 from ds_tp.planner.recorder import Account, Recorder, RecordingGroup
 from ds_tp.probe.shrink import brief
 from ds_tp.sharding.shape import Chunk, ModelShape
@@ -33,6 +35,7 @@ class Subject(NamedTuple):
     examples: list[int]  # a layer of each kind
     active_share: float  # of the experts
     adapters: dict[str, Adapter]
+    packed: dict[str, float]  # the bytes for each value of the weights that stay quantised if they are frozen
 
 
 def trace(subject: Subject, layout: ParallelismConfig, rank: int, tokens: int) -> Trace:
@@ -52,6 +55,7 @@ class _Tracer:
         topology = SimulatedTopology(group, device=torch.device("meta"))
         self._stage = self._sharded_stage(topology, subject.findings)
         self._experts = {each for block in self._stage.spec.dispatched_blocks() for each in block.experts.parameters()}
+        self._weights = {each: self._weight(name, each) for name, each in subject.model.named_parameters()}
 
     def trace(self) -> Trace:
         stage, (model, shape, _, examples, *_) = self._stage, self._subject
@@ -66,7 +70,7 @@ class _Tracer:
             self._estimate_all(stage.spec)
         self._count_parameters()
         layers, vocab = [self._parts[index] for index in examples], len(stage.head.vocabulary.span) or shape.vocab
-        tied = 0 if stage.tied_weight is None else stage.tied_weight.numel()
+        tied = Weight(0, 0, is_trained=False) if stage.tied_weight is None else self._weights[stage.tied_weight]
         return Trace(self._tokens, self._embedding, layers, self._head, vocab, hidden_bytes, tied, shared, failure)
 
     def _sharded_stage(self, topology: Any, findings: ProbeResult) -> Stage:
@@ -81,13 +85,26 @@ class _Tracer:
         stage = Stage(spec, topology, self._layout, [Chunk(range(len(spec.layers)))])
         for block in spec.dispatched_blocks():
             block.experts.register_forward_pre_hook(self._charge_dispatch, with_kwargs=True)
+        for block in (block for blocks in spec.blocks for block in blocks if isinstance(block, MLP)):
+            if not block.is_replicated:
+                wrap_forward(block.module, self._in_mlp)
         return stage
+
+    def _weight(self, name: str, parameter: nn.Parameter) -> Weight:
+        is_expert = parameter in self._experts
+        if name in self._subject.packed and not parameter.requires_grad:
+            nbytes = math.ceil(parameter.numel() * self._subject.packed[name])
+            return Weight(nbytes, 1, False, is_expert, decoded_bytes=parameter.nbytes)
+        return Weight(parameter.numel(), parameter.itemsize, parameter.requires_grad, is_expert)
 
     def _charge_dispatch(self, experts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         hidden_states, choices, _ = *args, *kwargs.values()
         if not in_autograd():
             part = self._recorder.account.part
             part.dispatched += hidden_states.nbytes * choices.shape[1] / self._tokens
+            up = experts.gate_up_proj if hasattr(experts, "gate_up_proj") else experts.up_proj
+            part.dispatched_inner += up[0].nbytes / hidden_states.shape[1] * choices.numel() / self._tokens
+            part.top_k = choices.shape[1]
             one_expert = sum(weight[0].numel() for weight in experts.parameters(recurse=False))
             part.dispatched_flops += 2 * one_expert * choices.numel() / self._tokens
             part.counted_experts += len(experts.down_proj)
@@ -106,6 +123,10 @@ class _Tracer:
         layer = self._recorder.account
         layer.part.cp_gathered += hidden_states.nbytes / self._tokens
         return self._charged(Account(layer.part, layer.part.all_tokens), layer, forward, hidden_states, *args, **kwargs)
+
+    def _in_mlp(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        layer = self._recorder.account
+        return self._charged(Account(layer.part, layer.part.mlp), layer, forward, *args, **kwargs)
 
     def _estimated(self, block: nn.Module, _forward: object, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         add_estimate(self._recorder.account.work, block, self._subject.active_share)
@@ -150,25 +171,21 @@ class _Tracer:
             is_early = parameter is model.get_input_embeddings().weight or self._stage.spec.is_early(name)
             part = owners.get(parameter) or (self._embedding if is_early else self._head)
             part.norms += parameter.shape == (shape.hidden,) and name.endswith("weight")
-            if parameter.requires_grad:
-                (part.experts if parameter in self._experts else part.tensors).append(parameter.numel())
-            else:
-                part.frozen += parameter.numel()
+            part.weights.append(self._weights[parameter])
             if ranks := self._recorder.summed.get(parameter):
                 part.summed[ranks] += parameter.numel()
 
     def _fetches(self, layer: nn.Module, parameters: set[nn.Parameter]) -> list[Fetch]:
         readers, inside = self._stage.weight_readers(), set(layer.modules())
-        fetches, left = [Fetch()], {each for each in parameters if each.requires_grad}
+        fetches, left = [Fetch()], set(parameters)
         for module in (module for module in self._called if module in inside):
             requested = {*module.parameters(recurse=False), *readers.get(module, ())}
             if requested & left:
-                dense, experts = requested & left - self._experts, requested & left & self._experts
-                fetches.append(Fetch([each.numel() for each in dense], experts=[each.numel() for each in experts]))
-            fetches[-1].requested += sum(each.numel() for each in requested - self._experts)
+                fetches.append(Fetch([self._weights[each] for each in requested & left]))
+            fetches[-1].requested += sum(self._weights[each].elements for each in requested - self._experts)
             left -= requested
-        uncalled = [each.numel() for each in left]  # in a block that was estimated
-        return [*fetches, Fetch(uncalled, sum(uncalled))]
+        uncalled = [self._weights[each] for each in left]  # in a block that was estimated
+        return [*fetches, Fetch(uncalled, sum(weight.elements for weight in uncalled))]
 
 
 def _account(part: Part) -> Account:

@@ -7,7 +7,7 @@ from ds_tp.expert_parallel.route import slots_per_rank
 from ds_tp.planner import zero
 from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.parts import Part, Trace
-from ds_tp.planner.slices import StageSlice, held_parts, holdings, parameters, pipeline_stages, ring_hops, ulysses_heads
+from ds_tp.planner.slices import StageSlice, held_parts, holdings, pipeline_stages, ring_hops, ulysses_heads
 
 
 class Traffic(NamedTuple):
@@ -18,12 +18,13 @@ class Traffic(NamedTuple):
     ep: float
 
 
-def traffic(job: Workload, layout: Layout) -> Traffic:
+def traffic(job: Workload, layout: Layout, kept: float = 0) -> Traffic:
+    """`kept` is the fraction of recomputed layers that keep their attention's output, and so do not repeat its ring."""
     mean: Counter[str] = Counter()
     for rank, fraction in job.model.ranks(layout.tp).items():
         trace = job.model.trace(layout.tp, layout.tp_mode, rank)
         for stage, _, number in pipeline_stages(job, layout.pp):
-            sent = _of_rank(job, layout, trace, stage)._asdict()
+            sent = _of_rank(job, layout, trace, stage, kept)._asdict()
             mean.update({axis: value * fraction * number / layout.pp for axis, value in sent.items()})
     return Traffic(**mean)
 
@@ -39,16 +40,16 @@ def gradient_sum_bytes(job: Workload, tp: int, part: Part) -> float:
     return job.element_bytes * sum(copies)
 
 
-def _of_rank(job: Workload, layout: Layout, trace: Trace, stage: StageSlice) -> Traffic:
+def _of_rank(job: Workload, layout: Layout, trace: Trace, stage: StageSlice, kept: float) -> Traffic:
     tp = cp = ep = 0.0
     for part, count in held_parts(trace, stage):
         # Recomputation stops at a layer's last saved tensor, but that is saved after its last collective.
         forwards = 1 + (layout.recompute and part in trace.layers)
         tp += layout.accumulation * count * _tp_part(job, layout, part, forwards)
-        cp += layout.accumulation * count * _cp_part(job, layout, part, forwards)
+        cp += layout.accumulation * count * _cp_part(job, layout, part, forwards, kept)
         ep += layout.accumulation * count * _ep_part(job, layout, part)
     pp = _pp_step(job, layout, trace, stage)
-    scalars = zero.step_scalar_bytes(job, layout, parameters(trace, stage))
+    scalars = zero.step_scalar_bytes(job, layout, holdings(layout, trace, stage)[0].elements)
     over_model = 2 * ring_share(layout.tp * layout.pp) * scalars
     dp = 0.0
     for held in holdings(layout, trace, stage):
@@ -67,7 +68,7 @@ def _tp_part(job: Workload, layout: Layout, part: Part, forwards: int) -> float:
     return ring_share(layout.tp) * full * job.tokens(layout) + gradient_sum_bytes(job, layout.tp, part)
 
 
-def _cp_part(job: Workload, layout: Layout, part: Part, forwards: int) -> float:
+def _cp_part(job: Workload, layout: Layout, part: Part, forwards: int, kept: float) -> float:
     """The bytes sent over cp, averaged over a Ulysses group, whose ranks may have different numbers of heads."""
     sent = (forwards + 1) * (layout.cp - 1) * part.cp_gathered
     for call in part.attention:
@@ -75,7 +76,8 @@ def _cp_part(job: Workload, layout: Layout, part: Part, forwards: int) -> float:
         all_to_all = ring_share(layout.ulysses) * (2 * call.heads + 2 * kv_heads)
         lap = ring_hops(call.window, layout.ring, job.length(layout)) * 2 * kv_heads
         forward, backward = all_to_all + lap, all_to_all + 2 * lap  # backward also returns the kv gradients
-        sent += (forwards * forward + backward) * call.head_dim * job.element_bytes
+        spared = (forwards - 1) * kept * call.may_be_kept * lap
+        sent += (forwards * forward - spared + backward) * call.head_dim * job.element_bytes
     return sent * job.tokens(layout) + recurrence_bytes(job, layout, part, forwards)
 
 
@@ -113,4 +115,4 @@ def _pp_step(job: Workload, layout: Layout, trace: Trace, stage: StageSlice) -> 
     if layout.pp == 1:
         return 0
     handed = layout.accumulation * stage.neighbours * job.tokens(layout) * trace.hidden_bytes
-    return handed + (stage.is_first != stage.is_last) * trace.tied * job.gradients(layout).accumulated_bytes
+    return handed + (stage.is_first != stage.is_last) * trace.trained_tied * job.gradients(layout).accumulated_bytes

@@ -13,6 +13,7 @@ MIN_NATIVE_PIECE_ROWS = 1024
 MIN_TILE_TOKENS = 4096
 TILE_TOKENS_PER_FEATURE = 4
 MAX_GLOO_PIECES = 4
+SHARE_OF_HEADROOM = 0.5  # of the memory that steps left unused, the part that attention's outputs may take
 MIN_CHUNK_LOGITS = 2**21  # fewer spend their time on the chunk's three collectives
 
 

@@ -34,6 +34,7 @@ from ds_tp.models.recurrence import describe_recurrence
 from ds_tp.models.trainable import select_trained, trained_parameters
 from ds_tp.models.weights import base_weights, empty_model, initial_weights
 from ds_tp.parallelization import parallelize
+from ds_tp.planner.auto import PLANNED, choose_layout
 from ds_tp.probe.admission import describe_tiers, known_to_pipeline
 from ds_tp.report import RunLog
 from ds_tp.report.files import Facts
@@ -47,7 +48,14 @@ from ds_tp.training.inputs import load_inputs, provenance
 from ds_tp.training.metrics.step import StepMonitor, dense_weights
 from ds_tp.training.metrics.traces import tracing
 from ds_tp.training.non_finite import NonFiniteStep, NonFiniteSteps
-from ds_tp.training.resume import ResumePlan, plan_resume, rate_notices, resume_candidates, will_resume
+from ds_tp.training.resume import (
+    ResumePlan,
+    plan_resume,
+    rate_notices,
+    resume_candidates,
+    resumed_metadata,
+    will_resume,
+)
 from ds_tp.training.router_biases import check_router_biases, update_router_biases
 from ds_tp.training.samples import StepSamples
 from ds_tp.training.schedule import schedule_of
@@ -63,11 +71,13 @@ class Trainer:
     def __init__(
         self, config: Config, *, loss_fn: LossFunction | None = None, callbacks: Iterable[Callback] = ()
     ) -> None:
-        self.config = config = config.resolved(world_size())
+        is_auto = config.parallelism.is_auto
+        self.config = config = config if is_auto else config.resolved(world_size())
         self._callbacks = Callbacks(callbacks)
         check_with_deepspeed(config.deepspeed)
         self._inputs = load_inputs(config)
         self._provenance = provenance(config, self._inputs)
+        self._choice = ""  # what the planner chose, in words
         self._notices = self._inputs.notices
         self._folder, self._stop = RunFolder(config), StopController()
         self._is_time_to_save = False  # whether the save clock of any rank was due after the last step
@@ -82,6 +92,10 @@ class Trainer:
             join_job(config)
             check_same_job(job | {"the number of callbacks": len(self._callbacks)})
             self._has_on_save = any(on_every_rank("Checking the callbacks", lambda: self._callbacks.has_on_save))
+            if is_auto:
+                config, self._choice = choose_layout(config, resumed_metadata(config))
+                self.config = config
+                self._provenance |= {"config": config.to_dict(), PLANNED: True}
             self.parallel_context = context = context_of(config)
             try:
                 self._plan = plan = self._open_folder(job[WEIGHTS])
@@ -315,6 +329,7 @@ class Trainer:
         trained += self._packed
         log.announce(
             {
+                "auto": self._choice,
                 "model": f"{name}, {inputs.shape.parameters:,} parameters ({self.config.model.init}){trained}",
                 "blocks": self._tiers,
                 "data": f"{self.config.data.name}, {inputs.dataset.tokens:,} tokens",

@@ -30,6 +30,7 @@ from tests.support.wandb_file import read_run
 ROOT = Path(__file__).parents[2]
 SHIPPED = {  # the ranks and the ZeRO stage that each config is meant for
     "llama-8b-16gpu.yaml": (16, 1),
+    "llama-8b-4m-tokens.yaml": (8, 3),
     "qwen3-30b-a3b-16gpu.yaml": (16, 1),
     "smollm2-135m.yaml": (6, 1),
     "tiny-pp2-cp2.json": (4, 1),

@@ -100,6 +100,7 @@ def _refused_uses(model, output):
         (given(), {"pp": 2}, "pp is 2.*`ds-tp train`"),
         (given(), {"tp": 3}, "3 ranks, but the job has 4"),
         (given(), {"tp": 2, "ep": 3}, "ep.*should divide"),
+        (given(parallelism="auto"), {}, "cannot be auto here"),
         (given(parallelism={"tp": 2}), {}, "must be a ds_tp.ParallelismConfig"),
         (given(model=None, model_init=lambda: tiny_model()), TP_CP, "model_init"),
         (given(model=torch.nn.Linear(2, 2)), TP_CP, "causal language models, and Linear is not one"),

@@ -39,6 +39,8 @@ def login_node(tmp_path, monkeypatch, stub):
         (["--partition=small"], ["--nodes=4", "--partition=small"]),
         (["--gpus-per-node=6", "--cpus-per-task=9"], ["--nodes=4", "--gpus-per-node=4", "--cpus-per-task=9"]),
         (["--sbatch-option", "mem=9G", "--sbatch-option=--exclusive"], ["--mem=9G", "--exclusive"]),
+        (["parallelism=auto", "deepspeed.train_batch_size=8"], ["--ntasks=8", "--nodes=1"]),
+        (["parallelism=auto", "deepspeed.train_batch_size=8", "--gpus=24"], ["--ntasks=24", "--nodes=3"]),
         (["--job-name", r"a $b\c"], [r"--job-name='a $b\\c'"]),
         (["train.output_dir=/runs/50% %j"], ["--output='/runs/50%% %%j/slurm/%j.out'"]),
     ],

@@ -1,12 +1,12 @@
 """The planner's bytes, activations and optimizer state, against what real training steps measure."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 
 import ds_tp
+from ds_tp.models.stage import stage_of
+from ds_tp.planner.activations import attention_output_bytes
 from ds_tp.planner.job import Layout, Workload
 from ds_tp.planner.memory import stage_memories
 from ds_tp.planner.traffic import traffic
@@ -20,6 +20,7 @@ FP16 = {"deepspeed.fp16.enabled": True, "deepspeed.fp16.initial_scale_power": 4}
 BF16_SUMS = {"deepspeed.data_types.grad_accum_dtype": "bf16"}
 OVERLAPPED = {"deepspeed.zero_optimization.overlap_comm": True}
 OFFLOADED = {"deepspeed.zero_optimization.offload_optimizer.device": "cpu"}
+LORA = {"model.lora.r": 4}
 DEEP = {"model.overrides.num_hidden_layers": 8}
 TIED = {"model.overrides.tie_word_embeddings": True}
 QWEN2, QWEN3, GEMMA = ({"model.overrides.model_type": family} for family in ("qwen2", "qwen3", "gemma3_text"))
@@ -64,6 +65,12 @@ CASES = {  # the layout, the ZeRO stage, and other changes
     "zero 3 partly kept": ({"dp": 2}, 3, stage3(100, 15_000)),
     "zero 3 released": ({"dp": 2, "recompute_layer": True}, 3, stage3(100, 4000)),
     "zero 3 released tied": ({"dp": 2}, 3, stage3(100, 4000) | TIED),
+    "zero 3 lora": ({"dp": 2}, 3, stage3(100, 4000) | LORA),
+    "zero 3 frozen": ({"cp": 2}, 3, stage3(100, 15_000) | TIED | {"model.freeze": ["embed_tokens", "mlp"]}),
+    "zero 3 packed": ({"dp": 2}, 3, stage3(100, 4000) | LORA | {"model.quantize": "nf4"}),
+    "ep zero 3 lora": ({"dp": 2, "cp": 2, "ep": 2}, 3, stage3(100, 4000) | LORA | MOE),
+    "pp tied lora": ({"pp": 2}, 1, TIED | LORA),
+    "offloaded activations": ({"cp": 2, "activation_offload": True}, 1, LARGE),
     "pp tied": ({"pp": 2}, 0, TIED | BF16),
     "tp shared kv": ({"tp": 4, **SPLIT}, 0, QWEN2),
     "ring": ({"cp": 4}, 3, {}),
@@ -108,6 +115,7 @@ CASES = {  # the layout, the ZeRO stage, and other changes
 
 
 SWEPT = ("ring recomputed", "ulysses uneven", "zero 3 partly kept", "zero 3 released tied", "ring", "tp cp", "pp deep")
+SWEPT += ("zero 3 frozen", "zero 3 packed", "ep zero 3 lora", "pp tied lora", "offloaded activations")
 SWEPT += ("in place pp", "in place zero 3", "ep zero 3", "ep 1")
 SWEPT += ("pp dp fp32", "pp dp fp16", "pp cp bf16", "pp ep bf16", "pp ep 2 bf16", "dualpipev dp bf16", "tp dp fp16")
 SWEPT += ("pp dp bf16 offloaded", "zero 3 bf16 sums", "cp bf16 overlapped", "bf16 one micro-batch")
@@ -137,8 +145,11 @@ def _steady_row(config):
     engine = trainer.engine
     if isinstance(engine.optimizer, BF16_Optimizer):
         engine.optimizer.optimizer.register_step_pre_hook(lambda *_: held.update(gradients=_gradient_bytes(engine)))
-    # ZeRO-3 traces its first steps, and stages tell each other shapes in theirs.
-    rows = [trainer.train_step() for _ in range(3 if config.zero_stage == 3 else min(2, config.parallelism.pp))]
+    # ZeRO-3 traces its first steps, recomputation measures them, and stages tell each other shapes in theirs.
+    is_slow_to_settle = config.zero_stage == 3 or config.parallelism.recomputes_layers
+    rows = [trainer.train_step() for _ in range(3 if is_slow_to_settle else min(2, config.parallelism.pp))]
+    if checkpoints := stage_of(trainer.model)._checkpoints:
+        rows[-1]["attention_outputs"] = checkpoints._peak_output_bytes
     return rows[-1], held | {"optimizer": _optimizer_bytes(engine)}
 
 
@@ -166,7 +177,7 @@ def run(request, tmp_path_factory):
 def test_bytes_equal_the_meters_on_our_axes_and_are_within_2_percent_on_deepspeeds(run):
     job, layout, row, _ = run
     exact = ("cp",) if job.shape.experts else ("tp", "cp")  # with experts, the gradient norm takes a few more bytes
-    for axis, predicted in traffic(job, layout)._asdict().items():
+    for axis, predicted in traffic(job, layout, kept=1)._asdict().items():  # there is room for all of them
         assert predicted == pytest.approx(row[f"comm/{axis}/bytes"], rel=1e-12 if axis in exact else 0.02), axis
 
 
@@ -174,11 +185,13 @@ def test_activations_are_within_10_percent(run):
     job, layout, row, _ = run
     predicted = max(memory.activations for memory in stage_memories(job, layout))
     assert predicted == pytest.approx(row["memory/activation_bytes"], rel=0.1)
+    if layout.recompute:
+        assert attention_output_bytes(job, layout) == row["attention_outputs"]
 
 
 def test_optimizer_state_and_accumulators_are_within_2_percent(run):
     job, layout, _, states = run
-    memories = stage_memories(replace(job, offloads=()), layout)  # on the CPU, what is offloaded stays
+    memories = stage_memories(job, layout._replace(optimizer_offload=False))  # on the CPU, what is offloaded stays
     for name in states[0]:
         predicted = max(getattr(memory, name) for memory in memories)
         assert predicted == pytest.approx(max(state[name] for state in states), rel=0.02), name

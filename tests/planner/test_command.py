@@ -8,6 +8,7 @@ import pytest
 from ds_tp import Config
 from ds_tp.cli import main
 from ds_tp.planner.cluster import PRESETS, UNCALIBRATED_RANGE
+from ds_tp.planner.job import Layout
 from tests.support.plans import LLAMA_70B, LLAMA_405B, config_for
 from tests.support.ranks import run_ranks
 from tests.support.tiny import SHAPE, read_metrics, train
@@ -66,6 +67,15 @@ def test_a_config_gives_the_defaults_keeps_its_settings_and_flags_pin_choices():
     assert (config.model, config.data, config.train, config.batch_size) == (given.model, given.data, given.train, 64)
 
 
+def test_an_offload_in_the_config_stays_unless_an_override_turns_it_off(capsys):
+    device = "deepspeed.zero_optimization.offload_optimizer.device"
+    assert plan(f"tiny {SIZES} --gpus 2 {device}=cpu parallelism.activation_offload=true") == 0
+    assert "on the host" in capsys.readouterr().out
+    assert (plan("plan.yaml"), plan(f"plan.yaml {device}=none")) == (0, 0)
+    layouts = (Layout.of(Config.from_file(f"plan{number}.yaml")) for number in ("", "-2", "-3"))
+    assert [layout[-2:] for layout in layouts] == [(True, True), (False, True), (False, False)]
+
+
 def test_a_named_accumulation_dtype_is_kept_and_the_plan_can_be_planned_again():
     assert plan(f"tiny {SIZES} deepspeed.data_types.grad_accum_dtype=fp32") == 0
     assert plan("plan.yaml --gpus 2") == 0
@@ -102,7 +112,8 @@ def test_flags_amend_the_cluster():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (f"70b {SIZES} --gpus 8", "memory is short by"),
+        (f"70b {SIZES} --gpus 1", "memory is short by"),
+        (f"70b {SIZES} --gpus 8 --host-memory 500", "of host memory for each node"),
         (f"70b {SIZES} --gpus 128 --pp 128", "at most 81 stages"),
         (f"70b {SIZES} --gpus 64 --tp 3", "must be 64"),
         (f"70b {SIZES} --gpus 64 --cp 2 --cp-mode hybrid", "2 has no such divisor"),

@@ -25,8 +25,8 @@ def failed(seq_len, batch, micro, stage, changes=(), **parallelism):
 def suggested(tmp_path):
     """The overrides, after they have been checked as a user would apply them."""
 
-    def suggest(config, usable):
-        overrides, need = nearest_fitting(config, usable, is_cpu=False)
+    def suggest(config, usable, host=None):
+        overrides, need = nearest_fitting(config, usable, is_cpu=False, host_bytes=host)
         (file := tmp_path / "run.json").write_text(json.dumps(config.to_dict()))
         changed, job = Config.from_file(file, overrides).resolved(config.parallelism.world_size), Workload.of(config)
         check_fit(job.shape, changed.parallelism)
@@ -70,3 +70,19 @@ def test_there_is_none_where_nothing_fits_and_on_the_cpu_offloading_frees_nothin
     config = failed(4096, 8, 8, 1, OFFLOADED)
     assert nearest_fitting(config, 72e9, is_cpu=False) is not None
     assert nearest_fitting(config, 72e9, is_cpu=True) is None
+
+
+def test_offloading_is_the_last_resort_and_only_as_far_as_the_host_holds_it(suggested):
+    assert suggested(failed(32768, 8, 1, 3, dp=8), 72e9, 2e11) == ["parallelism.recompute_layer=true"]
+    config = failed(400_000, 1, 1, 3, recompute_layer=True)
+    offloads = ["parallelism.activation_offload=true", *(f"{key}=cpu" for key in OFFLOADED)]
+    assert suggested(config, 72e9, 2e12) == offloads
+    assert nearest_fitting(config, 72e9, is_cpu=False, host_bytes=1e11) is None
+
+
+def test_after_auto_the_overrides_name_the_entire_layout(tmp_path):
+    config = failed(4096, 64, 8, 3, dp=8)
+    overrides, need = nearest_fitting(config, 72e9, is_cpu=False, names_all=True)
+    auto = config_for(LLAMA_8B, 4096, 64).updated({STAGE: None, "parallelism": "auto"})
+    (file := tmp_path / "run.json").write_text(json.dumps(auto.to_dict()))
+    assert memory(Workload.of(config), Layout.of(Config.from_file(file, overrides))) == need

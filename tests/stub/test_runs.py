@@ -3,10 +3,20 @@
 import pytest
 import torch
 
+import ds_tp
 from ds_tp.verification.rank import _verify
 from tests.support.ranks import SHARED
 from tests.support.stock import WITH_ADAM, Stock
-from tests.support.tiny import column, make_workspace, reuse_groups, run_config, stored, train_on_ranks, world_of
+from tests.support.tiny import (
+    column,
+    make_workspace,
+    read_metrics,
+    reuse_groups,
+    run_config,
+    stored,
+    train_on_ranks,
+    world_of,
+)
 
 SP = {"tp": 2, "tp_mode": "reduce_scatter"}
 ZERO = "deepspeed.zero_optimization"
@@ -47,6 +57,20 @@ def test_a_resumed_run_equals_one_process(tmp_path, name):
     stock.assert_matches(rows, tmp_path / "run", *tolerances)
     stock.step(range(8), skip=True)
     assert rows[-1]["eval/loss"] == pytest.approx(stock.losses[-1], rel=tolerances[0])
+
+
+def _train_as_planned(config):
+    reuse_groups()
+    trainer = ds_tp.Trainer(config)
+    trainer.train()
+    return trainer.config.parallelism.world_size
+
+
+def test_the_planner_s_choice_for_this_gpu_equals_one_process(tmp_path):
+    workspace = make_workspace(tmp_path, 24)
+    config = run_config(workspace, tmp_path / "run", steps=2, parallelism="auto", **WITH_ADAM)
+    assert SHARED.run(2, _train_as_planned, config) == [2, 2]
+    Stock(workspace).train(2).assert_matches(read_metrics(tmp_path / "run"), tmp_path / "run", 1e-4, 1e-4)
 
 
 def _verified(config, folder):

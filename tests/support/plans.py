@@ -52,6 +52,20 @@ QWEN3_5_35B_A3B = {
     "max_position_embeddings": 262144,
 }
 
+LLAMA_1B = LLAMA_8B | {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "tie_word_embeddings": True,
+}
+GPT_OSS_120B = {  # the other fields' defaults are this model's
+    "model_type": "gpt_oss",
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+    },
+}
+
 
 def config_for(fields, seq_len, batch, **parallelism):
     return Config(

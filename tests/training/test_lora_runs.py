@@ -180,7 +180,7 @@ def test_without_peft_the_error_says_how_to_install_it(fresh, monkeypatch):
 def test_the_planner_counts_only_the_adapters_as_trained(fresh):
     (layer,) = TracedModel(fresh[1]).trace(1, ds_tp.TensorParallelLinearMode.ALL_REDUCE).layers
     assert 2 * sum(layer.tensors) == sum(tensor.numel() for tensor in stored(fresh[0] / "run").values())
-    assert layer.frozen > sum(layer.tensors)
+    assert sum(weight.elements for weight in layer.weights if not weight.is_trained) > sum(layer.tensors)
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -14,13 +14,14 @@ from ds_tp.config.deepspeed.precision import normalise_precision
 from ds_tp.config.parallelism import ParallelismConfig
 from ds_tp.config.reading import read_settings
 from ds_tp.config.sections import TrainConfig
-from ds_tp.config.validation import ConfigErrors, validate_keys
+from ds_tp.config.validation import ConfigErrors, normalize_case, validate_keys
 from ds_tp.errors import UserError
 
 logger = logging.getLogger(__name__)
 FILLED_IN = 'deepspeed: filled in the "auto" values'
 
 _ZERO = "zero_optimization."
+_OPTIMIZER_DEVICE = ("zero_optimization", "offload_optimizer", "device")
 _LOG_KEYS = ("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level")
 # A key gets a notice if its name contains one of these.
 _CHECKPOINTS = ("checkpoint", "weights_on_model_save", "load_from_fp32_weights", "datastates")
@@ -64,11 +65,16 @@ def normalise_deepspeed(
     needs_optimizer: bool,
     errors: ConfigErrors,
 ) -> dict[str, Any]:
-    """Return the valid settings with their defaults filled in, except for the batch keys, which need dp."""
+    """Return the valid settings with their defaults filled in, except for the batch keys, which need dp.
+
+    Under `parallelism: auto`, the ZeRO stage and the optimizer's offload are present only if they were given.
+    """
     given = normalise_spellings(given, errors)
     block = validate_keys(KEYS, _without_disabled_blocks(given), "deepspeed", errors, unset=UNSET)
     block.setdefault("gradient_clipping", 1.0)
-    block.setdefault("zero_optimization", {}).setdefault("stage", 0)
+    zero = block.setdefault("zero_optimization", {})
+    if not parallelism.is_auto:
+        zero.setdefault("stage", 0)
     if block.get("wall_clock_breakdown"):
         block.setdefault("steps_per_print", 10)  # the pipeline engine's timers fail without it
     normalise_precision(block, errors)
@@ -86,6 +92,8 @@ def normalise_deepspeed(
     _check_pipeline(block["zero_optimization"], parallelism.pp, errors)
     _check_offloads(block["zero_optimization"], errors)
     errors.notices += _notices(given, block)
+    if parallelism.is_auto and normalize_case(dict(leaves(given)).get(_OPTIMIZER_DEVICE)) == "none":
+        block["zero_optimization"]["offload_optimizer"] = {"device": "none"}
     return block
 
 
@@ -105,11 +113,6 @@ def _without_disabled_blocks(given: object) -> object:
     return block
 
 
-def settings_that_need_zero(block: Mapping[str, Any]) -> list[str]:
-    """The names of the normalised settings that do not work at ZeRO stage 0."""
-    return ["fp16"] * ("fp16" in block) + ["offload_optimizer"] * ("offload_optimizer" in block["zero_optimization"])
-
-
 def highest_zero_stage(pp: int) -> int:
     """DeepSpeed's pipeline needs full gradients, which stages 2 and 3 do not keep."""
     return 1 if pp > 1 else 3
@@ -124,8 +127,8 @@ def _raise_stage_0_if_needed(block: dict[str, Any], errors: ConfigErrors) -> Non
     """At stage 0, DeepSpeed offloads nothing, and divides fp16's gradients by a loss scale that it has not applied."""
     zero = block["zero_optimization"]
     offload = {key: zero[key] for key in zero if key == "offload_optimizer"}
-    needs = settings_that_need_zero(block)
-    if needs and zero["stage"] == 0 and errors.is_valid("deepspeed.zero_optimization.stage"):
+    needs = ["fp16"] * ("fp16" in block) + [*offload]
+    if needs and zero.get("stage") == 0 and errors.is_valid("deepspeed.zero_optimization.stage"):
         block["zero_optimization"] = {"stage": 1, **offload}
         errors.notices.append(f"deepspeed: {needs[0]} needs ZeRO, so stage 0 runs as a plain stage 1.")
 
@@ -158,7 +161,7 @@ def _check_dualpipev(batch: Mapping[str, int], layout: ParallelismConfig, errors
 
 
 def _check_pipeline(zero: Mapping[str, Any], pp: int, errors: ConfigErrors) -> None:
-    if zero["stage"] > highest_zero_stage(pp):
+    if zero.get("stage", 0) > highest_zero_stage(pp):
         fix = f"DeepSpeed's pipeline (parallelism.pp = {pp}) needs full gradients; use stage 0 or 1, or pp 1"
         errors.refuse("deepspeed.zero_optimization.stage", zero["stage"], fix)
     if pp > 1 and zero.get("overlap_comm"):
@@ -189,7 +192,8 @@ def _notices(written: object, normalised: Mapping[str, Any]) -> Iterator[str]:
         yield f"deepspeed: {', '.join(saves)} only concerns DeepSpeed's own checkpoints, which ds_tp does not write."
     if others := [key for key in keys_containing(_ELSEWHERE) if final[key]]:
         yield f"deepspeed: {', '.join(others)} only concerns parts of DeepSpeed that ds_tp does not run."
-    stage = final[f"{_ZERO}stage"]
+    if (stage := final.get(f"{_ZERO}stage")) is None:
+        return
     unused: tuple[str, ...] = (f"{_ZERO}allgather_partitions", "allgather_bucket_size")  # torch gathers in one call
     unused += (_ZERO,) if stage == 0 else _ONLY_STAGE_3 if stage < 3 else ("round_robin_gradients",)
     if idle := [key for key in keys_containing(unused) if key != f"{_ZERO}stage"]:

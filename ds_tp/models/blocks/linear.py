@@ -128,7 +128,8 @@ def _with_fused_columns(
     outputs = joined.split([len(_matrix(layer)) for layer in columns], -1)
     shape_only = placeholder(joined, *joined.shape[:-1], hidden_states.shape[-1])
     reseed(per_tp_rank=True)
+    # The layers' hooks must not run: ZeRO-3 would wait for their input's gradient, and keep their weights gathered.
     with override_attrs(
-        {(layer, "forward"): lambda _, output=output: output for layer, output in zip(columns, outputs, strict=True)}
+        {(layer, "_call_impl"): lambda _, output=output: output for layer, output in zip(columns, outputs, strict=True)}
     ):
         return forward(shape_only, *args, **kwargs)

@@ -16,6 +16,7 @@ from ds_tp.engine.backend import Backend
 from ds_tp.engine.mpu import context_of
 from ds_tp.engine.optimizers import Fragment
 from ds_tp.kernels import choice
+from ds_tp.models import activations
 from ds_tp.models.stage import stage_of
 from tests.support.stub import counting
 from tests.support.stub.host_memory import without_host_values
@@ -42,6 +43,7 @@ def _take_two_steps(config, documents=1):
         raise ValueError("Under DualPipeV, rank 0 learns shapes from other ranks, and there are none. Measure 1F1B.")
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed would repeat one for its collectives
     counting.prepare()
+    activations.available_host_bytes = lambda: 2 * 10**12  # a node of H100s'; what is offloaded takes no memory here
     choice.configure(compile=config.train.compile, deterministic=config.train.deterministic)
     with counting.joined_as_rank_0(config.parallelism), counting.answers_in_place_of_values():
         context = context_of(config)
