@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ds_tp.comm.topology import Topology
 from ds_tp.hf.empty import parameter_dtypes
+from ds_tp.kernels.matmul import LIES_APART
 
 Dtypes = Mapping[nn.Parameter, torch.dtype]
 
@@ -19,9 +20,13 @@ Dtypes = Mapping[nn.Parameter, torch.dtype]
 def fusable_order(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
     """Order the parameters so that q, k and v are adjacent in a flat buffer, as are gate and up.
 
-    Each such set can then be multiplied as one matrix.
+    Each such set can then be multiplied as one matrix, and so can its adapters' factors.
     """
-    return sorted(parameters, key=lambda parameter: len(getattr(parameter, "ds_shape", parameter.shape)) < 2)
+
+    def kind(parameter: nn.Parameter) -> tuple[bool, bool]:
+        return len(getattr(parameter, "ds_shape", parameter.shape)) < 2, hasattr(parameter, LIES_APART)
+
+    return sorted(parameters, key=kind)
 
 
 def allocate(dtypes: Dtypes, device: torch.device) -> None:

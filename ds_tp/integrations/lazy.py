@@ -60,7 +60,8 @@ def loading_lazily_in(trl_trainer: type) -> Iterator[None]:
     module = sys.modules[trl_trainer.__module__]
     wrappers: dict[str, Callable[..., Any]] = {"create_model_from_path": _load_lazily, "hash_module": _hash_lazily}
     used = wrappers.keys() & vars(module)
-    with patch.multiple(module, **{name: partial(wrappers[name], getattr(module, name)) for name in used}):
+    wrapped: dict[str, Any] = {name: partial(wrappers[name], getattr(module, name)) for name in used}
+    with patch.multiple(module, **wrapped):
         yield
 
 

@@ -166,10 +166,6 @@ class Gate:
     def __call__(self, features: Tensor) -> Tensor:
         if not (self.formula == _SWIGLU or self._compiles_for(features)):
             return self.function(features)
-        return self.checkpointed(features)
-
-    def checkpointed(self, features: Tensor) -> Tensor:
-        """Compute the same result, but save only `features` for backward, whatever the function is."""
         return _Gated.apply(self, features.reshape(-1, features.shape[-1])).view(*features.shape[:-1], -1)
 
     def forward(self, features: Tensor, bias: Tensor | None = None, ends: Tensor | None = None) -> Tensor:

@@ -18,6 +18,9 @@ from torch import Tensor
 from ds_tp.kernels.forms import precise
 from ds_tp.kernels.packed import PackedWeight, decoded, decoded_stack
 
+LIES_APART = "ds_tp_lies_apart"
+"""An attribute of parameters that are `stacked` with each other, though others come between them in the model."""
+
 
 class Matmul(NamedTuple):
     """A multiplication by a layer's weights. It is prepared once, and may then run on several pieces of the tokens."""
@@ -38,12 +41,12 @@ class Matmul(NamedTuple):
 
 def forward(*weights: Tensor) -> Matmul:
     """The matmul from the inputs to the outputs of all these weights, side by side."""
-    return Matmul(_stacked(weights).T)
+    return Matmul(stacked(weights).T)
 
 
 def dgrad(*weights: Tensor) -> Matmul:
     """The matmul from the gradient of those outputs to the gradient of the inputs."""
-    return Matmul(_stacked(weights))
+    return Matmul(stacked(weights))
 
 
 def wgrad(outputs_grad: Tensor, inputs: Tensor) -> Tensor:
@@ -63,7 +66,7 @@ def accumulate_wgrad(total: Tensor | None, outputs_grad: Tensor, inputs: Tensor)
     return total.addmm_(grad, inputs) if total.dtype == grad.dtype else total.add_(grad @ inputs)
 
 
-def _stacked(weights: Sequence[Tensor]) -> Tensor:
+def stacked(weights: Sequence[Tensor]) -> Tensor:
     """Stack the weights into one matrix. It is a view if they are adjacent in memory, as `initialize` puts them."""
     first = weights[0]
     if len(weights) == 1:

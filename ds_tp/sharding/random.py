@@ -23,6 +23,15 @@ def draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
+def draw_seed_for(device: torch.device) -> int:
+    """Draw a seed from the device's generator. That of a GPU lives on the host, so this launches nothing."""
+    if device.type != "cuda":
+        return draw_seed()
+    generator = torch.cuda.default_generators[device.index]
+    generator.set_offset((offset := generator.get_offset()) + 4)  # the least step that it takes
+    return derive_seed(generator.initial_seed(), offset)
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's CPU generator inside the block, and restore its state afterwards."""

@@ -90,7 +90,7 @@ class _ColumnInputs(NamedTuple):
 
     weights: Sequence[Tensor]
     gathered: AsyncTensor  # the full sequence, if a weight trains
-    to_inputs: Callable[[Tensor], Sequence[Tensor]]
+    to_inputs: Callable[[Tensor], Sequence[Tensor | None]]
 
 
 def _restore_inputs(ctx: Any) -> _ColumnInputs:
@@ -125,10 +125,11 @@ class _Column(torch.autograd.Function):
         result, full = gathered_matmul(Recomputed(function, inputs).compute(), matmul.forward(*weights), tp)
         ctx.tp, ctx.function, ctx.count, ctx.wgrad_slot = tp, function, count, wgrad_slot(weights)
         ctx.trains_weights = any(ctx.needs_input_grad[4 : 4 + count])
-        keeps_full = tp.sequence_parallel and not tp.regather
+        keeps_full = tp.sequence_parallel and not tp.regather and ctx.trains_weights
         if tp.sequence_parallel and tp.regather and ctx.trains_weights:
             ctx.wgrad_slot.offer_prefetch(partial(_prefetch_inputs, ctx))
-        ctx.save_for_backward(full() if keeps_full else None, *(weights if keeps_full and not function else tensors))
+        keeps_inputs = function or (ctx.trains_weights and not keeps_full)
+        ctx.save_for_backward(full() if keeps_full else None, *(tensors if keeps_inputs else weights))
         return result if bias is None else result.add_(bias)
 
     @staticmethod
@@ -164,7 +165,7 @@ class _Row(torch.autograd.Function):
     ) -> Tensor:
         ctx.tp, ctx.function, ctx.wgrad_slot = tp, function, wgrad_slot([weight])
         ctx.prefetches = ctx.wgrad_slot.take_prefetches()
-        ctx.save_for_backward(weight, *inputs)
+        ctx.save_for_backward(weight, *(inputs if function or ctx.needs_input_grad[4] else [None]))
         result = reduced_matmul(Recomputed(function, inputs).compute(), matmul.forward(weight), tp)()
         return result if bias is None else result.add_(bias)
 

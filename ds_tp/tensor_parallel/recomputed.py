@@ -21,14 +21,22 @@ class Recomputed(NamedTuple):
     def compute(self) -> Tensor:
         return self.function(*self.inputs) if self.function else self.inputs[0]
 
-    def recompute(self) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
-        """Compute the result again. Also returns the function from its gradient to the inputs' gradients."""
+    def recompute(self) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor | None]]]:
+        """Compute the result again. Also returns the function from its gradient to the inputs' gradients.
+
+        That gives None for a frozen weight.
+        """
         if self.function is None:
             return self.inputs[0], lambda grad: (grad,)
-        leaves = [tensor.detach().requires_grad_() for tensor in self.inputs]
+        leaves = [each.detach().requires_grad_(at == 0 or each.requires_grad) for at, each in enumerate(self.inputs)]
         with torch.enable_grad():
             result = self.function(*leaves)
-        return result.detach(), lambda grad: torch.autograd.grad(result, leaves, grad)
+
+        def to_inputs(grad: Tensor) -> list[Tensor | None]:
+            grads = iter(torch.autograd.grad(result, [leaf for leaf in leaves if leaf.requires_grad], grad))
+            return [next(grads) if leaf.requires_grad else None for leaf in leaves]
+
+        return result.detach(), to_inputs
 
     def value(self) -> Tensor:
         """Compute the result as a differentiable tensor, whose graph saves only the inputs."""

@@ -36,6 +36,7 @@ ENDS = {"modules_to_save": ["embed_tokens", "lm_head", "model.norm"]}
 SGD = {"type": "SGD", "params": {"lr": 0.1}}
 MODELS = {
     "llama": lambda: tiny_model(attention_bias=True),
+    "gelu": lambda: tiny_model(hidden_act="gelu"),
     "tied": lambda: tiny_model(tie_word_embeddings=True),
     "one kv head": lambda: tiny_model(num_key_value_heads=1),
     "moe": moe_model,
@@ -43,9 +44,13 @@ MODELS = {
 }
 
 
+def base_model(model):
+    return MODELS[model]() if model in MODELS else model_of(zoo_config(model))
+
+
 def peft_model(model="llama", **options):
     """B is random, so that A has a gradient."""
-    base = MODELS[model]() if model in MODELS else model_of(zoo_config(model))
+    base = base_model(model)
     options = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear", "init_lora_weights": False} | options
     torch.manual_seed(1)
     with warnings.catch_warnings(action="ignore"):
@@ -138,16 +143,34 @@ def test_the_adapter_can_be_switched_off():
     SHARED.run(2, _without_the_adapter)
 
 
-def _saved_bytes(activation):
-    adapted = peft.get_peft_model(tiny_model(hidden_act=activation), peft.LoraConfig(target_modules="all-linear"))
-    model = ds_tp.parallelize(adapted, shared_context({}))
-    with ActivationMeter() as meter:
-        model(**random_samples(2, 8)).loss.backward()
-    return meter.peak_bytes
+def _saved_bytes(layout, model, options):
+    """In full training, and with LoRA."""
+    context, samples, saved = shared_context(layout), random_samples(2, 16, vocab=min(TOKENS, 101)), []
+    for given in (base_model(model), peft_model(model, **options)):
+        parallel = ds_tp.parallelize(given, context, ds_tp.ParallelismConfig(**layout)).train()
+        with ActivationMeter() as meter:
+            parallel(**samples).loss.backward()
+        saved.append(meter.peak_bytes)
+    adapters = [each for each in parallel.modules() if isinstance(each, Adapter) and each.A.ndim == 2]
+    return *saved, sum(4 * samples["input_ids"].numel() * adapter.target.rank for adapter in adapters)
 
 
-def test_an_adapted_mlp_keeps_no_more_for_another_activation():
-    assert SHARED.run(1, _saved_bytes, "gelu") == SHARED.run(1, _saved_bytes, "silu")
+DROPOUT = {"lora_dropout": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("layout", "model", "options"),
+    [
+        *[(layout, "llama", options) for layout in (TP, SP) for options in ({}, DROPOUT)],
+        (SP | {"tp_recompute_allgather": False}, "gelu", DROPOUT | {"rank_pattern": {"v_proj": 2}}),
+        (TP, "gpt2", DROPOUT),
+        (SP | {"ep": 2}, "moe", EXPERTS | {"target_modules": ["q_proj"]}),
+    ],
+    ids=describe,
+)
+def test_backward_keeps_what_full_training_does_and_each_adapter_s_narrow_product(layout, model, options):
+    for full, lora, narrow_products in SHARED.run(2, _saved_bytes, layout, model, options):
+        assert 0 < lora <= full + narrow_products < 1.2 * full
 
 
 def _with_dropout(layout, model):

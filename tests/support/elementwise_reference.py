@@ -10,6 +10,7 @@ from ds_tp.kernels import choice
 from ds_tp.kernels.cross_entropy import local_softmax
 from ds_tp.kernels.gate import Gate
 from ds_tp.kernels.grouped import add_biases
+from ds_tp.kernels.low_rank import DownProjection, _masks
 from ds_tp.kernels.norm import gated_rms_norm, head_rms_norm, rms_norm
 from ds_tp.kernels.permute import gather_rows, sort_copies
 from ds_tp.kernels.rotary import Rotation
@@ -143,6 +144,26 @@ def _gated_norm(random, tokens, width):
     return actual, _differentiated(textbook, *(each.double() for each in inputs), upstream=upstream)
 
 
+def _lora_dropout(random, tokens, width):
+    """The masks are the plain form's, so the compiled kernels must hash to the same bits, in both directions."""
+    features, others, upstream, factors = (
+        random(tokens, width),
+        random(tokens, width),
+        random(tokens, 8),
+        random(8, width),
+    )
+    projection = DownProjection(2, 1.5, 0.25, seed=tokens)
+    masks = _masks(features, *projection._mask)
+
+    def textbook(rows, factors):
+        return torch.cat([2 * (rows * mask) @ A.T for mask, A in zip(masks, factors.chunk(2), strict=True)], 1)
+
+    result, rows_grad, factors_grad = _differentiated(textbook, features.double(), factors.double(), upstream=upstream)
+    grad, grads = projection.backward(upstream, features, factors.chunk(2), others)
+    actual = projection.forward(features, factors.chunk(2)), grad, torch.cat(grads)
+    return actual, (result, others + rows_grad, factors_grad)
+
+
 def _rotary(random, tokens, width):
     qkv, upstream = random(2, tokens, 5, width), random(2, tokens, 3, width)
     angles = random(2, tokens, width // 2).repeat(1, 1, 2)
@@ -182,6 +203,7 @@ OPERATIONS = {
     "norm with an offset": partial(_norm, 1.0),
     "head norm": _head_norm,
     "gated norm": _gated_norm,
+    "LoRA's dropout": _lora_dropout,
     "rotary": _rotary,
     "loss": partial(_loss, None, False),
     "loss with a soft cap": partial(_loss, 4.0, True),

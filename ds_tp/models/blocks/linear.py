@@ -45,6 +45,7 @@ class SplitBlock(Block):
         row, columns = self.resized_layers()
         fused = columns if self.is_fused else []
         lora.share_dropout(module, row, fused)
+        lora.group_up_factors(fused)
         replace_forward(row, partial(row_forward, row, tp))
         # The row layer takes its bias's gradient from the full sequence.
         complete = {row.bias, *map(module.get_parameter, split.placements)}
@@ -85,7 +86,6 @@ def _entered(tp: TensorParallel, forward: Callable[..., Any], hidden_states: Ten
 def row_forward(layer: Any, tp: TensorParallel, features: Tensor | Recomputed) -> Tensor:
     dim = sequence_dim(features.inputs[0] if isinstance(features, Recomputed) else features)
     if adapter := enabled_adapter(layer):
-        assert isinstance(features, Tensor)
         if tp.pg.size() > 1:
             reseed(per_tp_rank=True)
         features, add_adapter = lora.for_row(features, adapter, tp, dim)
@@ -106,11 +106,9 @@ def fused_columns(columns: list[Any], tp: TensorParallel, hidden_states: Tensor)
     """
     biases = [layer.bias for layer in columns if layer.bias is not None]
     weights, bias, dim = list(map(_matrix, columns)), torch.cat(biases) if biases else None, sequence_dim(hidden_states)
-    source: Tensor | Recomputed
-    if any(map(enabled_adapter, columns)):  # they keep the hidden states anyway
-        source, add_adapters = lora.for_columns(hidden_states, columns, tp, dim)
-    else:
-        source, add_adapters = recipe_of(hidden_states), None
+    source, add_adapters = recipe_of(hidden_states), None
+    if any(map(enabled_adapter, columns)):
+        source, add_adapters = lora.for_columns(source, columns, tp, dim)
     joined = column_linear(source, weights, bias, tp.pg, tp.mode, tp.overlap, tp.regather, sequence_dim=dim)
     return add_adapters(joined) if add_adapters else joined
 

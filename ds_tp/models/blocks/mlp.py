@@ -10,7 +10,6 @@ from ds_tp.models.blocks.base import FUSED, REPLICATED, SPLIT, Applied, BlockCon
 from ds_tp.models.blocks.linear import SplitBlock, fused_columns, row_forward
 from ds_tp.models.blocks.split import Split, features_of, shifted
 from ds_tp.models.lora import parallel as lora
-from ds_tp.models.lora.adapter import enabled_adapter
 from ds_tp.models.partial_grads import partial_grads_of
 from ds_tp.models.patching import has_code_of, replace_forward
 from ds_tp.sharding.splits import aligned_split
@@ -93,11 +92,10 @@ def gated_mlp_classes() -> list[type]:
 
 def fuse_mlp(mlp: Any, split: Split, tp: TensorParallel) -> None:
     row, columns = getattr(mlp, split.row), [getattr(mlp, name) for name in split.columns]
+    lora.group_up_factors(columns)
     replace_forward(row, partial(row_forward, row, tp))
     replace_forward(mlp, partial(_fused_mlp, columns, gated_form(_activation_of(mlp)), row, tp))
 
 
 def _fused_mlp(columns: list[Any], gate: Gate, row: Any, tp: TensorParallel, hidden_states: Tensor) -> Tensor:
-    inner = fused_columns(columns, tp, hidden_states)
-    # An adapter keeps the gate's result, so there is no need to compute it again.
-    return row(gate.checkpointed(inner) if enabled_adapter(row) else Recomputed(gate, (inner,)))
+    return row(Recomputed(gate, (fused_columns(columns, tp, hidden_states),)))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_tp.models.blocks.split import is_transposed
+from ds_tp.models.lora.projection import project_down
 from ds_tp.models.lora.record import ROWS, SUFFIX, Target
 from ds_tp.models.patching import override_attrs, wrap_forward
 
@@ -24,7 +25,9 @@ class Adapter(nn.Module):
         """Compute what the adapter adds to a linear layer's output, or without `features` to its weight."""
         if features is None:
             return self.target.delta(self.A, self.B)
-        return F.linear(F.linear(self.dropout(features.to(self.A.dtype)), self.A) * self.target.scale, self.B)
+        if self.dropout.training and self.dropout.p:  # torch's would keep the mask, and a copy of the features
+            return F.linear(project_down(features, [self])[0], self.B)
+        return F.linear(F.linear(features.to(self.A.dtype), self.A) * self.target.scale, self.B)
 
 
 def adapter_of(module: nn.Module, weight: str = "weight") -> Adapter | None:

@@ -7,22 +7,23 @@ tensors that the ranks exchange for an adapter are only as wide as its rank.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ds_tp.comm.collectives import AsyncTensor
-from ds_tp.kernels.low_rank import add_up_projection, project_down
+from ds_tp.kernels.low_rank import add_up_projection
+from ds_tp.kernels.matmul import LIES_APART
 from ds_tp.models.blocks.split import Split
 from ds_tp.models.lora.adapter import Adapter, adapter_of, enabled_adapter
+from ds_tp.models.lora.projection import project_down
 from ds_tp.models.lora.record import factor_name
 from ds_tp.models.patching import wrap_forward
 from ds_tp.models.state import reseed
-from ds_tp.tensor_parallel.functional import autocast_dtype
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mappings import launch_async
+from ds_tp.tensor_parallel.recomputed import Recomputed
 
 Addition = Callable[[Tensor], Tensor]
 """Adds the adapters' output to the layers', in place. Until then, their collective overlaps with the layers' work."""
@@ -46,6 +47,12 @@ def replicated_factors(row: nn.Module, fused_columns: Sequence[nn.Module]) -> li
     return factors + [adapter.B for adapter in [adapter_of(row)] if adapter]
 
 
+def group_up_factors(columns: Sequence[nn.Module]) -> None:
+    """Ask for the B factors to lie apart from the A factors in memory, so that each kind is one matrix there."""
+    for adapter in filter(None, map(adapter_of, columns)):
+        vars(adapter.B)[LIES_APART] = True
+
+
 def share_dropout(block: nn.Module, row: nn.Module, fused_columns: Sequence[nn.Module]) -> None:
     """Make the dropout masks agree across tp ranks for those adapters whose input is replicated."""
     apart = {adapter_of(layer) for layer in (row, *fused_columns)}
@@ -54,10 +61,12 @@ def share_dropout(block: nn.Module, row: nn.Module, fused_columns: Sequence[nn.M
             wrap_forward(adapter, _alike_on_all_ranks)
 
 
-def for_columns(hidden_states: Tensor, columns: Sequence[Any], tp: TensorParallel, dim: int) -> tuple[Tensor, Addition]:
+def for_columns(
+    source: Tensor | Recomputed, columns: Sequence[Any], tp: TensorParallel, dim: int
+) -> tuple[Tensor, Addition]:
     """Start the adapters of fused column layers, with one collective. Returns the layers' input and the addition."""
     adapters = list(map(enabled_adapter, columns))
-    reduced, hidden_states = _down(hidden_states, [adapter for adapter in adapters if adapter])
+    reduced, hidden_states = project_down(source, [adapter for adapter in adapters if adapter])
     up = [
         adapter.B if adapter else reduced.new_empty(getattr(layer, "nf", None) or layer.out_features, 0)
         for layer, adapter in zip(columns, adapters, strict=True)
@@ -66,25 +75,11 @@ def for_columns(hidden_states: Tensor, columns: Sequence[Any], tp: TensorParalle
     return hidden_states, lambda output: _add_up(output, gathered().movedim(0, dim), up)
 
 
-def for_row(features: Tensor, adapter: Adapter, tp: TensorParallel, dim: int) -> tuple[Tensor, Addition]:
+def for_row(source: Tensor | Recomputed, adapter: Adapter, tp: TensorParallel, dim: int) -> tuple[Tensor, Addition]:
     """Start a row layer's adapter. Returns the layer's input and the addition to its output."""
-    reduced, features = _down(features, [adapter])
+    reduced, features = project_down(source, [adapter])
     summed = launch_async(reduced.movedim(dim, 0), partial(_reduce_copy, tp), tp.gather)
     return features, lambda output: _add_up(output, summed().movedim(0, dim), [adapter.B])
-
-
-def _down(features: Tensor, adapters: Sequence[Adapter]) -> tuple[Tensor, Tensor]:
-    """Run `project_down`. It takes one matmul, unless peft's patterns gave the adapters different ranks or scales."""
-
-    def settings(adapter: Adapter) -> tuple[int, float, float]:
-        return adapter.target.rank, adapter.target.scale, adapter.dropout.p if adapter.dropout.training else 0.0
-
-    rows, parts, dtype = features.flatten(0, -2), [], autocast_dtype(features) or adapters[0].A.dtype
-    for (_, scale, dropout), alike in groupby(adapters, settings):
-        part, rows = project_down(rows, [adapter.A.to(dtype) for adapter in alike], scale, dropout)
-        parts.append(part)
-    reduced = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-    return reduced.unflatten(0, features.shape[:-1]), rows.view(features.shape)
 
 
 def _add_up(output: Tensor, reduced: Tensor, factors: Sequence[Tensor]) -> Tensor:
