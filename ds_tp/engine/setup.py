@@ -153,7 +153,7 @@ def _with_packed_base(stage: Stage, weights: TensorSource | None, dtypes: Dtypes
         return dtypes
     frozen = {name: packing for name, packing in packings_of(weights).items() if name not in stage.lora.saved}
     stage.lora = replace(stage.lora, packed=list(frozen))
-    return {**dtypes, **dict.fromkeys(pack_weights(stage.model, frozen, dtypes, stage.topology.device), torch.uint8)}
+    return pack_weights(stage.model, frozen, dtypes, stage.topology.device)
 
 
 def _place(

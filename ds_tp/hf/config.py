@@ -92,7 +92,7 @@ def check_hf_config(hf_config: HfConfig) -> None:
     if getattr(hf_config, "quantization_config", None):
         raise UserError(
             "This model was built with a quantization_config, and a quantiser's layers cannot be sharded. Open it "
-            "with ds_tp.open_model, which reads fp8, mxfp4 and bitsandbytes nf4 checkpoints as they are stored."
+            "with ds_tp.open_model, or for a trainer with ds_tp.from_pretrained. They read fp8, mxfp4 and nf4."
         )
     if problems := list(_problems(hf_config)):
         raise UserError("The model's config cannot be honoured:\n" + "\n".join(f"  {line}" for line in problems))

@@ -53,6 +53,25 @@ def quantization_in(fields: Mapping[str, Any]) -> Quantization | None:
     )
 
 
+def quantization_for_loading(
+    fields: Mapping[str, Any], asked: Mapping[str, Any] | None
+) -> tuple[Quantization | None, Quantization | None]:
+    """How a model's weights are stored, and how they must be rounded if `from_pretrained` is `asked` for a config."""
+    stored, wanted = quantization_in(fields), quantization_in({KEY: asked})
+    if not (asked and wanted) or (stored and stored.scheme == wanted.scheme):
+        return stored, None
+    if stored or wanted.scheme != "nf4":
+        raise UserError(
+            f"{KEY} asks for {wanted.scheme}, but ds_tp rounds only unquantised weights, and only to nf4. Leave it out."
+        )
+    if asked.get("bnb_4bit_use_double_quant"):
+        raise UserError(
+            "bnb_4bit_use_double_quant takes the mean over a whole matrix, and each rank reads only its slice. "
+            "Set it to False, or give the trainer a model that bitsandbytes has quantised already."
+        )
+    return None, wanted
+
+
 def without_quantization(fields: Mapping[str, Any]) -> Fields:
     kept = {name: value for name, value in fields.items() if name != KEY}
     return kept | {_TEXT: without_quantization(kept[_TEXT])} if isinstance(kept.get(_TEXT), Mapping) else kept
@@ -61,7 +80,8 @@ def without_quantization(fields: Mapping[str, Any]) -> Fields:
 def _name_of(block: Mapping[str, Any]) -> str:
     if block.get("load_in_4bit"):
         return f"bitsandbytes {block.get('bnb_4bit_quant_type', 'fp4')}"
-    return "bitsandbytes int8" if block.get("load_in_8bit") else str(block.get("quant_method") or "an unnamed scheme")
+    method = block.get("quant_method") or "an unnamed scheme"
+    return "bitsandbytes int8" if block.get("load_in_8bit") else str(getattr(method, "value", method))
 
 
 def _fp8_block(block: Mapping[str, Any]) -> tuple[int, int] | None:

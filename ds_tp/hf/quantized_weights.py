@@ -200,8 +200,9 @@ class QuantizedFiles:
 class RoundedWeights:
     """Quantises some of a source's weights as they are read. The result does not depend on the boxes asked for."""
 
-    def __init__(self, source: TensorSource, packings: Mapping[str, Packing]) -> None:
-        self._source, self.packings = source, packings
+    def __init__(self, source: TensorSource, packings: Mapping[str, Packing], dtype: torch.dtype | None = None) -> None:
+        """With a `dtype`, the weights are cast to it first, as those of a model that is loaded in it."""
+        self._source, self.packings, self._dtype = source, packings, dtype
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
         if name not in self.packings:
@@ -225,6 +226,7 @@ class RoundedWeights:
         else:
             expert = self._source.read(name, shape, Box.full(shape)._replace(rows=range(matrix, matrix + 1)))
             values = box.of(expert.view(shape[1:]))
+        values = values.to(self._dtype or values.dtype)
         return values.T.contiguous() if is_transposed else values
 
 

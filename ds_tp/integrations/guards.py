@@ -106,6 +106,7 @@ class ModelGuard:
     @torch.no_grad()
     def _weight_norms(self) -> Tensor:
         held = [getattr(parameter, "ds_tensor", parameter) for _, parameter in self._parameters]  # ZeRO-3's partition
+        held = [each if each.is_floating_point() else each.new_zeros(1).float() for each in held]  # packed, so frozen
         norms = torch._foreach_norm(held, dtype=torch.float32)
         return torch.stack([norm.to(norms[0].device) for norm in norms])
 

@@ -4,6 +4,8 @@ transformers builds the model on the meta device as usual, so the options of `fr
 its last step is replaced: each parameter becomes an `UnreadParameter`. On the meta device, peft would drop the adapters
 that it has just drawn, and a script's edits would be lost. An unread parameter instead passes for one on the CPU, and
 reads itself in full if anything uses its values.
+
+A quantised model is built with plain layers, and with no quantiser. Its weights are decoded or packed as they are read.
 """
 
 import os
@@ -21,7 +23,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
 from transformers.core_model_loading import build_glob_alternation
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.utils.loading_report import LoadStateDictInfo
@@ -30,13 +32,16 @@ from ds_tp.comm.control import on_every_rank
 from ds_tp.engine.allocate import adopt
 from ds_tp.errors import UserError
 from ds_tp.hf.hub_kernels import without_hub_kernels
+from ds_tp.hf.quantization import KEY, Quantization, quantization_for_loading
+from ds_tp.hf.quantized_weights import Packing, RoundedWeights, packings_of
 from ds_tp.integrations.arguments import check_loading_options
 from ds_tp.models import hooks
 from ds_tp.models.lora.record import from_peft
+from ds_tp.models.packing import packings_for
 from ds_tp.models.patching import mapped
 from ds_tp.models.weights import PretrainedWeights, open_files
 from ds_tp.sharding.placement import Box
-from ds_tp.sharding.source import read_full
+from ds_tp.sharding.source import TensorSource, read_full
 
 # The attributes and methods of a tensor that need none of its values.
 _METADATA = frozenset(
@@ -68,9 +73,28 @@ def loading_lazily_in(trl_trainer: type) -> Iterator[None]:
 def _load_lazily(load: Callable[..., Any], name_or_path: str | os.PathLike[str], **options: Any) -> Any:
     check_loading_options(options)
     unset_hf_deepspeed_config()  # under a ZeRO-3 config, transformers would partition the weights over all ranks
-    leave_unread = staticmethod(partial(_leave_unread, PreTrainedModel._load_pretrained_model))
-    with without_hub_kernels(), patch.object(PreTrainedModel, "_load_pretrained_model", leave_unread):
+    quantizer = _Quantizer()
+    leave_unread = staticmethod(partial(_leave_unread, PreTrainedModel._load_pretrained_model, quantizer))
+    with (
+        without_hub_kernels(),
+        patch.object(PreTrainedModel, "_load_pretrained_model", leave_unread),
+        patch.object(modeling_utils, "get_hf_quantizer", quantizer.take_over),
+    ):
         return load(name_or_path, **options | {"device_map": None})
+
+
+class _Quantizer:
+    """Stands in for transformers' choice of a quantiser, and notes how the weights are stored or must be rounded."""
+
+    stored: Quantization | None = None
+    on_loading: Quantization | None = None
+
+    def take_over(self, config: Any, asked: Any, device_map: Any, *_: Any, **__: Any) -> tuple[None, Any, Any]:
+        asked = asked.to_dict() if hasattr(asked, "to_dict") else asked
+        self.stored, self.on_loading = quantization_for_loading(config.to_dict(), asked)
+        for part in (config, config.get_text_config(decoder=True)):
+            vars(part).pop(KEY, None)
+        return None, config, device_map
 
 
 def _hash_lazily(hash_module: Callable[[Any], str], model: nn.Module) -> str:
@@ -82,6 +106,7 @@ def _hash_lazily(hash_module: Callable[[Any], str], model: nn.Module) -> str:
 
 def _leave_unread(
     load: Callable[..., Any],
+    quantizer: _Quantizer,
     model: Any,
     state_dict: Any,
     files: list[str] | None,
@@ -90,10 +115,14 @@ def _leave_unread(
     **more: Any,
 ) -> Any:
     """Stand in for transformers' step that reads the files. It goes on to tie the weights, and to draw missing ones."""
-    if config.hf_quantizer is not None or state_dict is not None or not files or others or more:  # or it is an adapter
+    if state_dict is not None or not files or others or more:  # or it is an adapter
         return load(model, state_dict, files, config, *others, **more)
-    source = _Files([Path(file).absolute() for file in files], str(config.pretrained_model_name_or_path), model)
-    tensors, stored = model.state_dict(keep_vars=True), source.weights.shapes
+    paths, unsharded = [Path(file).absolute() for file in files], deepcopy(model)
+    stamps, origin_name = {path: _stamp(path) for path in paths}, str(config.pretrained_model_name_or_path)
+    weights = PretrainedWeights(open_files(paths, origin_name), unsharded, quantizer.stored)
+    rounding = quantizer.on_loading and RoundedWeights(weights, packings_for(model, quantizer.on_loading), model.dtype)
+    source = _Files(rounding or weights, stamps)
+    tensors, stored = model.state_dict(keep_vars=True), weights.shapes
     mismatched: set[Any] = set()
     for name in tensors.keys() & stored.keys():
         if (shape := tuple(tensors[name].shape)) != stored[name]:
@@ -104,8 +133,8 @@ def _leave_unread(
         tensor._is_hf_initialized = True
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, tensor)
-    model._weight_conversions = source.weights.transforms  # `save_pretrained` reverts them
-    return LoadStateDictInfo(tensors.keys() - stored, set(source.weights.unused_keys), mismatched, [], {}, set()), None
+    model._weight_conversions = weights.transforms  # `save_pretrained` reverts them
+    return LoadStateDictInfo(tensors.keys() - stored, set(weights.unused_keys), mismatched, [], {}, set()), None
 
 
 def _dtype_of(name: str, empty: Tensor, plan: Mapping[str, torch.dtype] | None) -> torch.dtype:
@@ -117,9 +146,8 @@ def _dtype_of(name: str, empty: Tensor, plan: Mapping[str, torch.dtype] | None) 
 class _Files:
     """A model's weight files, as they were when it was built."""
 
-    def __init__(self, paths: list[Path], origin: str, model: Any) -> None:
-        self._stamps = {path: _stamp(path) for path in paths}
-        self.weights = PretrainedWeights(open_files(paths, origin), deepcopy(model))  # a copy that stays unsharded
+    def __init__(self, weights: TensorSource, stamps: Mapping[Path, object]) -> None:
+        self.weights, self._stamps = weights, stamps
 
     def check_unchanged(self) -> None:
         if changed := [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]:
@@ -142,8 +170,14 @@ class _Origin:
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def read(self, box: Box) -> Tensor:
-        return self.files.weights.read(self.name, self.shape, box).to(self.dtype)
+    @property
+    def packing(self) -> Packing | None:
+        return packings_of(self.files.weights).get(self.name)
+
+    def read(self, shape: tuple[int, ...], box: Box) -> Tensor:
+        """Any other shape than the tensor's asks for its packed bytes."""
+        values = self.files.weights.read(self.name, shape, box)
+        return values.to(self.dtype) if shape == self.shape else values
 
     def read_full(self) -> Tensor:
         self.files.check_unchanged()
@@ -161,6 +195,11 @@ class UnreadParameter(nn.Parameter):
         parameter = cls(one_element, requires_grad=origin.dtype.is_floating_point)
         parameter.origin = origin
         return parameter
+
+    @classmethod
+    def in_source(cls, weights: Any, name: str, dtype: torch.dtype) -> "UnreadParameter":
+        """The parameter for a tensor of a source that has `shapes`, and no files that could change."""
+        return cls.of(_Origin(_Files(weights, {}), name, weights.shapes[name], dtype))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -213,6 +252,9 @@ class LazyWeights:
 
         in_memory = sorted(set().union(*on_every_rank("Sharding the model", names_in_memory)))
         self._tensors = {name: _of_first_rank(values_of(parameters[name]), device) for name in in_memory}
+        unread = {name: origin for name, origin in self._origins.items() if name not in self._tensors}
+        self.packings = {name: packing for name, origin in unread.items() if (packing := origin.packing)}
+        self.is_rounded = any(isinstance(origin.files.weights, RoundedWeights) for origin in unread.values())
         for parameter in parameters.values():
             vars(parameter).pop("origin", None)
             parameter.__class__ = nn.Parameter
@@ -221,7 +263,7 @@ class LazyWeights:
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
         if name in self._tensors:
             return box.of(from_peft(name, self._tensors[name], shape).contiguous())
-        return self._origins[name].read(box)
+        return self._origins[name].read(shape, box)
 
 
 def _of_first_rank(values: Tensor, device: torch.device) -> Tensor:

@@ -27,6 +27,7 @@ from ds_tp.integrations.loaders import reading_together
 from ds_tp.integrations.optimizer import check_optimizer, hand_over
 from ds_tp.kernels import choice
 from ds_tp.models import hooks
+from ds_tp.models.lora.peft_model import is_peft_model
 from ds_tp.training.metrics.communication import StepMeter
 
 
@@ -136,6 +137,8 @@ class ParallelTrainerMixin(Checkpointing):
         given, is_lazy = models.parameters_by_name(self.model), lazy.has_unread(self.model)
         self._before_sharding(is_lazy=is_lazy)
         weights = lazy.LazyWeights(given, context.device) if is_lazy else None
+        if weights and weights.is_rounded and not is_peft_model(self.model):
+            raise UserError("Weights in 4 bits cannot train. Add a LoRA adapter, or leave quantization_config out.")
         is_trl = arguments.trl_trainer_of(type(self)) is not None
         with models.with_balancing_loss(self.model) if getattr(self, "aux_loss_enabled", False) else nullcontext():
             self._stage = models.shard(self.model, context, self.parallelism, with_statistics=is_trl)

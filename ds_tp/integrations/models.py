@@ -14,9 +14,11 @@ from ds_tp.engine.allocate import allocate, is_partitioned, pack, unpartition
 from ds_tp.errors import UserError
 from ds_tp.hf.empty import cast_buffers, parameter_dtypes
 from ds_tp.integrations.forward import TrainerForward
+from ds_tp.integrations.four_bit import replace_four_bit_layers
 from ds_tp.integrations.lazy import LazyWeights, has_unread
 from ds_tp.models import hooks
 from ds_tp.models.lora.peft_model import is_peft_model, parameters_of
+from ds_tp.models.packing import pack_weights
 from ds_tp.models.stage import Stage, stage_of
 from ds_tp.parallelization import parallelize
 from ds_tp.sharding.source import read_into
@@ -35,6 +37,7 @@ def admit(model: Any) -> None:
         raise UserError("The model has weights on the meta device. Load all its weights, with no device_map.")
     if len(set(getattr(inner, "hf_device_map", {}).values())) > 1:
         raise UserError("The model is spread over several devices. Load it with no device_map.")
+    replace_four_bit_layers(inner)
     hooks.refuse_attached(hooks.replaced_forwards(model.named_modules()), hooks.module_hooks(bypassed_modules(model)))
 
 
@@ -72,7 +75,7 @@ def shard_reference(model: Any, context: Topology, layout: ParallelismConfig, dt
     if weights is None:
         pack(model, context.device, dtype)
     else:
-        allocate(parameter_dtypes(model, dtype), context.device)
+        allocate(pack_weights(model, weights.packings, parameter_dtypes(model, dtype), context.device), context.device)
         for name, parameter in model.named_parameters():
             read_into(parameter, name, weights)
     model.to(context.device)

@@ -38,7 +38,7 @@ def packings_for(model: Any, quantization: Quantization) -> dict[str, Packing]:
 
     listed = None if quantization.skipped is None else list(quantization.skipped)
     skipped = HfQuantizer.get_modules_to_not_convert(model, listed, model._keep_in_fp32_modules)
-    packings = {}
+    packings: dict[str, Packing] = {}
     for name, module, weight in packable_weights(model):
         if weight.ndim == 3:
             transposed = getattr(module, "is_transposed", type(module).__name__ == "Llama4TextExperts")
@@ -65,8 +65,11 @@ def packable_weights(model: Any) -> Iterator[tuple[str, nn.Module, nn.Parameter]
 
 def pack_weights(
     model: nn.Module, packings: Mapping[str, Packing], dtypes: Mapping[nn.Parameter, torch.dtype], device: torch.device
-) -> list[nn.Parameter]:
-    """Turn these parameters of a sharded model, on the meta device, into bytes that decode to their `dtypes`."""
+) -> dict[nn.Parameter, torch.dtype]:
+    """Turn these parameters of a sharded model, on the meta device, into bytes that decode to their `dtypes`.
+
+    Returns the dtypes in which all the parameters are then held.
+    """
     weights = {
         parameter: _pack(parameter, packings[name], dtypes[parameter], device)
         for name, parameter in model.named_parameters()
@@ -76,7 +79,7 @@ def pack_weights(
         vars(module).update(
             {name: weights[each] for name, each in module.named_parameters(recurse=False) if each in weights}
         )
-    return list(weights)
+    return {**dtypes, **dict.fromkeys(weights, torch.uint8)}
 
 
 def _pack(parameter: nn.Parameter, packing: Packing, dtype: torch.dtype, device: torch.device) -> Tensor:

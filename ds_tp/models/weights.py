@@ -67,6 +67,10 @@ def rounded_weights(
     if (quantization := read_quantization(model)) and model.init == "pretrained":
         return weights
     packings = packings_for(meta_model(hf_config), quantization or NF4_ON_LOADING)
+    if model.quantize and not packings:
+        raise UserError(
+            f"model.quantize: a {hf_config.model_type} model has no plain linear layers or experts to round. Remove it."
+        )
     return RoundedWeights(weights, {name: packings[name] for name in packings if only is None or name in only})
 
 

@@ -146,6 +146,10 @@ def test_what_cannot_take_effect_is_refused(tmp_path):
         ModelConfig(name_or_path=folder, quantize="nf4")
     with pytest.raises(ds_tp.UserError, match="quantised already, as fp8"):
         _source(folder, quantize="nf4")
+    with pytest.raises(ds_tp.UserError, match="no plain linear layers"):
+        ds_tp.open_model(
+            ModelConfig(overrides={"model_type": "falcon", "num_hidden_layers": 1}, lora={}, quantize="nf4")
+        )
     tensors = load_file(folder / "model.safetensors")
     save_file({key: each.clone() for key, each in tensors.items() if "scale" not in key}, folder / "model.safetensors")
     with pytest.raises(ds_tp.UserError, match="with no scales"):

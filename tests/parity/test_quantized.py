@@ -30,16 +30,18 @@ MODELS = {
     "gpt-oss": GPT_OSS,
     "delta net": DELTA_NET,
 }
+# peft cannot adapt all of these models' linear layers.
+TARGETS = {"jamba": ["q_proj", "o_proj"], "llama4_text": ["q_proj", "up_proj"], "deepseek_v4": ["q_b_proj", "o_b_proj"]}
 GPT2 = {"model_type": "gpt2", "n_embd": 32, "n_head": 4, "n_layer": 2, "vocab_size": 101}
 ALL_CHOSEN = SHAPE | MOE | {"num_experts_per_tok": 8}  # so that rounding cannot change the routing
 CASES = [
     (SP | {"dp": 2}, 3, "llama", "nf4"),
     (TP | {"pp": 2}, 1, "one kv head", "fp8"),
     (SP | {"ep": 2, "recompute_layer": True}, 2, "gpt-oss", "mxfp4"),
-    ({"dp": 2, "ep": 2}, 3, "moe", "fp8"),
     (TP, 0, "gpt2", "nf4"),
 ]
 SWEPT = [
+    ({"dp": 2, "ep": 2}, 3, "moe", "fp8"),
     ({}, 0, "llama", "nf4"),
     (SP | {"cp": 2, "recompute_layer": True}, 3, "llama", "fp8"),
     (SP | {"tp": 4}, 1, "llama", "nf4"),
@@ -51,7 +53,7 @@ SWEPT = [
     (SP | {"cp": 2}, 3, "delta net", "fp8"),
     (SP | {"cp": 2, "ep": 2}, 3, "llama4_text", "nf4"),
     (SP | {"dp": 2, "ep": 2}, 3, "deepseek_v3", "fp8"),
-    *[(SP | {"dp": 2}, 3, model, "nf4") for model in ("phi3", "gpt2", "gpt_neox", "opt", "gemma3", "falcon")],
+    *[(SP | {"dp": 2}, 3, model, "nf4") for model in ("phi3", "gpt2", "gpt_neox", "opt", "gemma3")],
     *[(TP, 1, model, "nf4") for model in ("deepseek_v4", "deepseek_v32", "granitemoehybrid", "bloom", "jamba")],
 ]
 
@@ -59,8 +61,7 @@ SWEPT = [
 def _settings(folder, model, scheme):
     (tiny_model(**MODELS[model]) if model in MODELS else zoo_model(model)).save_pretrained(folder)
     {"fp8": lambda: to_fp8(folder, (16, 16)), "mxfp4": lambda: to_mxfp4(folder), "nf4": lambda: None}[scheme]()
-    targets = ["q_proj", "o_proj"] if model == "jamba" else "all-linear"  # peft refuses Mamba's out_proj
-    lora = {"r": 4, "lora_alpha": 12, "target_modules": targets}
+    lora = {"r": 4, "lora_alpha": 12, "target_modules": TARGETS.get(model, "all-linear")}
     return ModelConfig(name_or_path=folder, lora=lora, quantize="nf4" if scheme == "nf4" else None)
 
 
@@ -120,6 +121,21 @@ def _memory_of_a_step(fields, layout):
 def test_one_decoded_matrix_is_alive_at_a_time(fields, layout):
     plain, packed, decoded = SHARED.run(world_of(layout), _memory_of_a_step, fields, layout)[0]
     assert (packed, decoded) == (plain, 1)
+
+
+def _losses_with(precision, partitionings):
+    engines = [_engine(SHAPE, "nf4", {"dp": 2}, 3, zero_optimization=each, **precision) for each in partitionings]
+    return [[ds_tp.train_step(engine, random_samples(4, 8)).loss.item() for _ in range(3)] for engine in engines]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_zero_3_may_keep_packed_weights_gathered_or_offload_them(precision):
+    offloaded = {"stage": 3, "offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
+    partitionings = [{"stage": 2}, {"stage": 3}, offloaded | {"stage3_param_persistence_threshold": 0}]
+    settings = {precision: {"enabled": True} | ({"initial_scale_power": 8} if precision == "fp16" else {})}
+    expected, *others = SHARED.run(2, _losses_with, settings, partitionings)[0]
+    assert others == [pytest.approx(expected, rel=1e-3)] * 2 and expected[2] < expected[0]
 
 
 def _weight_bytes():

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -75,6 +76,7 @@ class Script:
     lora: dict | None = None
     wraps_model: bool = False  # in a PeftModel, where TRL would take a peft_config
     by_name: bool = False  # the trainer loads the model, or `ds_tp.from_pretrained` does for one that is wrapped
+    stays_unread: bool = False  # saving the first adapter would read all of rank 0's weights
     resume: Path | None = None
     extras: object = None  # a function from the model to further arguments of the trainer
     methods: type | None = None  # a class of the script's own methods for the trainer
@@ -155,7 +157,8 @@ def _data(script, tokenizer):
 def _run(script, output, layout):
     trainer = build(script, output, layout)
     if script.lora is not None and trainer.is_world_process_zero():
-        trainer.model.save_pretrained(output / "first", selected_adapters=["default"])
+        model = deepcopy(trainer.model) if script.stays_unread else trainer.model
+        model.save_pretrained(output / "first", selected_adapters=["default"])
     trainer.train(resume_from_checkpoint=script.resume and str(script.resume))
     trainer.evaluate()
     trainer.save_model()

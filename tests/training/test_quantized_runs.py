@@ -101,6 +101,7 @@ def test_the_other_commands_take_a_quantised_model(tmp_path, capfd, source):
     (file := tmp_path / "run.json").write_text(json.dumps(config.to_dict()))
     assert main(["verify", str(file), "--steps", "1"]) == 0
     assert main(["plan", str(file), "--gpus", "2", "--out", str(tmp_path / "plan.yaml")]) == 0
+    assert main(["models", str(tmp_path / "model")]) == 0
     assert main(["train", str(file)]) == 0
     assert "stay packed as" in capfd.readouterr().out
     _exported(tmp_path / "run", tmp_path / "merged", "--merge", "--dtype", "float32")
