@@ -32,7 +32,7 @@ def _weight_share(hf_config, layout):
 def activation_share(hf_config, tp=1, cp=1, length=256):
     """In `reduce_scatter` mode, on threads. It leaves out the head, which saves its weight's gradient at any length."""
     model, tokens = model_of(hf_config, attention=None), min(TOKENS, hf_config.get_text_config().vocab_size)
-    findings = findings_for(meta_model(hf_config), ds_tp.ParallelismConfig(tp=2, cp=2, tp_mode="reduce_scatter"))
+    findings = findings_for(meta_model(hf_config), ds_tp.ParallelismConfig(tp=tp, cp=cp, tp_mode="reduce_scatter"))
 
     def held(topology):
         tp, cp = topology.tp_pg.size(), topology.cp_pg.size()
