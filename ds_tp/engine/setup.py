@@ -80,7 +80,7 @@ def initialize(
         check_zero_with_experts(zero)
         mark_experts(model.parameters(), context, ep)
     meter_deepspeed(context)
-    elements = sum(parameter.numel() for parameter in model.parameters())
+    elements = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     dtype = DTYPES[precision_of(settings)]
     spared = spared_parameters(model, no_decay)
     dtypes = engine_dtypes(model, dtype, zero, layout.pp)
@@ -229,7 +229,7 @@ def _engine_config(
     # DeepSpeed works out its own batch size, in which it counts cp ranks as data ranks.
     config = {key: value for key, value in settings.items() if key not in ("train_batch_size", "optimizer")}
     gradients = gradient_format(settings, settings["gradient_accumulation_steps"], context.dp_cp_pg.size())
-    # The default bucket is allocated in full, however small the model is.
+    # The default bucket is allocated in full, however few weights are trained.
     bucket = {"reduce_bucket_size": min(gradients.default_bucket, max(elements, 4 * context.world_size))}
     # By default ZeRO-3 treats some mixtures of experts as leaves. A stage names its leaves itself.
     leaves: dict[str, Any] = (

@@ -83,18 +83,42 @@ def backward_bytes(job: Workload, layout: Layout, layer: Part) -> Backward:
 
     working = [*map(partial(_attention_working, job, layout), layer.attention, groups)]
     working += [_scan_working(job, call) for call in layer.scans]
-    # At the least, a mixer has two tensors like the largest that it saved, or its gathered input with its gradient.
-    mixer = tokens * max([*working, 2 * layer.largest_saved(layout.cp), 2 * job.shape.hidden * job.element_bytes])
+    mixer = tokens * max(*working, 2 * layer.largest_saved(layout.cp), _projections_working(job, layout))
 
     # The gradient arrives. What the layer kept is counted already, unless it comes from the host, with the next one's.
     rest += hidden + (hidden if layout.activation_offload else -hidden if layout.recompute else -saved)
     return Backward(rest + max(feed_forward, mixer - hidden), max(rest + tiled_ends, 0))
 
 
+def _projections_working(job: Workload, layout: Layout) -> float:
+    """The bytes per token in the backward of a mixer's first layers: their normed input, and its gradient.
+
+    With sequence parallelism, both are also there for all tp ranks' tokens. So is the gradient for the output layer's
+    delayed wgrad, in pieces and joined.
+    """
+    hidden, full = job.trace(layout).hidden_bytes, job.shape.hidden * job.element_bytes
+    return 2 * hidden + (hidden < full) * 4 * full
+
+
 def _attention_working(job: Workload, layout: Layout, call: AttentionCall, groups: int) -> float:
-    """The bytes per token: the gradients of the output and of q, and the buffers for one group of heads."""
-    kernel, ring, ulysses = 4, 2 * (layout.ring > 1), 4 * (layout.ulysses > 1)  # in multiples of q
-    return call.heads * call.head_dim * job.element_bytes * (2 + (kernel + ring + ulysses) / groups)
+    """The bytes per token that attention needs beside what it saves, in its forward or its backward."""
+    q, k = (
+        layout.ulysses * count * call.head_dim * job.element_bytes
+        for count in most_attended_heads(call, layout.ulysses)
+    )
+    qkv, hidden, full = q + 2 * k, job.trace(layout).hidden_bytes, job.shape.hidden * job.element_bytes
+    gathered = (hidden < full) * full
+
+    # The normed input, and the projections before they are rotated. Ulysses saves only the last of its copies.
+    forward = hidden + gathered + qkv + (layout.ulysses > 1) * (qkv + (2 * qkv + q) / groups)
+
+    # For a group of heads, the kernel has q's gradient, also in fp32, and k's and v's, also for each query head.
+    # A ring sums all three in fp32, and has keys, values and their gradients in flight both ways.
+    of_group = (5 + (groups > 1)) * q + 2 * k + (layout.ring > 1) * (2 * q + 12 * k)
+    # Over tp, the output layer's wgrad is delayed, and only that keeps the joined output. With sequence parallelism it
+    # also keeps the gathered gradient, and the normed input is gathered ahead.
+    freed, for_wgrads = (layout.tp == 1 and groups > 1) * q, bool(gathered) * (2 * full + hidden)
+    return max(forward, qkv + of_group / groups + for_wgrads - freed)
 
 
 def _scan_working(job: Workload, call: ScanCall) -> float:

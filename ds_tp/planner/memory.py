@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ds_tp.planner.activations import Backward, backward_bytes, loss_bytes, saved_bytes
 from ds_tp.planner.job import Layout, Workload
-from ds_tp.planner.slices import StageSlice, pipeline_stages
+from ds_tp.planner.slices import StageSlice, local_bytes, pipeline_stages
 from ds_tp.planner.states import states
 
 
@@ -49,14 +49,17 @@ def _of_stage(job: Workload, layout: Layout, stage: StageSlice, in_flight: float
 
     in_pass, reduction = held.buffers.in_passes + shared, held.buffers.reduction
     early_gradients = held.gradients * held.preallocates_gradients
+    first_gradients = (
+        early_gradients if held.preallocates_gradients else stage.is_last * local_bytes(trace.head, 1).trained
+    )
     # Until the embedding's gradient joins it, that of a tied head waits.
     tied_gradient = stage.is_last * trace.trained_tied * job.element_bytes
     in_layer = max((max(each.computing, each.reducing + reduction) for each in backward), default=reduction)
     moments = (  # the gradients, the activations and the working memory
         (0, 0, held.start - held.optimizer),
         (early_gradients, activations + head, in_pass + stage.is_last * loss_bytes(job, layout)),
-        (early_gradients, activations, in_pass + tied_gradient + in_layer),  # backward's first layer
-        (held.gradients, 0, in_pass + tied_gradient + in_layer),  # and its last
+        (first_gradients, activations, in_pass + tied_gradient + in_layer),  # backward's first layer
+        (held.gradients, 0, in_pass + max(tied_gradient + in_layer, held.buffers.last_reduction)),  # and its last
         (held.gradients, 0, held.buffers.update),
     )
     peak = max(moments, key=sum)

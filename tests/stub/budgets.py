@@ -5,10 +5,13 @@ from functools import cache
 import pytest
 
 import ds_tp
+from ds_tp.planner.job import Layout, Workload
+from ds_tp.planner.memory import memory
 from tests.support.plans import LLAMA_8B, QWEN3_5_35B_A3B, config_for
 from tests.support.stub import counting, peaks
 from tests.support.stub.jobs import JOBS
 from tests.support.stub.library import counts
+from tests.support.tiny import describe
 
 GB = 1e9
 counting.prepare()
@@ -63,11 +66,16 @@ def test_recurrences_are_split_and_take_one_call_for_all_documents():
     assert counted.peak_bytes <= 6 * 2**30
 
 
+def assert_planned(config, measured):
+    assert 0.97 < memory(Workload.of(config), Layout.of(config)).total / measured.allocated < 1.1
+
+
 @pytest.mark.slow
 def test_qwen3_5_35b_at_256k_tokens_fits_16_h100s():
     config = config_for(QWEN3_5_35B_A3B, 262144, 4, tp=2, cp=4, dp=2, tp_mode="reduce_scatter", recompute_layer=True)
     changes = {"deepspeed.zero_optimization.stage": 3, "deepspeed.train_micro_batch_size_per_gpu": 1}
-    measured = peaks.measure(config.updated(changes))
+    measured = peaks.measure(config := config.updated(changes))
+    assert_planned(config, measured)
     state = 34.6e9 * (2 + 12 + 4) / 16  # the weights, Adam's fp32 state and the summed gradients
     assert state < measured.between_steps < measured.allocated <= measured.reserved <= 72 * GB
 
@@ -79,3 +87,19 @@ def test_offloaded_state_is_counted_on_the_host():
     measured, elements = peaks.measure(config), 8.03e9 / 2
     assert 2 * elements < measured.between_steps < 3 * elements
     assert measured.pinned > 4 * elements
+    assert_planned(config, measured)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"tp": 8, "tp_mode": "reduce_scatter", "recompute_layer": True},
+        {"tp": 2, "cp": 4, "tp_mode": "reduce_scatter", "activation_offload": True},
+        {"cp": 8, "cp_mode": "ulysses", "recompute_layer": True},
+    ],
+    ids=describe,
+)
+def test_the_planner_knows_the_peak_of_a_long_row(layout):
+    config = config_for(LLAMA_8B | {"num_hidden_layers": 4}, 2**20, 1, **layout)
+    assert_planned(config, peaks.measure(config))
