@@ -104,7 +104,7 @@ class Backend:
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         if self._runners:
             loss = self.engine.train_batch(self._feed(micro_batches))
-            stage.end_step()
+            self._end_step()
         else:
             loss = self._accumulate(micro_batches)
         grad_norm = self.grad_norm
@@ -137,7 +137,11 @@ class Backend:
         """Clip the gradients and update the weights, after the step's last `backward`."""
         self.engine.step()
         self.engine.set_gradient_accumulation_boundary(None)  # for a user who drives the engine next
-        if stage := stage_of(self.model):
+        self._end_step()
+
+    def _end_step(self) -> None:
+        # Until a step is applied, the optimizer has no state, so the stage would find too much memory free.
+        if (stage := stage_of(self.model)) and not self.has_overflowed:
             stage.end_step()
 
     @property

@@ -107,7 +107,7 @@ class Stage:
         return LazyLogits(output, self.head, batch, routing.loss(), routing.coefficient)
 
     def end_step(self) -> None:
-        """All ranks must call it after each optimizer step."""
+        """All ranks must call it after each step that updates the weights."""
         if self._checkpoints:
             self._checkpoints.end_step()
 

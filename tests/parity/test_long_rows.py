@@ -6,6 +6,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from transformers import GPT2Config, GPT2LMHeadModel
 from transformers.models.llama import modeling_llama
 
 import ds_tp
@@ -218,3 +219,35 @@ def _with_dropout():
 
 def test_tiles_repeat_their_dropout_in_backward():
     SHARED.run(2, _with_dropout)
+
+
+def _norm_gradient_with_uneven_heads():
+    layout, fields = {"tp": 2} | RECOMPUTE, {"n_embd": 24, "n_head": 3, "n_layer": 1, "vocab_size": 101}
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(**fields, bos_token_id=0, eos_token_id=0))  # it has dropout everywhere
+    model = ds_tp.parallelize(model, shared_context(layout), ds_tp.ParallelismConfig(**layout)).train()
+    with small_tiles():
+        model(**random_samples(1, 32)).loss.backward()
+    return model.transformer.ln_f.weight.grad
+
+
+def test_tp_ranks_with_unequal_groups_of_heads_drop_the_same_elements_afterwards():
+    assert torch.equal(*SHARED.run(2, _norm_gradient_with_uneven_heads))
+
+
+def _overflows_until_measured():
+    context = shared_context(RECOMPUTE)
+    model = ds_tp.parallelize(tiny_model(), context, ds_tp.ParallelismConfig(**RECOMPUTE))
+    fp16 = {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}
+    engine = ds_tp.initialize(model, context, deepspeed_config(1, micro=1, accumulation=1, optimizer=SGD, fp16=fp16))
+    overflows = []
+    with mock.patch.object(activations.Checkpoints, "_headroom", return_value=0) as measure:
+        while not measure.called and len(overflows) < 20:
+            ds_tp.train_step(engine, random_samples(1, 8))
+            overflows.append(Backend(engine).has_overflowed)
+    return overflows
+
+
+def test_steps_that_overflow_fp16_do_not_count_as_measured():
+    overflows = SHARED.run(1, _overflows_until_measured)[0]
+    assert overflows[0] and overflows.count(False) == 2

@@ -28,6 +28,7 @@ from ds_tp.models.blocks.rotary import with_fused_rotary
 from ds_tp.models.blocks.split import Split, features_of, shifted
 from ds_tp.models.patching import replace_forward
 from ds_tp.models.state import current_state
+from ds_tp.sharding.random import derive_seed
 from ds_tp.sharding.splits import attention_groups, scaled, split_heads
 
 IMPLEMENTATION = "ds_tp"
@@ -222,16 +223,18 @@ def packed_attention(
         dropout=dropout,
         cache=state.attention_cache,
     )
+    # One draw for all groups: tp ranks may have unequally many, and their later draws must stay in step.
+    seed = state.next_seed(per_tp_rank=True) if dropout else None
 
-    def attend_to(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        return attend(q, k, v, sinks=sinks, dropout_seed=state.next_seed(per_tp_rank=True) if dropout else None)
+    def attend_to(group: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        return attend(q, k, v, sinks=sinks, dropout_seed=derive_seed(seed, group) if group and dropout else seed)
 
     # Groups of heads keep the kernels', the ring's and Ulysses' buffers small.
     if (groups := attention_groups(state.tiles, k.shape[2], state.split.ulysses_size)) == 1:
-        out = attend_to(q, k, v, s_aux)
+        out = attend_to(0, q, k, v, s_aux)
     else:
         sinks = [None] * groups if s_aux is None else s_aux.chunk(groups)
-        out = torch.cat([*map(attend_to, *(each.chunk(groups, 2) for each in (q, k, v)), sinks)], 2)
+        out = torch.cat([*map(attend_to, range(groups), *(each.chunk(groups, 2) for each in (q, k, v)), sinks)], 2)
     return out.flatten(0, 1).unsqueeze(0), None
 
 
