@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import ds_tp
 from ds_tp.cli import main
@@ -17,6 +18,7 @@ from ds_tp.models.reference import per_document_loss
 from ds_tp.training.inputs import load_inputs
 from ds_tp.training.samples import step_order
 from tests.support.generating import job_for, printed
+from tests.support.quantized import import_bitsandbytes
 from tests.support.ranks import free_port, run_ranks
 from tests.support.tiny import read_metrics, train
 from tests.support.wandb_file import read_run
@@ -165,3 +167,34 @@ def test_it_fine_tunes_on_the_cuda_path_as_on_a_cpu(tmp_path):
     assert "PASSED" in on_the_stub("verify", *shared, "--steps", 1)
     prompt = [tmp_path / "cuda", "--prompt=The for statement", "--max-new-tokens=12", "--dtype=float32", "--json"]
     assert on_the_stub("generate", *prompt) == run_ranks(1, printed, job_for(*prompt), timeout=600)[0]
+
+
+def test_qlora_under_auto_resumes_in_a_named_layout_and_loads_in_peft(tmp_path):
+    base, run, out = f"{MODEL}-Instruct", tmp_path / "run", tmp_path / "out"
+    (tmp_path / "text.txt").write_text(demo_text(), encoding="utf-8")
+    job = {
+        "model": {"name_or_path": base, "quantize": "nf4", "lora": {"r": 8}},
+        "data": {"path": str(tmp_path / "text.txt"), "seq_len": 64, "shuffle": False},
+        "train": {"output_dir": str(run)},
+        "deepspeed": {"train_batch_size": 4, "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}}},
+        "wandb": {"mode": "disabled"},
+    }
+
+    def train_until(steps, layout, *flags):
+        (tmp_path / "job.json").write_text(json.dumps(job | {"parallelism": layout}))
+        command("ds-tp", "train", tmp_path / "job.json", f"train.steps={steps}", *flags)
+
+    train_until(2, "auto", "--gpus", 4)
+    command("ds-tp", "export", run, out)
+    train_until(3, {"tp": 2, "tp_mode": "reduce_scatter"})
+
+    import_bitsandbytes()
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    quantised = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, quantization_config=nf4)
+    adapted = peft.PeftModel.from_pretrained(quantised, out, is_trainable=True).train()
+    config = ds_tp.Config(**job | {"train": {"steps": 3}})
+    dataset = load_inputs(config).dataset
+    expected = per_document_loss(adapted, dataset.read(step_order(config, dataset, 3))).item()
+    print(f"\nThe third loss is {read_metrics(run)[2]['loss']:.7f}, and peft's over bitsandbytes {expected:.7f}")
+    assert [row["step"] for row in read_metrics(run)] == [1, 2, 3]
+    assert read_metrics(run)[2]["loss"] == pytest.approx(expected, rel=1e-4)
