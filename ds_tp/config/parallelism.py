@@ -91,6 +91,11 @@ class ParallelismConfig(ConfigSection):
         return self.recompute_layer or self.activation_offload
 
     @property
+    def ep_spans_dp(self) -> bool:
+        """Whether an expert group has ranks with different samples, which must then run in step."""
+        return self.tp * self.cp % self.ep > 0
+
+    @property
     def chunks_per_rank(self) -> int:
         return 2 if self.pp_engine == "dualpipev" else 1
 

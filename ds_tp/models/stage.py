@@ -149,8 +149,8 @@ class Stage:
         """Returns the number of tiles for the pass. Without recomputation, tiles would cost a second forward."""
         if not self._checkpoints:
             return 1
-        ep_spans_dp = self.layout.tp * self.layout.cp % self.layout.ep > 0
-        tiles = self._checkpoints.begin_pass(batch.input_ids.numel(), dp_in_step=ep_spans_dp or self._is_zero_3)
+        dp_in_step = self.layout.ep_spans_dp or self._is_zero_3
+        tiles = self._checkpoints.begin_pass(batch.input_ids.numel(), dp_in_step=dp_in_step)
         return tiles if self.spec.findings.sharding else 1
 
     @property

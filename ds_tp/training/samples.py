@@ -70,7 +70,7 @@ class StepSamples:
         can_even_pipeline = layout.pp > 1 and config.micro_batch_size > 1
         self.is_dealt = not has_loss_fn and (topology.data_parallel_size > 1 or can_even_pipeline)
         # ZeRO 2 and 3 communicate over dp in every micro-batch, and so do experts whose group spans dp ranks.
-        self._in_lockstep = config.zero_stage >= 2 or layout.tp * layout.cp % layout.ep != 0
+        self._in_lockstep = config.zero_stage >= 2 or layout.ep_spans_dp
         self._reader = ThreadPoolExecutor(1, "ds_tp data")
         self._ahead: dict[int, Future[dict[str, np.ndarray]]] = {}
         self._local_costs: dict[int, Future[np.ndarray]] = {}
