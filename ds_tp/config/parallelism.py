@@ -111,7 +111,14 @@ class ParallelismConfig(ConfigSection):
 
     @classmethod
     def _partial(cls, settings: object, errors: ConfigErrors) -> Self:
-        return cast(Self, AutoParallelism()) if is_auto(settings) else super()._partial(settings, errors)
+        if is_auto(settings):
+            return cast(Self, AutoParallelism())
+        if isinstance(settings, str):
+            errors.refuse(
+                cls.section, settings, f"should be {AUTO}, or a block of settings, with keys such as tp and cp"
+            )
+            settings = None
+        return super()._partial(settings, errors)
 
     def _check(self, errors: ConfigErrors) -> None:
         if self.dp and errors.is_valid(*(f"parallelism.{axis}" for axis in ("tp", "cp", "dp"))):

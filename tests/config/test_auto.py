@@ -28,6 +28,7 @@ def test_a_size_names_a_layout_in_its_place(load):
 
 def test_what_would_not_take_effect_is_refused(load):
     assert "also give --tp or --dp" in refusal(load, "parallelism.recompute_layer=true")
+    assert "should be auto, or a block" in refusal(load, "parallelism=automatic")
     assert "would choose parallelism.tp too" in refusal(load, "parallelism.tp=2", "parallelism=auto")
     assert "deepspeed.train_batch_size is missing" in refusal(load, "deepspeed.train_batch_size=null")
     assert "decided only when training starts" in refusal(load().resolved)

@@ -104,6 +104,7 @@ def all_cases():
         *((f"generation {name}", 2, cases.generation, name) for name in ("llama", "phi3", "mixtral")),
         ("resume", 2, cases.resume, SP, 3),
         *((f"command {name}", 1, cases.command, name) for name in ("verify", "train")),
+        ("command train, auto", 1, cases.command, "train", "parallelism=auto", "--gpus=2"),
     ]
 
 

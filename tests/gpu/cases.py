@@ -263,7 +263,7 @@ def generation(_folder, sizes, model_type):
     assert drawn[0] == drawn[1]
 
 
-def command(folder, sizes, name):
+def command(folder, sizes, name, *flags):
     """As a user types it."""
     make_workspace(folder, 32, sizes.length, **sizes.model)
     config = _config(folder, sizes, "run", {"tp": 2, "tp_mode": "reduce_scatter"}, 1, 3)
@@ -272,7 +272,7 @@ def command(folder, sizes, name):
     options += ["--share-gpus"] * (torch.cuda.device_count() < 2)
     launch = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     environment = {key: value for key, value in os.environ.items() if key not in launch}
-    arguments = [sys.executable, "-m", "ds_tp", name, folder / "config.json", *options]
+    arguments = [sys.executable, "-m", "ds_tp", name, folder / "config.json", *options, *flags]
     subprocess.run(arguments, env=environment, check=True, preexec_fn=_end_with_this_rank)
     assert name == "verify" or column(read_metrics(folder / "run"), "step") == [1, 2, 3]
 
