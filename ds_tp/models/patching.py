@@ -5,7 +5,7 @@ Each leaves the model's class and the names of its parameters as they are. Print
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, wraps
 from types import FunctionType, MethodType
 from typing import Any
@@ -68,6 +68,15 @@ def override_attrs(attributes: Mapping[tuple[nn.Module, str], Any]) -> Iterator[
             del module.__dict__[name]
         for (module, name), value in hidden.items():
             module.__dict__[name] = value
+
+
+def without_hooks(module: nn.Module) -> AbstractContextManager[None]:
+    """Call the module's parts with no hooks, as often as need be.
+
+    ZeRO-3's hooks expect the same calls on all ranks. A split block needs none, since its layer gathers its weights.
+    """
+    parts = (part for part in module.modules() if part is not module)
+    return override_attrs({(part, "_call_impl"): part.forward for part in parts})
 
 
 @cache

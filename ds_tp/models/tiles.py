@@ -1,7 +1,6 @@
 """Running a block that works token by token on one tile of tokens at a time, so that its inner features stay small."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ds_tp.kernels.forms import precise
-from ds_tp.models.patching import override_attrs
+from ds_tp.models.patching import override_attrs, without_hooks
 from ds_tp.models.state import ForwardState, current_state, running
 from ds_tp.tensor_parallel.functional import autocast_dtype
 from ds_tp.tensor_parallel.wgrad_queue import delay_wgrad
@@ -54,15 +53,10 @@ class _Run:
         with (
             running(self.state.part(number), sequence_parallel=self.sequence_parallel),
             override_attrs(dict(zip(self.keys, weights, strict=True))),
-            self._without_hooks(),
+            without_hooks(self.module),
             torch.autocast(tile[0].device.type, self.autocast, enabled=self.autocast is not None),
         ):
             return self.function(*tile)
-
-    def _without_hooks(self) -> AbstractContextManager[None]:
-        """ZeRO-3 has gathered the layer's weights already, and its hooks expect each part to run once."""
-        parts = (part for part in self.module.modules() if part is not self.module)
-        return override_attrs({(part, "_call_impl"): part.forward for part in parts})
 
 
 class _TiledBackward(torch.autograd.Function):

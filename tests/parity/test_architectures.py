@@ -1,5 +1,6 @@
 """Recurrent mixers and sparse attention, on real ranks and DeepSpeed's engines, against one untouched process."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -68,6 +69,9 @@ def _cases():
 @pytest.mark.parametrize(("model_type", "layout", "zero"), [*_cases()], ids=describe)
 def test_it_is_split_and_exact(model_type, layout, zero):
     hf_config = zoo_config(model_type, **RECURRENT.get(model_type, {}))
+    if model_type == "hy_v4" and "pp" in layout:  # a selection that several layers share cannot cross stages
+        hf_config = copy.deepcopy(hf_config)
+        hf_config.indexer_types = ["full"] * hf_config.num_hidden_layers
     if model_type in SPARSE:  # with budgets, blocks and chunks that a few tokens exceed
         hf_config = probed_config(model_class_of(hf_config), hf_config, hf_config.num_hidden_layers)
     result, replicated = SHARED.run(world_of(layout), _verified, hf_config, layout, zero)[0]

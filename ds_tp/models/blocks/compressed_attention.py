@@ -18,7 +18,7 @@ from ds_tp.models.blocks.attention import by_row, packed_attention
 from ds_tp.models.blocks.base import BY_DOCUMENT, REPLICATED, SPLIT, BlockContext
 from ds_tp.models.blocks.sparse_attention import SparseAttention, keys_of, select_by_tile
 from ds_tp.models.blocks.split import Split
-from ds_tp.models.patching import override_attrs, replace_forward, undecorated_forward, wrap_forward
+from ds_tp.models.patching import override_attrs, replace_forward, undecorated_forward, without_hooks, wrap_forward
 from ds_tp.models.state import current_state
 from ds_tp.sharding.splits import even_split, scaled
 
@@ -49,9 +49,6 @@ class CompressedAttention(SparseAttention):
         split.sizes = dict.fromkeys(("num_heads", "num_attention_heads", "num_key_value_groups"), len(heads))
         split.sizes |= {"num_key_value_heads": 1, "o_groups": len(local)}
         return split
-
-    def irregular_modules(self) -> list[nn.Module]:
-        return super().irregular_modules() or [*filter(None, [self.module.compressor])]
 
     def replace_functions(self, context: BlockContext) -> None:
         module, compressor = self.module, self.module.compressor
@@ -109,7 +106,8 @@ def _compress_by_document(
     def summarise(projected: Tensor) -> Tensor:
         results = zip(layers, projected.chunk(2, -1), strict=True)
         tokens_before = torch.arange(projected.shape[1] + 1, device=projected.device)[None]
-        with override_attrs({(layer, "forward"): lambda _, result=result: result for layer, result in results}):
+        computed = {(layer, "forward"): lambda _, result=result: result for layer, result in results}
+        with override_attrs(computed), without_hooks(compressor):
             return keys_of(partial(forward, projected, None, None, tokens_before)).transpose(0, 1)
 
     def summarise_all(local: Tensor) -> list[Tensor]:
@@ -118,6 +116,7 @@ def _compress_by_document(
 
     local = torch.cat([layer(hidden_states) for layer in layers], -1)[0].unflatten(0, split.local_shape)
     summaries = checkpoint(summarise_all, local, use_reentrant=False, preserve_rng_state=False)
-    indexer = compressor.indexer
-    selected = indexer and select_by_tile(indexer.forward, hidden_states, q_latent, position_ids, None)
+    with without_hooks(compressor):
+        indexer = compressor.indexer
+        selected = indexer and select_by_tile(indexer.forward, hidden_states, q_latent, position_ids, None)
     return torch.cat(summaries), dict(zip(documents, map(len, summaries), strict=True)), selected
