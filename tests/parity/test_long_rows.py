@@ -49,7 +49,7 @@ def _model(name):
 
 
 def _verified(name, layout, zero, backend):
-    with as_on_gpus() if backend == "nccl" else nullcontext(), small_tiles(7):
+    with as_on_gpus() if backend == "nccl" else nullcontext(), small_tiles(6):
         context, micro_batches = shared_context(layout), 4 if layout.get("pp_engine") else 2
         model = ds_tp.parallelize(_model(name), context, ds_tp.ParallelismConfig(**layout))
         rows, reference = micro_batches * context.data_parallel_size, _model(name)
