@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +27,15 @@ _TINY, _HUGE = 2.0**-20, 2.0**40
 _BIAS_COLUMNS = 8  # one would leave the matmul an odd width
 
 StatisticsCallback = Callable[[TokenStatistics], None]
+
+
+class Projection(NamedTuple):
+    """The operands of a split head. This rank's logits are `soft_cap(inputs @ weight.T, softcap)`."""
+
+    inputs: Tensor  # a shard of the tokens under sequence parallelism
+    weight: Tensor
+    softcap: float | None
+    tp: TensorParallel
 
 
 def _local_vocabulary(size: int, tp: TensorParallel) -> Vocabulary:
@@ -76,9 +85,10 @@ class Head(Block):
         reduction: Reduction = "sum",
         *,
         scale: Tensor | float = 1.0,
+        temperature: float = 1.0,
         report: StatisticsCallback | None = None,
     ) -> Tensor:
-        """The loss of the labels times `scale`, or without labels this rank's logits."""
+        """The loss of the labels times `scale`, or without labels this rank's logits. `temperature` divides those."""
         raise NotImplementedError
 
 
@@ -124,17 +134,23 @@ class SplitHead(Head):
         reduction: Reduction = "sum",
         *,
         scale: Tensor | float = 1.0,
+        temperature: float = 1.0,
         report: StatisticsCallback | None = None,
     ) -> Tensor:
+        inputs, weight, softcap, tp = self.projection(inputs, temperature)
+        return vocab_parallel_head(
+            inputs, weight, labels, self.vocabulary, tp, reduction, scale, softcap=softcap, report=report
+        )
+
+    def projection(self, inputs: Tensor, temperature: float = 1.0) -> Projection:
+        """Fold the bias, the model's scale and the temperature into one matmul and a soft cap."""
         weight, bias = weight_with_rows(self.module), self.module.bias
         if bias is not None:
             inputs = F.pad(inputs, (0, _BIAS_COLUMNS), value=1)
             weight = torch.cat([weight, F.pad(bias.unsqueeze(1), (0, _BIAS_COLUMNS - 1))], 1)
-        if self._scale != 1:
-            inputs = inputs * self._scale
-        return vocab_parallel_head(
-            inputs, weight, labels, self.vocabulary, self._tp, reduction, scale, softcap=self._softcap, report=report
-        )
+        if self._scale != temperature:
+            inputs = inputs * (self._scale / temperature)
+        return Projection(inputs, weight, self._softcap and self._softcap / temperature, self._tp)
 
     def _receive(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not is_running():
@@ -185,8 +201,11 @@ class ReplicatedHead(Head):
         reduction: Reduction = "sum",
         *,
         scale: Tensor | float = 1.0,
+        temperature: float = 1.0,
         report: StatisticsCallback | None = None,
     ) -> Tensor:
+        if temperature != 1:
+            inputs = inputs / temperature
         if report:
             report(self.vocabulary.statistics(local_moments(inputs.detach(), None)))
         return inputs if labels is None else scale * F.cross_entropy(inputs.float(), labels, reduction=reduction)
