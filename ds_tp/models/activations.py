@@ -194,7 +194,8 @@ class _AttentionCache:
 
     def __call__(self, attend: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, ...]:
         if self._kept:
-            return self._kept.pop(0).grad_fn.saved_tensors  # type: ignore[union-attr]
+            holder = self._kept.pop(0)  # torch 2.11 frees what a node saved as soon as its output is gone
+            return holder.grad_fn.saved_tensors  # type: ignore[union-attr]
         results = attend()
         if self._found is not None:
             self.bytes += sum(each.nbytes for each in results)
