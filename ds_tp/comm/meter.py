@@ -15,7 +15,9 @@ from ds_tp.comm.timing import Clock, CudaClock, HostClock, Launch, Sample, Span,
 from ds_tp.errors import CollectiveError
 
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv", "broadcast", "reduce")
-PHASES = ("forward", "backward", "optimizer")
+TRAINING_PHASES = ("forward", "backward", "optimizer")
+ROLLOUT = "rollout"  # generating completions and scoring them; its time includes its waits
+PHASES = (*TRAINING_PHASES, ROLLOUT)
 
 
 class Key(NamedTuple):
@@ -135,7 +137,7 @@ class Meter:
             self._costs[key].seconds += sample.weight * (busy_until[key.axis] - start)
             exposed = sample.weight * max(0, waited_until - waited_from)
             self._costs[key].exposed_seconds += exposed
-            if not span.is_beside_compute:
+            if not span.is_beside_compute and key.phase != ROLLOUT:
                 self._timeline.compute_seconds[key.phase] -= exposed
                 self._timeline.waits[key.axis].append(exposed)
 
@@ -147,7 +149,7 @@ def _named_in_trace(name: str, launcher: Callable[[Launch, bool], Wait], launch:
 
 def count_work(kind: str, forward_flops: Callable[[], float]) -> None:
     """Record work that depends on the data, which tells a busy rank from a slow one. Recomputation is left out."""
-    if Meter.active and not in_autograd():
+    if Meter.active and Meter.active._phase != ROLLOUT and not in_autograd():
         Meter.active._timeline.forward_flops[kind] += forward_flops()
 
 

@@ -16,6 +16,9 @@ METRICS_FILE = "metrics.jsonl"
 CONFIG_FILE = "config.json"
 STARTS_FILE = "starts.jsonl"
 WANDB_DIR = "wandb"
+# Holds these files in a transformers trainer's output folder, whose own config.json is the model's.
+# That trainer uploads nothing whose name begins with an underscore.
+MIXIN_DIR = "_ds_tp_metrics"
 
 Row = Mapping[str, float]
 
@@ -72,6 +75,7 @@ class Facts(BaseModel):
     can_pipeline: bool = False
     reads_token_files: bool = False  # directly, and not through the token cache
     deals_samples: bool = False  # to dp ranks and micro-batches, by their cost
+    is_mixin: bool = False  # a script's trainer ran it, so the config is only a description
 
 
 class Start(BaseModel):

@@ -13,7 +13,17 @@ import numpy as np
 
 from ds_tp.conventions import AXES
 from ds_tp.errors import UserError
-from ds_tp.report.files import CONFIG_FILE, METRICS_FILE, Facts, Row, Start, read_config, read_rows, read_starts
+from ds_tp.report.files import (
+    CONFIG_FILE,
+    METRICS_FILE,
+    MIXIN_DIR,
+    Facts,
+    Row,
+    Start,
+    read_config,
+    read_rows,
+    read_starts,
+)
 from ds_tp.report.settings import cost_settings, layout
 
 _ABSENT = -math.inf  # a metrics file has no infinities
@@ -185,8 +195,8 @@ def _cost_facts(start: Start) -> object:
 
 
 def read_run(run_dir: str | Path) -> Run:
-    """Read a run from its `train.output_dir`."""
-    path = Path(run_dir)
+    """Read a run from its `train.output_dir`, or from the `output_dir` of a trainer with the mixin."""
+    path = Path(run_dir, MIXIN_DIR) if Path(run_dir, MIXIN_DIR).is_dir() else Path(run_dir)
     for name in (CONFIG_FILE, METRICS_FILE):
         if not (path / name).is_file():
             raise UserError(f"{path} is not a run folder: it has no {name}. Give a run's train.output_dir.")
@@ -196,7 +206,7 @@ def read_run(run_dir: str | Path) -> Run:
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path / CONFIG_FILE} is not the config of a ds_tp run.") from None
     try:
-        run = Run(path, config, read_rows(path / METRICS_FILE), read_starts(path))
+        run = Run(Path(run_dir), config, read_rows(path / METRICS_FILE), read_starts(path))
     except TypeError:
         raise UserError(
             f"{path / METRICS_FILE} has a metric that is not a number. Repair or delete its line."

@@ -45,7 +45,7 @@ from ds_tp.training.checkpointer import Checkpointer, SaveClock
 from ds_tp.training.evaluation import evaluate
 from ds_tp.training.folder import RunFolder
 from ds_tp.training.inputs import load_inputs, provenance
-from ds_tp.training.metrics.step import StepMonitor, dense_weights
+from ds_tp.training.metrics.step import StepMonitor, dense_weights, known_peak_tflops
 from ds_tp.training.metrics.traces import tracing
 from ds_tp.training.non_finite import NonFiniteStep, NonFiniteSteps
 from ds_tp.training.resume import (
@@ -191,8 +191,9 @@ class Trainer:
         monitor.begin()
         with monitor.reading():
             samples = self._samples.take(self.step + 1)
-        with monitor.computing(samples):
+        with monitor.computing():
             result = self._backend.train_step(samples, self._non_finite.begin_step(self._backend))
+        monitor.count(samples)  # while a GPU is still busy
         loss, grad_norm = float(result.loss), float(result.grad_norm)
         save = self._checkpointer.clock.is_due()  # the ranks' clocks differ, so this is only a vote
         with monitor.reading():
@@ -308,7 +309,8 @@ class Trainer:
             self._backend, self._folder, self._checkpoint_metadata, resumed_from, self._notices
         )
         sizes = {"trained_parameters": self._trained_parameters, "dense_weights": local_weights}
-        self._monitor = StepMonitor(config, self._backend, self._inputs.shape, **sizes)
+        peak = config.train.peak_tflops or known_peak_tflops(context.device, config.precision != "fp32")
+        self._monitor = StepMonitor(self._backend, config.parallelism, self._inputs.shape, **sizes, peak_tflops=peak)
         self._hosts, tp = on_every_rank("Starting", socket.gethostname), config.parallelism.tp
         if any(len(set(self._hosts[first : first + tp])) > 1 for first in range(0, len(self._hosts), tp)):
             self._notices.append(

@@ -26,7 +26,8 @@ from ds_tp.report.analysis.tables import MEMORY_PARTS, TIME_PARTS
 from ds_tp.sharding.ring import attended_pairs, zigzag_chunks
 from ds_tp.sharding.shape import ModelShape
 from ds_tp.training.metrics import ranks
-from ds_tp.training.metrics.step import count_tokens, dense_weights
+from ds_tp.training.metrics.step import dense_weights
+from ds_tp.training.metrics.tokens import tokens_of_samples
 from ds_tp.training.metrics.traces import traced_ranks
 from tests.support.ranks import SHARED, run_ranks
 from tests.support.tiny import column, describe, make_workspace, reuse_groups, run_config, train_on_ranks
@@ -86,7 +87,7 @@ def test_the_parts_add_up_and_the_keys_do_not_grow_with_the_ranks(tmp_path, layo
     changes |= {"train.eval_samples": 8, "parallelism": layout}
     rows = train_on_ranks(run_config(workspace, tmp_path / "run", {}, zero, 2, **changes))
     for row in rows:
-        assert sum(row[key] for key in TIME_PARTS) == pytest.approx(row["step_seconds"], rel=0.03)
+        assert sum(row.get(key, 0) for key in TIME_PARTS) == pytest.approx(row["step_seconds"], rel=0.03)
         assert min(row[f"time/{name}"] for name in ("forward", "backward", "optimizer")) > 0
         assert (row["time/bubble"] > 0) == ("pp" in layout)
         assert len([key for key in row if key.startswith(("rank/", "time/"))]) == 17
@@ -171,8 +172,7 @@ def test_flops_follow_the_documents_and_the_windows_and_leave_out_padding():
     }
     pairs = (10**2 + 2 * 6**2) / 2 + (10 + 2 * 6) * 4 - 3 * 4**2 / 2
     flops = 22 * shape.training_flops(0) + 3 * 4 * 2 * 4 * pairs
-    expected = {"real_tokens": 22, "trained_tokens": 9 + 5 + 4, "model_flops": flops}
-    assert count_tokens(samples, shape.training_flops) == pytest.approx(expected)
+    assert tokens_of_samples(samples, shape.training_flops) == pytest.approx((32, 22, 9 + 5 + 4, flops))
 
 
 def test_padding_is_shown_advised_on_and_left_out_of_mfu(workspace, tmp_path):

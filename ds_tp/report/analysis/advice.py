@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ds_tp.config import Config
+from ds_tp.config import Config, ParallelismConfig
 from ds_tp.config.overrides import format_override
 from ds_tp.conventions import GRID_AXES, WORK_KINDS
 from ds_tp.errors import UserError
@@ -33,12 +33,14 @@ _MORE_WORK = {
 Changes = dict[str, Any]
 MICRO_BATCH, ACCUMULATION = "deepspeed.train_micro_batch_size_per_gpu", "deepspeed.gradient_accumulation_steps"
 ZERO_STAGE = "deepspeed.zero_optimization.stage"
+_TRAINER_ARGUMENTS = {MICRO_BATCH: "per_device_train_batch_size", ACCUMULATION: "gradient_accumulation_steps"}
 _MOST_ADVICE = 3
 _LEAST_TIMED_STEPS = 3  # for advice that rests on times
 _RECENT_STEPS = 100  # a device that has recovered needs no advice
 _LEAST_GAIN = 0.05  # of a step
 # Every run has a little of these, so they count as a cause from this share of a step on.
 _LEAST_DATA, _LEAST_PADDING, _LEAST_BUBBLE, _LEAST_TRANSFER, _LEAST_LATE = 0.1, 0.25, 0.15, 0.25, 0.15
+_LEAST_ROLLOUTS = 0.5
 _LOCAL_DISK = Path("/tmp")
 
 
@@ -111,17 +113,24 @@ def _batch_changes(config: Mapping[str, Any], micro_batch: int, dp: int) -> Chan
     return {MICRO_BATCH: micro_batch, ACCUMULATION: share // micro_batch}
 
 
-def _as_overrides(config: Mapping[str, Any], changes: Changes) -> list[str]:
+def _as_overrides(run: Run, changes: Changes) -> list[str]:
     """Format the changes as command-line overrides. Return none if they would make the config invalid."""
     try:
-        Config(**config).updated(changes).resolved()
+        _check_layout(run.config, changes) if run.facts.is_mixin else Config(**run.config).updated(changes).resolved()
     except UserError:
         return []
-    now = settings_of(config)
+    now, names = settings_of(run.config), _TRAINER_ARGUMENTS if run.facts.is_mixin else {}
     needed = {key for key, value in changes.items() if now.get(key) != value}
     if needed & {MICRO_BATCH, ACCUMULATION}:  # the user's file may state either
         needed |= {MICRO_BATCH, ACCUMULATION}
-    return [shlex.quote(format_override(key, value)) for key, value in changes.items() if key in needed]
+    return [shlex.quote(format_override(names.get(key, key), changes[key])) for key in changes if key in needed]
+
+
+def _check_layout(config: Mapping[str, Any], changes: Changes) -> None:
+    fields = {name: changes.get(f"parallelism.{name}", value) for name, value in config["parallelism"].items()}
+    ParallelismConfig(**fields)
+    if config["deepspeed"]["train_batch_size"] % fields["dp"]:
+        raise UserError("dp does not divide the batch.")
 
 
 class Advice(NamedTuple):
@@ -167,6 +176,8 @@ def _why_no_advice(run: Run) -> str:
             f"The pipeline's ranks are idle for {idle:.0%} of a step, and more micro-batches would barely reduce that. "
             "Look at the link between the stages, and at whether they share processors."
         )
+    if (rollouts := run.mean("time/rollout") / run.mean("step_seconds")) >= _LEAST_ROLLOUTS:
+        return f"Rollouts take {rollouts:.0%} of a step. Generate more rows at a time, or on a vLLM server."
     text = "There is nothing to gain from a setting: no rank, link, data, padding or bubble slows this run much."
     if (late := run.mean("time/late_peers") / run.mean("step_seconds")) >= _LEAST_LATE:
         text += f" The ranks wait for each other for {late:.0%} of a step, as they do when they share processors."
@@ -176,8 +187,11 @@ def _why_no_advice(run: Run) -> str:
 def _slow_device(run: Run) -> Iterator[Advice]:
     if (straggler := lasting_straggler(run, _RECENT_STEPS)) and straggler.cause == "device":
         slowest = np.median(run.steady("rank/compute_seconds")[-_RECENT_STEPS:])
-        words = [shlex.quote(f"--sbatch-option=exclude={host}") for host in run.facts.hosts[straggler.rank :][:1]]
-        text = f"{describe_straggler(straggler, run)} Free it, or have ds-tp slurm leave out its node."
+        hosts = [] if run.facts.is_mixin else run.facts.hosts[straggler.rank :][:1]
+        words = [shlex.quote(f"--sbatch-option=exclude={host}") for host in hosts]
+        text = (
+            f"{describe_straggler(straggler, run)} Free it, or {'have ds-tp slurm ' * bool(hosts)}leave out its node."
+        )
         yield Advice("device", float(slowest) * (1 - 1 / straggler.spread), text, words)
 
 
@@ -192,7 +206,7 @@ def _uneven_work(run: Run) -> Iterator[Advice]:
     seconds = float(((run.steady("rank/compute_seconds") - mean_rank) * is_explained).mean())
     cause = _cause_of_work(run, {kind: work[is_explained].mean() for kind, work in extra.items()})
     remedy, changes = _balance_work(run, cause)
-    overrides = _as_overrides(run.config, changes)
+    overrides = _as_overrides(run, changes)
     reason = _MORE_WORK[cause] + (_limit_of_dealing(run) if cause == "documents" else "")
     text = (
         f"The slowest rank computes {run.median('rank/spread'):.1f} times as long as the median rank, because it has "
@@ -232,25 +246,34 @@ def _balance_work(run: Run, cause: Cause) -> tuple[str, Changes]:
 def _slow_data(run: Run) -> Iterator[Advice]:
     if (seconds := run.mean("rank/data_seconds")) < _LEAST_DATA * run.mean("step_seconds"):
         return
+    cause = "Reading the data takes longer than computing on it."
+    if run.facts.is_mixin:
+        yield Advice("data", seconds, f"{cause} Raise dataloader_num_workers.", [])
+        return
     if run.facts.reads_token_files:
         path = run.config["data"]["path"]
         remedy, changes = "Copy the token files", {"data.path": str(_LOCAL_DISK / Path(path).name)} if path else {}
     else:
         remedy, changes = "Keep the token cache", {"data.cache_dir": str(_LOCAL_DISK / "ds_tp")}
     where = "to" if run.facts.reads_token_files else "on"
-    overrides = _as_overrides(run.config, changes)
+    overrides = _as_overrides(run, changes)
     remedy = f"{remedy} {where} each node's local disk." if overrides else "Look at the disk that it is on."
-    yield Advice("data", seconds, f"Reading the data takes longer than computing on it. {remedy}", overrides)
+    yield Advice("data", seconds, f"{cause} {remedy}", overrides)
 
 
 def _padding(run: Run) -> Iterator[Advice]:
     share = 1 - run.mean("real_tokens") / run.mean("tokens")
-    if share >= _LEAST_PADDING and not run.config["data"]["pack"]:
+    if share < _LEAST_PADDING:
+        return
+    if run.facts.is_mixin:
+        text = f"{share:.0%} of the tokens are padding. Pack the rows, group them by length, or take fewer at a time."
+        yield Advice("padding", share * (run.mean("time/forward") + run.mean("time/backward")), text, [])
+    elif not run.config["data"]["pack"]:
         text = (
             f"{share:.0%} of the tokens are padding. Packed, the same rows take fewer steps. "
             "That changes the samples, so it needs a new train.output_dir."
         )
-        overrides = _as_overrides(run.config, {"data.pack": True})
+        overrides = _as_overrides(run, {"data.pack": True})
         yield Advice("padding", share * run.mean("step_seconds"), text, overrides)
 
 
@@ -265,10 +288,10 @@ def _bubble(run: Run) -> Iterator[Advice]:
     text = f"The pipeline's ranks are idle for {measured / step:.0%} of a step, with {batches} on {pp} stages."
     if size > 1:
         smaller = max((each for each in divisors(size)[:-1] if count * size // each >= 4 * pp), default=1)
-        overrides = _as_overrides(config, _batch_changes(config, smaller, layout["dp"]))
+        overrides = _as_overrides(run, _batch_changes(config, smaller, layout["dp"]))
         yield Advice("bubble", seconds * (1 - smaller / size), f"{text} Use more and smaller ones.", overrides)
     else:
-        overrides = _as_overrides(config, _move_ranks(config, divisors(pp)[1], "pp", "cp"))
+        overrides = _as_overrides(run, _move_ranks(config, divisors(pp)[1], "pp", "cp"))
         yield Advice("bubble", seconds, f"{text} Use fewer stages, if memory allows.", overrides)
 
 
@@ -282,8 +305,7 @@ def _slow_link(run: Run) -> Iterator[Advice]:
         f"{units.size(run.mean(f'comm/{axis}/bytes'))} take {transfer[axis] / step:.0%} of a step, with no rank late."
     )
     remedies = (
-        (seconds, remedy, _as_overrides(run.config, changes))
-        for seconds, remedy, changes in _ways_to_send_less(run, transfer)
+        (seconds, remedy, _as_overrides(run, changes)) for seconds, remedy, changes in _ways_to_send_less(run, transfer)
     )
     fallback = transfer[axis], "No setting sends much less, so look at the network.", list[str]()
     least = _LEAST_GAIN * run.mean("step_seconds")  # `advise` would drop a smaller gain, and hide the cause

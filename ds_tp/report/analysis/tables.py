@@ -10,6 +10,7 @@ from ds_tp.report.settings import active_modes, cost_settings, settings_of, shor
 
 TIME_PARTS = {
     "time/data": "waiting for data",
+    "time/rollout": "rollouts",
     "time/forward": "forward",
     "time/backward": "backward",
     "time/optimizer": "optimizer",
@@ -70,8 +71,12 @@ def is_unequal(runs: Sequence[Run]) -> bool:
 def scales_of(runs: Sequence[Run]) -> list[Scale]:
     if not is_unequal(runs):
         return [Scale()] * len(runs)
-    held = (run.config["deepspeed"]["train_micro_batch_size_per_gpu"] * run.config["data"]["seq_len"] for run in runs)
-    return [Scale(1000 / step, 1000 / micro_batch) for step, micro_batch in zip(_tokens(runs), held, strict=True)]
+    return [Scale(1000 / step, 1000 / _micro_batch_tokens(run)) for step, run in zip(_tokens(runs), runs, strict=True)]
+
+
+def _micro_batch_tokens(run: Run) -> float:
+    engine = run.config["deepspeed"]
+    return max(run.mean("tokens"), 1) * engine["train_micro_batch_size_per_gpu"] / engine["train_batch_size"]
 
 
 def label_runs(runs: Sequence[Run]) -> list[str]:

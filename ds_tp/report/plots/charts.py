@@ -23,9 +23,10 @@ BARS_NOTE = "Bars show one rank in a mean step, without the warm-up step. Expose
 INK, MUTED, GRID = "#1f2430", "#667085", "#e4e7ec"
 
 _RUN_COLORS = ("#2563eb", "#ea7a0c", "#0f9d6b", "#c026a3", "#7c5cd6", "#0e9ab5", "#8a6d1d", "#d92d20", "#667085")
-# Grey for waiting on data, blues for compute, warm colours for transfers, and reds for idle time.
+# Grey for waiting on data, teal for rollouts, blues for compute, warm colours for transfers, and reds for idle time.
 _PART_COLORS = (
     "#98a2b3",
+    "#0e9ab5",
     "#1e4fa3",
     "#5b8fe0",
     "#a9c7f5",
@@ -145,7 +146,7 @@ def _bars(axes: Axes, panel: Panel, bars: Bars, runs: Sequence[Run]) -> None:
 
 
 def _stacks(axes: Axes, panel: Panel, bars: Bars, runs: Sequence[Run]) -> None:
-    ends, colors = np.zeros(len(runs)), _PART_COLORS[len(panel.parts) < len(_PART_COLORS) :]
+    ends, colors = np.zeros(len(runs)), _PART_COLORS[0 if len(panel.parts) == len(_PART_COLORS) else 2 :]
     for name, shade in zip(panel.parts.values(), colors, strict=False):
         if name in bars:
             drawn = axes.barh(range(len(runs)), bars[name], 0.7, left=ends, color=shade, label=name)

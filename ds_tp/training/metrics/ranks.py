@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ds_tp.comm import collectives
-from ds_tp.comm.meter import PHASES, naming_failures
+from ds_tp.comm.meter import ROLLOUT, TRAINING_PHASES, naming_failures
 from ds_tp.config import ParallelismConfig
 from ds_tp.conventions import WORK_KINDS
 
@@ -37,7 +37,9 @@ def gather(local: Mapping[str, float | np.ndarray], device: torch.device) -> Ran
 
 def time_parts(ranks: Ranks, layout: ParallelismConfig) -> dict[str, float]:
     """Split the step time of the average rank into the `time/` metrics."""
-    parts = {name: ranks[name].mean() for name in ("data", *PHASES)}
+    parts = {name: ranks[name].mean() for name in ("data", *TRAINING_PHASES)}
+    if ranks[ROLLOUT].any():
+        parts[ROLLOUT] = ranks[ROLLOUT].mean()
     # A rank that ends its step early waits for the others, when they collect these figures.
     late = ranks["seconds"].max() - ranks["seconds"].mean()
     for axis in WIRE_AXES:
@@ -60,7 +62,7 @@ def slowest_rank(ranks: Ranks) -> dict[str, float]:
     """Find the slowest rank by compute time alone, so that the ranks that waited for it are not blamed."""
     unqueued = np.maximum(ranks["own_compute"], 1e-9)
     # The time that ranks spent queueing for a shared core is charged to all of them equally.
-    compute = unqueued * max(1, sum(ranks[name].sum() for name in PHASES) / unqueued.sum())
+    compute = unqueued * max(1, sum(ranks[name].sum() for name in TRAINING_PHASES) / unqueued.sum())
     order = compute.argsort(kind="stable")
     slowest, median = order[-1], order[(len(order) - 1) // 2]
     usual_work = sum(ranks[f"work/{kind}"][median] for kind in WORK_KINDS) or 1

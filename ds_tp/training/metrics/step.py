@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from ds_tp.comm.meter import Meter
-from ds_tp.config import Config
-from ds_tp.context_parallel.collator import real_tokens
-from ds_tp.conventions import IGNORE_INDEX, WORK_KINDS
+from ds_tp.comm.meter import ROLLOUT, Meter
+from ds_tp.config import ParallelismConfig
+from ds_tp.context_parallel.collator import Batch, Samples
+from ds_tp.conventions import WORK_KINDS
 from ds_tp.engine.backend import Backend
 from ds_tp.environment import read_launch
 from ds_tp.report.analysis.tables import MEMORY_PARTS, describe_memory
@@ -23,6 +23,7 @@ from ds_tp.tensor_parallel.embedding import TensorParallelEmbedding
 from ds_tp.training.metrics import ranks
 from ds_tp.training.metrics.communication import communication
 from ds_tp.training.metrics.memory import ActivationMeter, is_out_of_memory, peak_memory
+from ds_tp.training.metrics.tokens import Tokens, tokens_of_batch, tokens_of_samples
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -30,23 +31,33 @@ _SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 
 
 class StepMonitor:
-    """Measures steps. Call `begin`, wrap the step's parts in `reading` and `computing`, and then call `end`."""
+    """Measures steps, for `ds-tp train` and for the mixin.
+
+    Call `begin`, wrap the step's parts in `reading` and `computing`, `count` its tokens, and then call `end`.
+    """
 
     def __init__(
-        self, config: Config, backend: Backend, shape: ModelShape, *, trained_parameters: int, dense_weights: int
+        self,
+        backend: Backend,
+        layout: ParallelismConfig,
+        shape: ModelShape,
+        *,
+        trained_parameters: int,
+        dense_weights: int,
+        peak_tflops: float | None,
     ) -> None:
-        self._config, self._backend, self._device = config, backend, backend.context.device
+        self._backend, self._layout, self._device = backend, layout, backend.context.device
         self._flops_per_token = cache(partial(shape.training_flops, trained_parameters=trained_parameters))
-        tokens = backend.samples_per_step * config.data.seq_len / config.parallelism.cp
-        self._weights_flops = 2 * dense_weights * tokens
-        self._peak_tflops = config.train.peak_tflops or known_peak_tflops(self._device, config.precision != "fp32")
-        self._held: dict[str, int] = {}  # measured in the first step, since every step holds the same
+        self._dense_weights, self._peak_tflops = dense_weights, peak_tflops
+        self._held: dict[str, int] = {}  # measured in the first step only, since that slows it
         self._shares_cores = shares_cores(self._device)
         self.slowest = 0
+        self.begin()
 
     def begin(self) -> None:
         self._start, self._data_seconds, self._meter = time.perf_counter(), 0.0, Meter(self._device)
         self._core_clock = CoreClock() if self._shares_cores else None
+        self._activations, self._tokens = ActivationMeter(), np.zeros(len(Tokens._fields))
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -55,25 +66,28 @@ class StepMonitor:
         self._data_seconds += time.perf_counter() - start
 
     @contextmanager
-    def computing(self, samples: Mapping[str, np.ndarray]) -> Iterator[None]:
-        activations = ActivationMeter()
+    def computing(self) -> Iterator[None]:
         try:
-            with self._meter, nullcontext() if self._held else activations:
+            with self._meter, nullcontext() if self._held else self._activations:
                 yield
-                self._tokens = count_tokens(samples, self._flops_per_token)  # while a GPU is still busy
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 so_far = "" if self._held else " so far"
-                error.add_note(f"A step holds {describe_memory(self._held or self._memory(activations))}{so_far}.")
+                error.add_note(f"A step holds {describe_memory(self._held or self._memory())}{so_far}.")
             raise
-        self._held = self._held or self._memory(activations)
+
+    def count(self, rows: Samples | Batch) -> None:
+        """Add rows that this dp rank has trained on to the step's tokens."""
+        count = tokens_of_batch if isinstance(rows, Batch) else tokens_of_samples
+        self._tokens += count(rows, self._flops_per_token)  # type: ignore[arg-type]
 
     def end(self, **votes: bool) -> tuple[dict[str, float], dict[str, bool]]:
         """Return the step's metrics, and for each of the `votes` whether any rank cast it. All ranks must call it."""
         local_seconds = time.perf_counter() - self._start
-        local = {"seconds": local_seconds, "peak": peak_memory(self._device), **votes}
-        seen = ranks.gather({**local, **self._held, **self._tokens, **self._timeline(local_seconds)}, self._device)
-        layout, seconds = self._config.parallelism, float(seen["seconds"].max())
+        self._held = self._held or self._memory()
+        local = {"seconds": local_seconds, "peak": peak_memory(self._device), "tokens": self._tokens, **votes}
+        seen = ranks.gather({**local, **self._held, **self._times(local_seconds)}, self._device)
+        layout, seconds = self._layout, float(seen["seconds"].max())
         row = self._throughput(seen, seconds) | ranks.time_parts(seen, layout) | ranks.slowest_rank(seen)
         row |= {key: float(seen[key].max()) for key in MEMORY_PARTS} | {"memory/peak_bytes": float(seen["peak"].max())}
         if layout.pp > 1:
@@ -81,18 +95,19 @@ class StepMonitor:
         self.slowest = int(row["rank/slowest"])
         return row | communication(self._meter.costs, self._device), {name: bool(seen[name].any()) for name in votes}
 
-    def _memory(self, activations: ActivationMeter) -> dict[str, int]:
-        return dict(zip(MEMORY_PARTS, (*self._backend.state_bytes(), activations.peak_bytes), strict=True))
+    def _memory(self) -> dict[str, int]:
+        return dict(zip(MEMORY_PARTS, (*self._backend.state_bytes(), self._activations.peak_bytes), strict=True))
 
-    def _timeline(self, seconds: float) -> dict[str, float | np.ndarray]:
-        timeline = self._meter.timeline
-        flops = timeline.forward_flops | {"weights": self._weights_flops}
-        compute = seconds - self._data_seconds - sum(map(sum, timeline.waits.values()))
-        forward, backward = timeline.compute_seconds["forward"], timeline.compute_seconds["backward"]
+    def _times(self, seconds: float) -> dict[str, float | np.ndarray]:
+        timeline, local_tokens = self._meter.timeline, Tokens(*self._tokens).total / self._layout.cp
+        flops = timeline.forward_flops | {"weights": 2 * self._dense_weights * local_tokens}
+        forward, backward, rollout = (timeline.compute_seconds[name] for name in ("forward", "backward", ROLLOUT))
+        compute = seconds - self._data_seconds - rollout - sum(map(sum, timeline.waits.values()))
         return {
             "own_compute": self._core_clock.without_queueing(compute) if self._core_clock else compute,
             "data": self._data_seconds,
             "bubble": sum(timeline.waits["pp"]),
+            ROLLOUT: rollout,
             "forward": forward,
             "backward": backward,
             "optimizer": compute - forward - backward,  # with the little that follows it, such as reading the loss
@@ -101,30 +116,14 @@ class StepMonitor:
         }
 
     def _throughput(self, seen: ranks.Ranks, seconds: float) -> dict[str, float]:
-        config, layout = self._config, self._config.parallelism
-        copies = layout.tp * layout.cp * layout.pp  # these ranks count the same samples
-        tokens = config.batch_size * config.data.seq_len
-        real, trained = (round(seen[name].sum() / copies) for name in ("real_tokens", "trained_tokens"))
-        row = {"tokens": tokens, "real_tokens": real, "trained_tokens": trained, "step_seconds": seconds}
-        row |= {"tokens_per_second": tokens / seconds, "real_tokens_per_second": real / seconds}
-        row["trained_tokens_per_second"] = trained / seconds
+        layout = self._layout
+        tokens = Tokens(*seen["tokens"].sum(0) / (layout.tp * layout.cp * layout.pp))  # these count the same rows
+        counts = {"tokens": tokens.total, "real_tokens": tokens.real, "trained_tokens": tokens.trained}
+        row: dict[str, float] = {name: round(count) for name, count in counts.items()}
+        row |= {"step_seconds": seconds} | {f"{name}_per_second": count / seconds for name, count in row.items()}
         if self._peak_tflops:
-            flops = float(seen["model_flops"].sum()) / copies
-            row["mfu"] = flops / (seconds * self._peak_tflops * 1e12 * layout.world_size)
+            row["mfu"] = float(tokens.model_flops) / (seconds * self._peak_tflops * 1e12 * layout.world_size)
         return row
-
-
-def count_tokens(samples: Mapping[str, np.ndarray], flops_per_token: Callable[[int], float]) -> dict[str, float]:
-    """Count the samples' tokens and FLOPs, without padding. `flops_per_token` takes a document's length."""
-    is_real = real_tokens(torch.from_numpy(samples["input_ids"]), torch.from_numpy(samples["labels"])).numpy()
-    starts = samples["position_ids"] == 0
-    starts[:, 0] = True
-    lengths = np.diff(np.flatnonzero(starts[is_real]), append=is_real.sum())
-    return {
-        "real_tokens": int(is_real.sum()),
-        "trained_tokens": int(((samples["labels"] != IGNORE_INDEX) & ~starts).sum()),
-        "model_flops": sum(length * flops_per_token(length) for length in lengths.tolist()),
-    }
 
 
 def dense_weights(model: nn.Module) -> int:
