@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from torch import nn
@@ -18,6 +19,7 @@ from ds_tp.hf.hub_kernels import remove_hub_kernels
 from ds_tp.hf.own_loss import OwnLoss, own_loss_of
 from ds_tp.models import hooks
 from ds_tp.models.causal_lm import refuse, take_over
+from ds_tp.models.generation import generate
 from ds_tp.models.lora.adapter import attach, disabled
 from ds_tp.models.lora.peft_model import is_peft_model, parameters_of, unwrap
 from ds_tp.models.lora.record import Lora
@@ -29,6 +31,7 @@ from ds_tp.models.recurrence import avoid_unusable_kernels, torch_form
 from ds_tp.models.spec import ModelSpec, find_layers, tied_weight_name
 from ds_tp.models.stage import Stage, stage_of
 from ds_tp.probe.admission import check_experts, findings_for, tested_findings
+from ds_tp.probe.generation import generation_form
 from ds_tp.probe.trial import undisturbed
 from ds_tp.sharding.placement import ShardedModule
 from ds_tp.sharding.shape import check_fit, chunks_of, stage_layers
@@ -36,7 +39,7 @@ from ds_tp.sharding.splits import even_split
 
 Model = TypeVar("Model", bound=nn.Module)
 _PLAN_LAYOUT = "ds_tp_plan_layout"
-_NEED_PEFT_S_LAYERS = ["generate", "save_pretrained", "merge_and_unload", "merge_adapter", "unload", "add_adapter"]
+_NEED_PEFT_S_LAYERS = ["save_pretrained", "merge_and_unload", "merge_adapter", "unload", "add_adapter"]
 _NEED_PEFT_S_LAYERS += ["load_adapter", "set_adapter", "disable_adapter_layers"]
 
 
@@ -117,7 +120,12 @@ def _shard_peft_model(peft_model: Any, topology: Topology, layout: ParallelismCo
             raise UserError("The adapter cannot be disabled: the originals of its modules_to_save are not kept.")
         return disabled(stage.model)
 
-    vars(peft_model).update(forward=model.forward, ds_tp_stage=stage, disable_adapter=disable_adapter)
+    def generate_as_peft(*args: Any, **kwargs: Any) -> Any:
+        model.generation_config = peft_model.generation_config  # a script may have set the shell's
+        return model.generate(*args, **kwargs)
+
+    vars(peft_model).update(forward=model.forward, generate=generate_as_peft, disable_adapter=disable_adapter)
+    vars(peft_model).update(ds_tp_stage=stage)
     vars(peft_model).update(dict.fromkeys(_NEED_PEFT_S_LAYERS, refuse))
 
 
@@ -149,8 +157,11 @@ def _shard_in_place(
         raise UserError(f"{type(model).__name__} has no list of layers, so none can be recomputed or offloaded.")
     spans = stage_layers(replace(shape, layers=len(spec.layers)), layout.pp * layout.chunks_per_rank, seq_len)
     adapt()  # only now, since the spec and the probe go by the model's own modules
+    probe_generation = partial(generation_form, type(model), deepcopy(model.config), findings, layout)
     stage = Stage(spec, topology, layout, chunks_of(spans, layout.pp, topology.pp_rank), lora)
+    stage.generation_form = cache(partial(on_first_rank, "Probing the model's generation", probe_generation))
     take_over(stage)
+    model.generate = partial(generate, stage, topology.cp_pg)
     return stage
 
 

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tp_mode",
         default="all_reduce",
         metavar="MODE",
-        help="as in training; both modes all-reduce here",
+        help="reduce_scatter shards the prompt's tokens; default: all_reduce",
     )
     add_dtype(parser)
     add("--model", dest="base", metavar="NAME", help="the model that a run started from; default: the run's")
@@ -58,7 +58,7 @@ def job_from_arguments(args: argparse.Namespace) -> GenerationJob:
     for name in ("tp", "max_new_tokens", "batch_size"):
         if getattr(args, name) < 1:
             raise UserError(f"--{name.replace('_', '-')} is {getattr(args, name)}; it must be at least 1.")
-    TensorParallelLinearMode(args.tp_mode)  # only checked: one new token is no sequence to split
+    tp_mode = TensorParallelLinearMode(args.tp_mode)
     implied = 0.0 if args.top_k is None and args.top_p is None else 1.0
     sampling = Sampling(implied if args.temperature is None else args.temperature, args.top_k, args.top_p, args.seed)
     if not (texts := [*args.prompt, *(read_prompts(args.prompts_file) if args.prompts_file else ())]):
@@ -86,7 +86,7 @@ def job_from_arguments(args: argparse.Namespace) -> GenerationJob:
     check_text_length(
         source.hf_config, shape, max(len(prompt.token_ids) for prompt in prompts) + args.max_new_tokens, say
     )
-    check_model(source.hf_config, args.tp, min(args.batch_size, len(prompts)), say)
+    check_model(source.hf_config, args.tp, tp_mode, min(args.batch_size, len(prompts)), say)
     if source.origin:  # a run stops at the same tokens as its export
         eos_ids = id_list(special_tokens(source.origin, codec.tokenizer).generation[EOS])
     else:
@@ -101,6 +101,7 @@ def job_from_arguments(args: argparse.Namespace) -> GenerationJob:
         sampling=sampling,
         batch_size=args.batch_size,
         tp=args.tp,
+        tp_mode=tp_mode.value,
         dtype=args.dtype,
         as_json=args.json,
         base=args.base,

@@ -1,4 +1,4 @@
-"""Running transformers' `generate` on every tp rank, with the ranks in step."""
+"""Generating for the command: batches of prompts, a generator for each prompt, and each token as it is chosen."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -6,13 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 from transformers.generation import BaseStreamer, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from ds_tp.comm import collectives
 from ds_tp.errors import RunError
 from ds_tp.generation.job import Sampling
-from ds_tp.models.inference import InferenceModel
+from ds_tp.models import generation
+from ds_tp.models.stage import Stage
+from ds_tp.probe.generation import left_padded
 from ds_tp.sharding.random import derive_seed
 
 Finish = Literal["eos", "length"]
@@ -24,9 +25,8 @@ class Token(NamedTuple):
     finish: Finish | None  # why generation stops here, if it does
 
 
-@torch.inference_mode()
 def generate(
-    model: InferenceModel,
+    stage: Stage,
     prompts: Sequence[Sequence[int]],
     emit: Callable[[Token], object],
     *,
@@ -36,14 +36,17 @@ def generate(
     eos_ids: Collection[int],
 ) -> None:
     """Continue the prompts, and pass each new token to `emit` as soon as it is chosen."""
-    batch_size = batch_size if model.form.takes_padding else 1
+    batch_size = batch_size if stage.generation_form().takes_padding else 1
+    config = GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=list(eos_ids) or None, pad_token_id=0)
     for start in range(0, len(prompts), batch_size):
         indices = range(len(prompts))[start : start + batch_size]
         try:
-            model.generate(
-                [prompts[index] for index in indices],
-                {"max_new_tokens": max_new_tokens, "eos_token_id": list(eos_ids) or None},
-                logits_processor=LogitsProcessorList([_SharedChoice(model, sampling, indices)]),
+            generation.generate(
+                stage,
+                stage.topology.cp_pg,
+                **left_padded([torch.tensor(prompts[index], device=stage.topology.device) for index in indices]),
+                generation_config=config,
+                logits_processor=LogitsProcessorList([_Choice(stage.model, sampling, indices)]),
                 streamer=_Streamer(emit, indices, max_new_tokens, eos_ids),
             )
         except torch.OutOfMemoryError as error:
@@ -73,17 +76,16 @@ class Sampler:
         )
 
 
-class _SharedChoice(LogitsProcessor):
-    """Masks every token but rank 0's choice, which greedy decoding then takes. Ranks that differed would hang."""
+class _Choice(LogitsProcessor):
+    """Masks every token but the sampler's choice, which greedy decoding then takes."""
 
-    def __init__(self, model: InferenceModel, sampling: Sampling, prompts: range) -> None:
-        self._pg, self._dtype = model.pg, model.model.dtype
-        self._sampler = Sampler(sampling, prompts, model.model.device)
+    def __init__(self, model: Any, sampling: Sampling, prompts: range) -> None:
+        self._dtype, self._sampler = model.dtype, Sampler(sampling, prompts, model.device)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         if not scores.isfinite().all():
             raise RunError(f"The model's logits are not finite: its weights are broken, or it overflows {self._dtype}.")
-        tokens = collectives.broadcast(self._sampler.choose(scores), 0, self._pg)
+        tokens = self._sampler.choose(scores)
         return torch.full_like(scores, -math.inf).scatter_(1, tokens.unsqueeze(1), 0)
 
 

@@ -50,6 +50,7 @@ class GenerationJob:
     tp: int
     dtype: str  # torch's name for it
     as_json: bool
+    tp_mode: str = "all_reduce"
     base: str | None = None  # the model that a checkpoint started from, if the user named it
 
     def save(self, path: Path) -> None:

@@ -75,8 +75,9 @@ def run_job(job: GenerationJob, terminal: TextIO) -> None:
         tune_for_cpu()
     write = partial(print, end="", file=terminal, flush=True)
     printer = Printer(job.prompts, Codec(job.tokenizer), write, as_json=job.as_json) if context.rank == 0 else None
+    dtype = getattr(torch, job.dtype)
     generate(
-        open_source(job.model, job.plugins, job.base, check=False).load(context, getattr(torch, job.dtype)),
+        open_source(job.model, job.plugins, job.base, check=False).load(context, dtype, job.tp_mode),
         [prompt.token_ids for prompt in job.prompts],
         printer.add if printer else lambda _: None,  # the other ranks only compute
         max_new_tokens=job.max_new_tokens,

@@ -1,10 +1,11 @@
 """The model to generate from, and its limits. It may be a hub name, a folder, a run or a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from transformers import GenerationConfig
 
 from ds_tp.checkpoint.manifest import read_manifest
 from ds_tp.checkpoint.provenance import Origin, fitting_model, read_origin
@@ -12,20 +13,27 @@ from ds_tp.checkpoint.reading import find_weights, stored_tensors
 from ds_tp.checkpoint.rotation import list_checkpoints
 from ds_tp.comm.control import on_first_rank
 from ds_tp.comm.topology import Topology
-from ds_tp.config import ModelConfig
+from ds_tp.config import ModelConfig, ParallelismConfig, TensorParallelLinearMode
 from ds_tp.errors import UserError
 from ds_tp.export.lora import merged_model
 from ds_tp.export.special_tokens import EOS, id_list, token_id
 from ds_tp.hf.config import check_hf_config, import_plugins, meta_model, read_generation_settings, read_hf_config
 from ds_tp.hf.empty import cast_buffers, load_buffers, parameter_dtypes
 from ds_tp.hf.fields import HfConfig
-from ds_tp.models.inference import InferenceModel
+from ds_tp.hf.quantized_weights import packings_of
+from ds_tp.models.lora.adapter import Adapter, attach
 from ds_tp.models.lora.peft_model import CONFIG_FILE
+from ds_tp.models.lora.record import Target
+from ds_tp.models.lora.sources import MergedWeights
+from ds_tp.models.packing import pack_weights
 from ds_tp.models.recurrence import avoid_unusable_kernels
+from ds_tp.models.spec import ModelSpec
+from ds_tp.models.stage import Stage
 from ds_tp.models.weights import empty_model, initial_weights
-from ds_tp.probe.generation import inference_form
-from ds_tp.sharding.shape import ModelShape
+from ds_tp.probe.generation import findings_for_generation
+from ds_tp.sharding.shape import Chunk, ModelShape
 from ds_tp.sharding.source import TensorSource, read_into
+from ds_tp.tensor_parallel.mappings import splits_sequence
 
 
 class Source(NamedTuple):
@@ -34,22 +42,50 @@ class Source(NamedTuple):
     eos_ids: list[int]  # a model's own; a checkpoint's depend on its `origin` and its tokenizer
     origin: Origin | None = None
 
-    def load(self, topology: Topology, dtype: torch.dtype) -> InferenceModel:
-        """Build the model and read this rank's shards of it."""
+    def load(self, topology: Topology, dtype: torch.dtype, tp_mode: str = "all_reduce") -> Stage:
+        """Build the model and read this rank's shards of it. Quantised weights stay packed."""
         from ds_tp.engine.allocate import allocate  # imports DeepSpeed, which only the ranks need
 
-        model, pg = empty_model(self.hf_config), topology.tp_pg
-        avoid_unusable_kernels(model, topology.device)
-        sharded = InferenceModel(
-            model, on_first_rank("Probing the model", lambda: inference_form(model, pg.size())), pg
+        model, device = empty_model(self.hf_config).requires_grad_(False), topology.device
+        weights, targets = (
+            self.weights.except_packed() if isinstance(self.weights, MergedWeights) else (self.weights, {})
         )
-        allocate(parameter_dtypes(model, dtype), topology.device)
+        stage = shard_for_generation(model, topology, tp_mode, targets)
+        allocate(pack_weights(model, packings_of(weights), parameter_dtypes(model, dtype), device), device)
         for name, parameter in model.named_parameters():
-            read_into(parameter, name, self.weights)
-        load_buffers(model, self.weights)
+            read_into(parameter, name, weights)
+        load_buffers(model, weights)
         cast_buffers(model, dtype)
-        model.to(topology.device)  # moves the rotary tables
-        return sharded
+        model.to(device)  # moves the rotary tables
+        return stage
+
+
+def shard_for_generation(model: Any, topology: Topology, tp_mode: str, targets: Mapping[str, Target]) -> Stage:
+    """Shard a model that will not train over tp, and its experts too if tp divides their number.
+
+    Each of the `targets` gets an adapter on the meta device.
+    """
+    avoid_unusable_kernels(model, topology.device)
+    model.generation_config = GenerationConfig()  # only the command's flags decide
+    if getattr(text := model.config.get_text_config(decoder=True), "output_router_logits", False):
+        text.output_router_logits = False
+    layout = _layout(topology.tensor_parallel_size, tp_mode)
+    findings, form = on_first_rank("Probing the model", lambda: findings_for_generation(model, layout))
+    spec = ModelSpec.of(model, findings, layout.tp, topology.tp_rank)
+    if not any(len(block.experts.down_proj) % layout.tp for block in spec.dispatched_blocks()):
+        layout = layout.model_copy(update={"ep": layout.tp})
+    attach(model, {name: _empty_adapter(target) for name, target in targets.items()})
+    stage = Stage(spec, topology, layout, [Chunk(range(len(spec.layers)))])
+    stage.generation_form = lambda: form
+    return stage
+
+
+def _empty_adapter(target: Target) -> Adapter:
+    return Adapter(target, *(torch.empty(target.factor_shape(factor), device="meta") for factor in "AB"))
+
+
+def _layout(tp: int, tp_mode: str) -> ParallelismConfig:
+    return ParallelismConfig(tp=tp, tp_mode=TensorParallelLinearMode(tp_mode))
 
 
 def locate(name: str, say: Callable[[str], None]) -> str:
@@ -106,10 +142,14 @@ def check_text_length(hf_config: HfConfig, shape: ModelShape, longest: int, say:
         say(f"A text may reach {longest} tokens, beyond the model's max_position_embeddings of {limit}.")
 
 
-def check_model(hf_config: HfConfig, tp: int, batch_size: int, say: Callable[[str], None]) -> None:
+def check_model(hf_config: HfConfig, tp: int, tp_mode: str, batch_size: int, say: Callable[[str], None]) -> None:
     """Run the probe and report the model's limits. The ranks then find the probe's result in the cache."""
-    form = inference_form(meta_model(hf_config), tp)
-    if tp > 1 and not form.findings.tiers:
+    findings, form = findings_for_generation(meta_model(hf_config), layout := _layout(tp, tp_mode))
+    if form.problem:
+        raise UserError(form.problem)
+    if tp > 1 and splits_sequence(layout.tp_mode) and not form.shards_prompt:
+        say("This model's layers cannot take a shard of the prompt, so they run as in all_reduce mode.")
+    if tp > 1 and not findings.tiers:
         say("No block of this model can be split for generation, so every rank holds all of its layers.")
     if not form.use_cache:
         say("This model's cache does not work here, so each new token runs the whole text again.")

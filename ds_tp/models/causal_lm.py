@@ -19,7 +19,7 @@ def take_over(stage: Stage) -> None:
     """Make the stage the model's `forward`, and refuse the methods that need all its weights."""
     model = stage.model
     stage.take_over(partial(forward, stage))
-    model.save_pretrained = model.generate = refuse
+    model.save_pretrained = refuse
     model.activation_checkpointing_enable = model.gradient_checkpointing_enable = refuse
 
 
@@ -71,5 +71,5 @@ def kept_logits(logits: Tensor, logits_to_keep: Tensor | int) -> Tensor:
 def refuse(*_: object, **__: object) -> NoReturn:
     raise UserError(
         "This rank holds only part of the model, so this transformers method does not work on it. "
-        "Use ds-tp export, ds-tp generate, or parallelize(..., recompute_layer=True)."
+        "Use ds-tp export, or parallelize(..., recompute_layer=True)."
     )

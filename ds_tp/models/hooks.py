@@ -1,5 +1,6 @@
 """Code that a script has attached to a model. Sharding would bypass it, or show it only a part of each tensor."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from functools import partial
 from types import MethodType
@@ -46,6 +47,13 @@ def refuse_attached(*descriptions: Iterable[str]) -> None:
             "the code would be skipped, or see only a part of each tensor. Remove it. To change what a block computes, "
             "give the model a class of your own that builds that block."
         )
+
+
+def drop_training_hooks(module: nn.Module) -> None:
+    """Give the module new tables of forward hooks, without DeepSpeed's and ours. The old tables stay as they are."""
+    for kind in ("_forward_pre_hooks", "_forward_hooks"):
+        hooks = getattr(module, kind).items()
+        vars(module)[kind] = OrderedDict(each for each in hooks if _library_of(each[1]) not in ("deepspeed", "ds_tp"))
 
 
 def _are_foreign(registries: Iterable[dict[int, Any] | None]) -> bool:

@@ -41,12 +41,33 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any], name: str | 
     _show(module, name or _name_of(forward))
 
 
+def restore_forward(module: nn.Module, forward: Callable[..., Any] | None) -> None:
+    """Put back what `vars(module)` held as its `forward`. With None, the module runs its class's."""
+    vars(module).pop("forward", None)
+    if forward:
+        module.forward = forward
+
+
+@contextmanager
+def restoring(model: nn.Module) -> Iterator[None]:
+    """After the block, each of the model's modules has the attributes and buffers that it had before."""
+    before = {module: dict(vars(module)) for module in model.modules()}
+    for module in before:
+        vars(module)["_buffers"] = dict(module._buffers)
+    try:
+        yield
+    finally:
+        for module, attributes in before.items():
+            vars(module).clear()
+            vars(module).update(attributes)
+
+
 def _name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "func", function).__name__.lstrip("_")
 
 
 def _show(module: nn.Module, name: str) -> None:
-    vars(module).setdefault(_APPLIED, []).append(name)
+    vars(module)[_APPLIED] = *vars(module).get(_APPLIED, ()), name
     vars(module)["extra_repr"] = MethodType(_extra_repr, module)
 
 

@@ -71,6 +71,20 @@ class ProbeResult:
     def has_blocks_by_document(self) -> bool:
         return any(tier.cp is CpTier.BY_DOCUMENT for tier in self.tiers.values())
 
+    def shards_sequence_in_layers(self, layout: ParallelismConfig) -> bool:
+        return splits_sequence(layout.tp_mode) and layout.tp > 1 and self.sharding >= Sharding.LAYERS
+
+
+@dataclass(frozen=True)
+class GenerationForm:
+    """How a model generates exactly on its shards, as the probe found."""
+
+    use_cache: bool = True
+    takes_padding: bool = True  # a prompt that is padded on the left gives what it gives alone
+    eager: bool = False
+    shards_prompt: bool = False  # over tp, between the blocks
+    problem: str | None = None  # why it cannot generate in any form
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -140,7 +154,7 @@ class ModelSpec:
         return {name: sorted(tiers) for name, tiers in allowed.items()}
 
     def shards_sequence_in_layers(self, layout: ParallelismConfig) -> bool:
-        return splits_sequence(layout.tp_mode) and layout.tp > 1 and self.findings.sharding >= Sharding.LAYERS
+        return self.findings.shards_sequence_in_layers(layout)
 
     def shards_sequence_at_ends(self, layout: ParallelismConfig) -> bool:
         return self.shards_sequence_in_layers(layout) and self.findings.sharding is Sharding.EVERYWHERE

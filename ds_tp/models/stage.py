@@ -23,7 +23,7 @@ from ds_tp.models.objective import LazyLogits, MicroBatch
 from ds_tp.models.patching import override_attrs
 from ds_tp.models.pipeline_cut import PipelineCut
 from ds_tp.models.routing import Routing
-from ds_tp.models.spec import ModelSpec
+from ds_tp.models.spec import GenerationForm, ModelSpec
 from ds_tp.models.state import ForwardState, current_state, running
 from ds_tp.sharding.random import derive_seed, draw_seed
 from ds_tp.sharding.shape import Chunk
@@ -37,6 +37,8 @@ class Stage:
         ep: the number of ranks over which the experts are sharded, or 0 if they are data-parallel like other weights.
         tied_weight: the weight that the embedding and the head share, on the stages that hold it.
         routing: the routers' balancing loss and the experts' loads.
+        original_forwards: what each module held as its `forward` before it was sharded, or None for its class's.
+        generation_form: returns how the model generates. All ranks must call it, since it may run the probe.
     """
 
     def __init__(
@@ -60,6 +62,8 @@ class Stage:
         if layout.recomputes_layers and not spec.has_plan:
             hidden_size = shape_of(spec.model.config).hidden
             self._checkpoints = Checkpoints(layout, topology, sorted(self.layers), hidden_size)
+        self.original_forwards = {module: vars(module).get("forward") for module in spec.model.modules()}
+        self.generation_form: Callable[[], GenerationForm] = GenerationForm
         self._partial_grads = install(
             spec, topology, layout, self._cut, self.routing, has_pending_collectives=bool(self.ep or lora)
         )
@@ -116,6 +120,10 @@ class Stage:
         """The host memory that the next step will take beyond what the last one did."""
         return self._checkpoints.planned_host_bytes if self._checkpoints else 0
 
+    @property
+    def is_zero_3(self) -> bool:
+        return hasattr(next(self.model.parameters()), "ds_id")
+
     def check_same_samples(self, samples: Samples) -> None:
         if not self.topology.all_equal(samples, "pp", "cp", "tp"):
             raise UserError(
@@ -149,13 +157,9 @@ class Stage:
         """Returns the number of tiles for the pass. Without recomputation, tiles would cost a second forward."""
         if not self._checkpoints:
             return 1
-        dp_in_step = self.layout.ep_spans_dp or self._is_zero_3
+        dp_in_step = self.layout.ep_spans_dp or self.is_zero_3
         tiles = self._checkpoints.begin_pass(batch.input_ids.numel(), dp_in_step=dp_in_step)
         return tiles if self.spec.findings.sharding else 1
-
-    @property
-    def _is_zero_3(self) -> bool:
-        return hasattr(next(self.model.parameters()), "ds_id")
 
     def _forward_packed(self, batch: Batch) -> Tensor:
         """Run all rows in one call, and return the head's input. They lie end to end, so a shard is contiguous."""
@@ -174,7 +178,7 @@ class Stage:
 
     def _run_by_document(self, batch: Batch, received: Tensor | None, chunk: Chunk) -> Tensor:
         """Run the documents one at a time. Every cp rank runs all of them, and then scores only its local tokens."""
-        if batch.split.is_packed and self._is_zero_3:
+        if batch.split.is_packed and self.is_zero_3:
             raise refusal_of_zero_3(self.model)
         results, done = [], 0
         for number, (row, tokens) in enumerate(batch.split.documents()):

@@ -64,14 +64,14 @@ def _has_only_stock_modules(model: Any) -> bool:
     return file.startswith("transformers.") and all(kind.__module__ == file for kind in others)
 
 
-def cached(run: Callable[..., Result], kind: type[Result], model: Any, layout: ParallelismConfig) -> Result:
-    """The result of the probe `run(model, layout)`, from the cache if it is there."""
+def cached(run: Callable[..., Result], kind: type[Result], model: Any, layout: ParallelismConfig, *more: Any) -> Result:
+    """The result of the probe `run(model, layout, *more)`, from the cache if it is there."""
     if (code := code_hash(model)) is None:  # With no source code to hash, an edit would go unnoticed.
-        return run(model, layout)
-    path, stored = _cache_file(model, layout, code).with_suffix(f".{kind.__name__}.json"), TypeAdapter(kind)
+        return run(model, layout, *more)
+    path, stored = _cache_file(model, layout, code, *more).with_suffix(f".{kind.__name__}.json"), TypeAdapter(kind)
     with suppress(OSError, ValueError):
         return stored.validate_json(path.read_bytes())
-    findings = run(model, layout)
+    findings = run(model, layout, *more)
     with suppress(OSError), replacing(path) as draft:  # The next run can probe again.
         draft.write_bytes(stored.dump_json(findings))
     return findings
@@ -145,10 +145,10 @@ def _size(module: Any) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _cache_file(model: Any, layout: ParallelismConfig, code: str) -> Path:
+def _cache_file(model: Any, layout: ParallelismConfig, code: str, *more: Any) -> Path:
     fields = {name: value for name, value in model.config.to_dict().items() if name not in _NO_BEARING}
     axes = layout.tp, layout.cp > 1, layout.pp > 1, splits_sequence(layout.tp_mode)
     classes = sorted({(pattern_of(name), repr(type(module))) for name, module in model.named_modules()})
-    key = fields, axes, classes, torch.__version__, transformers.__version__, code
+    key = fields, axes, classes, torch.__version__, transformers.__version__, code, *more
     digest = hashlib.sha256(json.dumps(key, default=repr).encode()).hexdigest()
     return Path(default_cache_dir(), "probes", f"{digest[:32]}.json")

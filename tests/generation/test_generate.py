@@ -20,15 +20,14 @@ from transformers import (
 
 from ds_tp.cli import main
 from ds_tp.comm.meter import Meter
-from ds_tp.comm.simulated import SimulatedGroup
+from ds_tp.config import ParallelismConfig
 from ds_tp.errors import RunError, UserError
 from ds_tp.generation.decoding import Sampler, Token, generate
 from ds_tp.generation.job import Prompt, Sampling
 from ds_tp.generation.rank import Printer
-from ds_tp.generation.source import open_source
+from ds_tp.generation.source import open_source, shard_for_generation
 from ds_tp.generation.text import Codec
-from ds_tp.models.inference import InferenceModel
-from ds_tp.probe.generation import inference_form
+from ds_tp.probe.generation import findings_for_generation
 from tests.support.exports import END, EOS, TEMPLATE, write_tokenizer
 from tests.support.families import FAMILIES
 from tests.support.generating import greedy, job_for, printed
@@ -81,13 +80,16 @@ def _greedy_on_ranks(folder, tp):
 def observe(folder, tp):
     context, seen = shared_context({"tp": tp}), {}
     model = open_source(str(folder), []).load(context, torch.float32)
-    with Meter(context.device) as meter:
-        complete(model, PROMPTS[:3], max_new_tokens=4)
-    seen["calls"] = {key.operation: cost.calls for key, cost in meter.costs.items()}
+    scattering, answers = open_source(str(folder), []).load(context, torch.float32, "reduce_scatter"), []
+    for name, each in (("calls", model), ("calls with reduce_scatter", scattering)):
+        with Meter(context.device) as meter:
+            answers.append(complete(each, PROMPTS[:3], max_new_tokens=4))
+        seen[name] = {key.operation: cost.calls for key, cost in meter.costs.items()}
+    assert answers[0] == answers[1]
     seen["sampled"] = complete(model, [PROMPTS[1]] * 3, sampling=SAMPLING, batch_size=tp)
     seen["stopped"] = complete(model, eos_ids=complete(model, PROMPTS[:1], max_new_tokens=3)[0][2:])
     seen["bf16"] = complete(open_source(str(folder), []).load(context, torch.bfloat16), PROMPTS[:3])
-    model.model.model.norm.weight[0] = torch.nan
+    model.model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(RunError, match="not finite"):
         complete(model)
     return seen
@@ -142,7 +144,7 @@ def test_greedy_tokens_of_any_model_from_its_folder_and_from_a_run(tmp_path, mod
     model.save_pretrained(make_workspace(tmp_path, rows=8) / "other")
     assert_answers_as(model, tmp_path / "other")
     if model_type in MIXERS:  # The probe would hide a fault by replicating every block.
-        assert inference_form(model, 2).findings.tiers
+        assert findings_for_generation(model, ParallelismConfig(tp=2))[0].tiers
     changes = {"model.name_or_path": str(tmp_path / "other"), "train.save_every": 1}
     changes["deepspeed.optimizer.params.lr"] = 1e-3  # with more, a model repeats one token
     train_on_ranks(run_config(tmp_path, tmp_path / "run", {"tp": 2}, steps=1, **changes))
@@ -165,6 +167,10 @@ class CarelessModel(LlamaForCausalLM):
         return super().forward(input_ids, use_cache=False, **options)
 
 
+def _complete_alone(model, prompts):
+    return complete(shard_for_generation(model, shared_context({}), "all_reduce", {}), prompts)
+
+
 def test_a_model_does_without_the_padding_and_the_cache_that_it_gets_wrong(tmp_path, capsys):
     AutoConfig.register("careless", CarelessConfig, exist_ok=True)
     AutoModelForCausalLM.register(CarelessConfig, CarelessModel, exist_ok=True)
@@ -175,8 +181,7 @@ def test_a_model_does_without_the_padding_and_the_cache_that_it_gets_wrong(tmp_p
     job_for(tmp_path, "--tokenizer=bytes", "--prompt=a", "--prompt=ab")
     notices = capsys.readouterr().err
     assert "cache does not work" in notices and "one at a time" in notices
-    sharded = InferenceModel(model, inference_form(model, 1), SimulatedGroup())
-    assert complete(sharded, PROMPTS[:3]) == greedy(llama.eval(), PROMPTS[:3], 10)
+    assert SHARED.run(1, _complete_alone, model, PROMPTS[:3]) == [greedy(llama.eval(), PROMPTS[:3], 10)]
 
 
 def test_a_text_must_fit_a_table_of_positions(tmp_path):
@@ -189,12 +194,18 @@ def test_only_the_flags_decide_the_sampling():
     model = tiny_model(initializer_range=0.4).eval()
     wanted = greedy(model, PROMPTS[:2], 10)
     model.generation_config.update(do_sample=True, suppress_tokens=wanted[0], eos_token_id=wanted[1][1])
-    assert complete(InferenceModel(model, inference_form(model, 1), SimulatedGroup()), PROMPTS[:2]) == wanted
+    assert SHARED.run(1, _complete_alone, model, PROMPTS[:2]) == [wanted]
 
 
 def test_each_step_of_a_batch_makes_one_pass(seen):
     steps, sums = 4, 5  # the embedding, and two in each layer
-    assert seen[2]["calls"] == {"all_reduce": steps * sums, "all_gather": steps, "broadcast": steps}
+    assert seen[2]["calls"] == {"all_reduce": steps * sums, "all_gather": steps}
+    # The prompt's pass gathers before each of the four blocks and after the last layer, and scatters after each block.
+    assert seen[2]["calls with reduce_scatter"] == {
+        "all_reduce": steps * sums - 4,
+        "all_gather": steps + 5,
+        "reduce_scatter": 4,
+    }
 
 
 def test_samples_differ_by_prompt_but_not_by_tp_or_batch_size(seen):

@@ -16,16 +16,13 @@ import ds_tp
 from ds_tp.checkpoint.rotation import checkpoint_path
 from ds_tp.comm import collectives
 from ds_tp.engine.backend import Backend
-from ds_tp.generation.decoding import generate
-from ds_tp.generation.job import Sampling
 from ds_tp.kernels import choice
 from ds_tp.kernels.attention.flash import CudaFlash
 from ds_tp.kernels.attention.masked import CudaEfficient
 from ds_tp.launch.rank import signal_when_parent_dies
-from ds_tp.models.inference import InferenceModel
 from ds_tp.models.recurrence import describe_recurrence, torch_form
 from ds_tp.models.reference import per_document_loss
-from ds_tp.probe.generation import inference_form
+from ds_tp.probe.generation import left_padded
 from ds_tp.sharding import splits
 from tests.support.attention_reference import attention_errors, random_tensors
 from tests.support.dispatch_reference import dispatch_errors
@@ -242,25 +239,21 @@ def resume(folder, sizes, layout, zero):
 
 
 def generation(_folder, sizes, model_type):
-    """Greedy tokens are transformers', and all ranks draw the same samples."""
-    context, prompts = shared_context({"tp": 2}), [[5], list(range(1, 90))]
-    choice.configure(compile=False)
+    """Greedy tokens are transformers' at tp 2, and at cp 2 under ZeRO-3. All ranks draw the same samples."""
     fields = sizes.model | {"model_type": model_type}
-    reference, whole = (tiny_model(**fields).to(context.device).eval() for _ in range(2))
-    model = InferenceModel(whole, inference_form(whole, 2), context.tp_pg)
-
-    def answers(sampling):
-        tokens = []
-        generate(model, prompts, tokens.append, max_new_tokens=8, batch_size=2, sampling=sampling, eos_ids=())
-        return [[token.id for token in tokens if token.prompt == index] for index in range(len(prompts))]
-
-    for prompt, answer in zip(prompts, answers(Sampling()), strict=True):
-        ids = torch.tensor([prompt], device=context.device)
-        expected = reference.generate(ids, attention_mask=ids >= 0, max_new_tokens=8, do_sample=False, pad_token_id=0)
-        assert answer == expected[0, len(prompt) :].tolist()
-    drawn = [None, None]
-    dist.all_gather_object(drawn, answers(Sampling(temperature=1.0, top_p=0.9)))
-    assert drawn[0] == drawn[1]
+    experts = {"ep": 2} if model_type == "mixtral" else {}
+    for layout, zero in (({"tp": 2, "tp_mode": "reduce_scatter"}, 0), ({"cp": 2}, 3)):
+        context = shared_context(layout)
+        choice.configure(compile=False)
+        reference = tiny_model(**fields).to(context.device).eval()
+        model = ds_tp.parallelize(tiny_model(**fields), context, **layout, **experts)
+        ds_tp.initialize(model, context, deepspeed_config(zero, optimizer={"type": "SGD", "params": {"lr": 0.1}}))
+        prompts = left_padded([torch.arange(5, stop, device=context.device) for stop in (6, 90, 12)])
+        prompts |= {"max_new_tokens": 8, "pad_token_id": 0}
+        assert model.generate(**prompts).equal(reference.generate(**prompts))
+        drawn = [None, None]
+        dist.all_gather_object(drawn, model.generate(**prompts, do_sample=True, top_p=0.9).tolist())
+        assert drawn[0] == drawn[1]
 
 
 def command(folder, sizes, name, *flags):

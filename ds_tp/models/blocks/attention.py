@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers import masking_utils as masks
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -22,14 +23,15 @@ from ds_tp.errors import UserError
 from ds_tp.hf.patches import is_upstream
 from ds_tp.models.blocks.base import BY_DOCUMENT, FUSED, REPLICATED, SPLIT, Applied, BlockContext
 from ds_tp.models.blocks.linear import SplitBlock
-from ds_tp.models.blocks.norm import fuse_head_norm, norm_offset, split_norm
+from ds_tp.models.blocks.norm import fuse_head_norm, norm_offset, split_norm, use_native_norm
 from ds_tp.models.blocks.recurrent import mixes_tokens
 from ds_tp.models.blocks.rotary import with_fused_rotary
 from ds_tp.models.blocks.split import Split, features_of, shifted
-from ds_tp.models.patching import replace_forward
+from ds_tp.models.patching import Wrapper, replace_forward
 from ds_tp.models.state import current_state
 from ds_tp.sharding.random import derive_seed
 from ds_tp.sharding.splits import attention_groups, scaled, split_heads
+from ds_tp.tensor_parallel.prompt import PromptShards
 
 IMPLEMENTATION = "ds_tp"
 # Models hand these on to attention, whose result does not depend on them.
@@ -61,7 +63,7 @@ class Attention(SplitBlock):
     def replace_functions(self, context: BlockContext) -> None:
         """Change the functions of its file that the block's `forward` calls. It is not called to run by document."""
         module = self.module
-        if self.is_fused and not context.is_generating and (forward := with_fused_rotary(module)) != module.forward:
+        if self.is_fused and (forward := with_fused_rotary(module)) != module.forward:
             replace_forward(module, forward, "fused_rotary")
 
     def apply_replicated(self, context: BlockContext) -> Applied:
@@ -70,15 +72,22 @@ class Attention(SplitBlock):
         return super().apply_replicated(context)
 
     def apply(self, context: BlockContext) -> Applied:
-        module, split = self.module, self.split
         self.replace_functions(context)
-        _resize(module, split.sizes)
-        for name, child in module.named_children():
-            if name in split.norms_over_heads:
-                split_norm(child, len(split.copies.get(f"{name}.weight", range(1))), context.tp.pg)
-            elif self.is_fused and norm_offset(child) is not None:
-                fuse_head_norm(child)
+        _resize(self.module, self.split.sizes)
+        self._replace_norms(context.tp.pg, fuse_head_norm)
         return super().apply(context)
+
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        if not self.is_replicated:
+            self._replace_norms(shards.pg, use_native_norm)
+        return super().prepare_generation(shards)
+
+    def _replace_norms(self, pg: ProcessGroup, fuse: Callable[[nn.Module], None]) -> None:
+        for name, child in self.module.named_children():
+            if name in self.split.norms_over_heads:
+                split_norm(child, len(self.split.copies.get(f"{name}.weight", range(1))), pg)
+            elif self.is_fused and norm_offset(child) is not None:
+                fuse(child)
 
     def local_heads(self, heads: int, kv_heads: int) -> tuple[int, int] | None:
         if self.is_replicated:

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
 from ds_tp.models.activations import ActivationPolicy
-from ds_tp.models.blocks.replicated import replicating_wrappers
+from ds_tp.models.blocks.replicated import on_full_prompt, replicating_wrappers
 from ds_tp.models.partial_grads import PartialGrad
 from ds_tp.models.patching import Wrapper, wrap_forward
 from ds_tp.sharding.placement import Placement, placement_of
 from ds_tp.tensor_parallel.group import TensorParallel
+from ds_tp.tensor_parallel.prompt import PromptShards
 
 
 class TpTier(IntEnum):
@@ -49,14 +51,13 @@ BY_DOCUMENT = Tier(CpTier.BY_DOCUMENT, TpTier.REPLICATED)
 
 @dataclass(frozen=True)
 class BlockContext:
-    """The ranks over which a block is sharded, and the purpose for which it runs."""
+    """The ranks over which a block is sharded, and how it runs in training."""
 
     tp: TensorParallel
     ep_pg: Any = None  # None if the model has no experts that can be sharded
     observe_choices: Callable[[nn.Module, Tensor], None] = lambda *_: None  # is told the experts that tokens chose
     activations: ActivationPolicy = ActivationPolicy()
     is_packed: bool = False  # the model runs once, on this cp rank's tokens of all documents
-    is_generating: bool = False  # then transformers' attention and cache run, and each row is one document
 
 
 class Applied(NamedTuple):
@@ -99,8 +100,15 @@ class Block:
         return Applied()
 
     def apply_replicated(self, context: BlockContext) -> Applied:
-        by_document = self.runs_by_document and not context.is_generating
-        return Applied(replicating_wrappers(context.tp, by_document=by_document))
+        return Applied(replicating_wrappers(context.tp, by_document=self.runs_by_document))
+
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        """Make the block's original code run on its shards, and return the wrappers for its `forward`.
+
+        It is called at every tier, for each call of `generate`. By then the modules have their original `forward`
+        again, and any change to their attributes is undone after the call. Hidden states are `[batch, length, ...]`.
+        """
+        return [partial(on_full_prompt, shards)] if shards.is_enabled else []
 
     def install(self, context: BlockContext) -> Applied:
         """Shard the block at its tier: place its parameters, change its parts, and wrap its `forward`."""

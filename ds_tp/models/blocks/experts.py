@@ -26,13 +26,14 @@ from ds_tp.models.blocks.recurrent import MIXES_TOKENS
 from ds_tp.models.lora.adapter import enabled_adapter
 from ds_tp.models.partial_grads import partial_grads_of
 from ds_tp.models.patching import Wrapper, has_code_of, hidden_of, mapped, override_attrs, replace_forward, with_hidden
-from ds_tp.models.state import current_state, reseed
+from ds_tp.models.state import current_state, is_running, reseed
 from ds_tp.models.tiles import run_in_tiles
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import even_split, expert_tiles
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mappings import gather_sequence, split_sequence
 from ds_tp.tensor_parallel.mlp import gated_form, plain_form
+from ds_tp.tensor_parallel.prompt import PromptShards
 
 _HAS_EXPERTS = re.compile(r"Mo[Ee]|Experts")
 _ALONE = TensorParallel(SimulatedGroup())  # type: ignore[arg-type]
@@ -61,11 +62,6 @@ class Experts(Block):
     def takes_tiles(self) -> bool:
         return not self.is_replicated
 
-    def install(self, context: BlockContext) -> Applied:
-        if self.experts and len(self.experts.down_proj) % (context.ep_pg.size() if context.is_generating else 1):
-            self.tier = REPLICATED  # Generation shards them over tp, whatever its size.
-        return super().install(context)
-
     def placements(self, context: BlockContext) -> dict[str, Placement]:
         pg, weights = context.ep_pg, set(self.experts.parameters())
         if pg.size() * context.tp.pg.size() == 1:  # the experts are data-parallel like any other weight
@@ -80,6 +76,7 @@ class Experts(Block):
 
     def apply(self, context: BlockContext) -> Applied:
         module, experts, tp, ep_pg = self.module, self.experts, context.tp, context.ep_pg
+        self._context = context
         self.dispatch(context)
         wrappers: list[Wrapper] = []
         for child in module.children() if self.is_fused else ():
@@ -96,6 +93,12 @@ class Experts(Block):
         elif tp.sequence_parallel and getattr(module, "is_hash", False):
             wrappers.append(partial(_with_local_ids, tp.pg))
         return Applied(wrappers, partial_grads_of(module, tp.pg, but=set(experts.parameters())))
+
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        if self.is_replicated:
+            return super().prepare_generation(shards)
+        self.dispatch(self._context)
+        return [partial(_generating, shards, self._context.ep_pg)] if shards.pg.size() > 1 else []
 
 
 def _has_repeated_parts(module: nn.Module) -> bool:
@@ -167,7 +170,7 @@ def run_routed(
     meanwhile: Callable[[], None] | None = None,
 ) -> Tensor:
     """`run_experts` on the hidden states, choices and weights in `routed`: in tiles, if the pass has several."""
-    if context.is_generating or (tiles := current_state().tiles) == 1:
+    if not is_running() or (tiles := current_state().tiles) == 1:
         return run_experts(*routed, mlps(), context.ep_pg, meanwhile)
     if meanwhile:
         meanwhile()
@@ -230,6 +233,22 @@ def _with_late_shared_expert(
 def _with_local_ids(pg: ProcessGroup, forward: Callable[..., Any], hidden_states: Tensor, input_ids: Tensor) -> Any:
     """DeepSeek-V4's first layers route by token id, and the ids are never sharded over tp."""
     return forward(hidden_states, input_ids=input_ids.chunk(pg.size(), 1)[pg.rank()])
+
+
+def _generating(
+    shards: PromptShards,
+    ep_pg: ProcessGroup,
+    forward: Callable[..., Any],
+    hidden_states: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Route the tokens over tp ranks. If each rank holds all the experts, a few tokens do not repay a collective."""
+    if shards.rows is not None:  # Token ids, by which a layer may route, are not sharded yet.
+        args, kwargs = mapped((args, kwargs), Tensor, lambda ids: shards.take(ids) if ids.shape == shards.rows else ids)
+    elif ep_pg.size() > 1 or hidden_states.shape[-2] > 1:
+        return _on_local_tokens(shards.pg, forward, hidden_states, *args, **kwargs)
+    return forward(hidden_states, *args, **kwargs)
 
 
 def _on_local_tokens(pg: ProcessGroup, forward: Callable[..., Any], full: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ds_tp.models.blocks.base import Applied, Block, BlockContext, Tier
@@ -15,12 +16,13 @@ from ds_tp.models.blocks.split import Split, is_transposed
 from ds_tp.models.lora import parallel as lora
 from ds_tp.models.lora.adapter import enabled_adapter
 from ds_tp.models.partial_grads import PartialGrad, partial_grads_of
-from ds_tp.models.patching import override_attrs, placeholder, replace_forward, sequence_dim
+from ds_tp.models.patching import Wrapper, override_attrs, placeholder, replace_forward, sequence_dim
 from ds_tp.models.state import reseed
 from ds_tp.sharding.placement import Placement
 from ds_tp.tensor_parallel.functional import column_linear, row_linear
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mappings import enter_parallel
+from ds_tp.tensor_parallel.prompt import PromptShards
 from ds_tp.tensor_parallel.recomputed import Recomputed, recipe_of
 
 
@@ -56,6 +58,13 @@ class SplitBlock(Block):
             partial_grads.append(PartialGrad(module.get_submodule(path), attribute, ranks))
         entry = partial(_with_fused_columns, columns, tp) if self.is_fused else partial(_entered, tp)
         return Applied([entry], partial_grads, self.delayed(tp, [row]))  # The row's wgrad hides the block's reduction.
+
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        if self.is_replicated:
+            return super().prepare_generation(shards)
+        row = self.module.get_submodule(self.split.row)
+        replace_forward(row, partial(_generating_row, row, shards))
+        return [partial(_with_gathered_prompt, shards)] if shards.is_enabled else []
 
     def resized_layers(self) -> tuple[Any, list[Any]]:
         """Set the linear layers' sizes to those of their shards, and return the row layer and the column layers."""
@@ -93,6 +102,20 @@ def row_forward(layer: Any, tp: TensorParallel, features: Tensor | Recomputed) -
         reseed(per_tp_rank=tp.sequence_parallel)
     output = row_linear(features, _matrix(layer), layer.bias, tp.pg, tp.mode, tp.overlap, sequence_dim=dim)
     return add_adapter(output) if adapter else output
+
+
+def _with_gathered_prompt(
+    shards: PromptShards, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    return forward(shards.gather(hidden_states), *args, **kwargs)
+
+
+def _generating_row(layer: Any, shards: PromptShards, features: Tensor) -> Tensor:
+    """One collective sums the layer's terms and its adapter's. The first rank's term has the bias."""
+    term = F.linear(features, _matrix(layer), None if shards.pg.rank() else layer.bias)
+    if adapter := enabled_adapter(layer):
+        term += adapter(features)
+    return shards.reduce(term)
 
 
 def _matrix(layer: Any) -> Tensor:

@@ -12,9 +12,10 @@ from ds_tp.expert_parallel.experts import ExpertMLPs
 from ds_tp.models.blocks.attention import Attention, packed_attention, with_attention
 from ds_tp.models.blocks.base import REPLICATED, SPLIT, BlockContext
 from ds_tp.models.blocks.experts import Experts, grouped_linear, run_routed
-from ds_tp.models.patching import replace_forward, undecorated_forward, with_globals
+from ds_tp.models.patching import Wrapper, replace_forward, undecorated_forward, with_globals
 from ds_tp.models.state import current_state
 from ds_tp.tensor_parallel.mlp import gated_form
+from ds_tp.tensor_parallel.prompt import PromptShards
 
 
 class TemperedAttention(Attention):
@@ -30,6 +31,10 @@ class TemperedAttention(Attention):
             self.module.attn_temperature_tuning = False
             forward = with_globals(undecorated_forward(self.module), self.module, **with_attention(_tempered_attention))
             replace_forward(self.module, forward, "tempered_queries")
+
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        self.module.attn_temperature_tuning = True
+        return super().prepare_generation(shards)
 
 
 def _tempered_attention(module: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Self
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ds_tp.kernels.norm import gated_rms_norm, head_rms_norm, rms_norm
 from ds_tp.models.blocks.base import FUSED, REPLICATED, Applied, Block, BlockContext
 from ds_tp.models.partial_grads import partial_grads_of
-from ds_tp.models.patching import has_code_of, replace_forward
+from ds_tp.models.patching import Wrapper, has_code_of, replace_forward
 from ds_tp.sharding.placement import placement_of
 from ds_tp.tensor_parallel.mappings import enter_parallel, leave_parallel
+from ds_tp.tensor_parallel.prompt import PromptShards
 from ds_tp.tensor_parallel.recomputed import Recomputed
 
 
@@ -31,6 +33,11 @@ class Norm(Block):
         return Applied(
             partial_grads=partial_grads_of(self.module, context.tp.pg) if context.tp.sequence_parallel else []
         )
+
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        if self.is_fused:
+            use_native_norm(self.module)
+        return []
 
 
 def norm_offset(module: nn.Module) -> float | None:
@@ -68,6 +75,17 @@ def fuse_head_norm(norm: Any) -> None:
         return normalize(heads, norm.weight)
 
     replace_forward(norm, fused_head_norm)
+
+
+def use_native_norm(norm: Any) -> None:
+    """Use torch's RMS norm, which on a few tokens is the quickest to call. It cannot add to the weight in fp32."""
+    eps = _eps_of(norm)
+
+    def native_norm(hidden_states: Tensor) -> Tensor:
+        return F.rms_norm(hidden_states, norm.weight.shape, norm.weight.to(hidden_states.dtype), eps)
+
+    if norm_offset(norm) == 0:
+        replace_forward(norm, native_norm)
 
 
 def fuse_gated_norm(norm: Any) -> None:

@@ -23,11 +23,12 @@ from ds_tp.models.blocks.base import BY_DOCUMENT, FUSED, REPLICATED, SPLIT, Appl
 from ds_tp.models.blocks.linear import SplitBlock
 from ds_tp.models.blocks.norm import fuse_gated_norm
 from ds_tp.models.blocks.split import Split, shifted
-from ds_tp.models.patching import override_attrs, replace_forward, undecorated_forward, with_globals
+from ds_tp.models.patching import Wrapper, override_attrs, replace_forward, undecorated_forward, with_globals
 from ds_tp.models.state import current_state
 from ds_tp.sharding.shape import ScanShape
 from ds_tp.sharding.splits import aligned_split, even_split, scaled, split_heads
 from ds_tp.tensor_parallel.mappings import enter_parallel, leave_parallel
+from ds_tp.tensor_parallel.prompt import PromptShards
 
 MIXES_TOKENS = re.compile(r"Attention|Attn|Mixer|Mamba|Delta|Conv|Recurrent|LSTM|Indexer")
 _CONVOLUTION = "causal_conv1d_forward"
@@ -72,22 +73,27 @@ class Recurrent(SplitBlock):
         """The sizes of its scan before it is sharded, or None if it does not run ours."""
         return None
 
-    def replacements(self, context: BlockContext) -> dict[str, Callable[..., Any]]:
+    def replacements(self, *, is_packed: bool) -> dict[str, Callable[..., Any]]:
         """The functions of the mixer's file that it must not call as they are, each with what it calls instead."""
-        return {_CONVOLUTION: _convolution, **self.scans} if context.is_packed else {}
+        return {_CONVOLUTION: _convolution, **self.scans} if is_packed else {}
 
     def apply(self, context: BlockContext) -> Applied:
         vars(self.module).update({name: size for name, size in self.split.sizes.items() if name in vars(self.module)})
-        self._replace_functions(context)
+        self._replace_functions(is_packed=context.is_packed)
         return super().apply(context)
 
     def apply_replicated(self, context: BlockContext) -> Applied:
         if context.is_packed and not self.runs_by_document:
-            self._replace_functions(context)
+            self._replace_functions(is_packed=True)
         return super().apply_replicated(context)
 
-    def _replace_functions(self, context: BlockContext) -> None:
-        if replacements := self.replacements(context):
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        if not self.is_replicated:
+            self._replace_functions(is_packed=False)
+        return super().prepare_generation(shards)
+
+    def _replace_functions(self, *, is_packed: bool) -> None:
+        if replacements := self.replacements(is_packed=is_packed):
             forward = with_globals(undecorated_forward(self.module), self.module, **replacements)
             replace_forward(self.module, forward, "packed_recurrence")
 
@@ -235,9 +241,9 @@ class Mamba2(Recurrent):
         state = mixer.ssm_state_size * mixer.intermediate_size // mixer.num_heads
         return ScanShape(mixer.num_heads, mixer.n_groups, state, has_delta_rule=False)
 
-    def replacements(self, context: BlockContext) -> dict[str, Callable[..., Any]]:
+    def replacements(self, *, is_packed: bool) -> dict[str, Callable[..., Any]]:
         # mamba_ssm's fused call includes the convolution, the scan and the row layer, so it would pass all of ours by.
-        replacements = super().replacements(context)
+        replacements = super().replacements(is_packed=is_packed)
         replacements["mamba2_split_conv1d_scan_combined"] = lambda *_, **__: None
         if self._shared_group:
             convolve = replacements.get(_CONVOLUTION) or undecorated_forward(self.module).__globals__[_CONVOLUTION]
@@ -247,16 +253,25 @@ class Mamba2(Recurrent):
     def apply(self, context: BlockContext) -> Applied:
         module, pg, norm = self.module, context.tp.pg, self.module.norm
         if module.n_groups < pg.size():
-            self._shared_group = group = _SharedGroup(module, pg)
-            if hasattr(norm, "weight"):
-                replace_forward(norm, partial(group.gated_norm, norm))
+            self._shared_group = _SharedGroup(module, pg)
         elif hasattr(norm, "n_groups"):
             norm.n_groups = self.split.sizes["n_groups"]
+        self._share_norm()
         applied = super().apply(context)
-        if hasattr(module, "mup_vector"):
-            spans = self.split.placements["in_proj.weight"].spans
-            return applied._replace(wrappers=[partial(_with_local_multipliers, module, spans), *applied.wrappers])
-        return applied
+        return applied._replace(wrappers=[*self._multiplier_wrappers(), *applied.wrappers])
+
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        self._share_norm()
+        return [*self._multiplier_wrappers(), *super().prepare_generation(shards)]
+
+    def _share_norm(self) -> None:
+        if self._shared_group and hasattr(norm := self.module.norm, "weight"):
+            replace_forward(norm, partial(self._shared_group.gated_norm, norm))
+
+    def _multiplier_wrappers(self) -> list[Wrapper]:
+        if self.is_replicated or not hasattr(self.module, "mup_vector"):
+            return []
+        return [partial(_with_local_multipliers, self.module, self.split.placements["in_proj.weight"].spans)]
 
 
 def _state_features(mixer: Any, tp: int, rank: int) -> range:

@@ -15,6 +15,7 @@ from ds_tp.models.patching import Wrapper, hidden_of, mapped, sequence_dim, with
 from ds_tp.models.state import current_state, reseed, running
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.mappings import gather_sequence, split_sequence
+from ds_tp.tensor_parallel.prompt import PromptShards
 
 
 def replicating_wrappers(tp: TensorParallel, *, by_document: bool) -> list[Wrapper]:
@@ -30,6 +31,13 @@ def _on_full_sequence(
     output = forward(full, *args, **kwargs)
     reseed(per_tp_rank=True)
     return with_hidden(output, split_sequence(hidden_of(output), pg, sequence_dim(hidden_of(output))))
+
+
+def on_full_prompt(
+    shards: PromptShards, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    output = forward(shards.gather(hidden_states), *args, **kwargs)
+    return with_hidden(output, shards.take(hidden_of(output)))
 
 
 def _by_document(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

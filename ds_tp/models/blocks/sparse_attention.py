@@ -28,8 +28,9 @@ from ds_tp.models.blocks.attention import (
 )
 from ds_tp.models.blocks.base import BY_DOCUMENT, REPLICATED, SPLIT, Applied, BlockContext
 from ds_tp.models.blocks.replicated import PerToken, gather_arguments
-from ds_tp.models.patching import mapped, replace_forward, undecorated_forward, with_globals, wrap_forward
+from ds_tp.models.patching import Wrapper, mapped, replace_forward, undecorated_forward, with_globals, wrap_forward
 from ds_tp.models.state import current_state
+from ds_tp.tensor_parallel.prompt import PromptShards
 
 _MASK_FROM_SELECTION = "build_attention_mask_from_topk"
 _IMPLIED_BY_SELECTION = {"indices", "block_indices", "dropout"}  # with dropout, the block runs by document
@@ -81,14 +82,22 @@ class IndexedAttention(SparseAttention):
         return super().irregular_modules() or [*filter(None, [self.module.indexer])]
 
     def replace_functions(self, context: BlockContext) -> None:
+        self._replace_selection(is_packed=context.is_packed)
+
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        if not self.is_replicated:
+            self._replace_selection(is_packed=False)
+        return super().prepare_generation(shards)
+
+    def _replace_selection(self, *, is_packed: bool) -> None:
         module, forward = self.module, undecorated_forward(self.module)
-        to_mask = _Selection.of if context.is_packed else forward.__globals__[_MASK_FROM_SELECTION]
+        to_mask = _Selection.of if is_packed else forward.__globals__[_MASK_FROM_SELECTION]
         names: dict[str, Any] = {_MASK_FROM_SELECTION: to_mask}
         if not self.is_replicated:
             names[_MASK_FROM_SELECTION] = partial(_for_local_heads, to_mask, self.split.kv_heads)
-        if context.is_packed:
+        if is_packed:
             names |= with_attention(_attention)
-        if context.is_packed and module.indexer is not None:
+        if is_packed and module.indexer is not None:
             use_attention(module.indexer, "eager")  # or MiniMax-M3's would select for a kernel of its own
             wrap_forward(module.indexer, select_by_tile)
         replace_forward(module, with_globals(forward, module, **names), "selected_keys")

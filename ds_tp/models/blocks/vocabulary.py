@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ds_tp.comm import collectives
 from ds_tp.comm.simulated import SimulatedGroup
@@ -14,7 +15,7 @@ from ds_tp.errors import UserError
 from ds_tp.kernels.cross_entropy import local_moments, soft_cap
 from ds_tp.models.blocks.base import REPLICATED, SPLIT, Applied, Block, BlockContext
 from ds_tp.models.lora.token_rows import split_rows, weight_with_rows
-from ds_tp.models.patching import replace_forward
+from ds_tp.models.patching import Wrapper, replace_forward
 from ds_tp.models.state import is_running
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import aligned_split
@@ -22,6 +23,7 @@ from ds_tp.tensor_parallel.embedding import vocab_parallel_embed
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.head import Reduction, vocab_parallel_head
 from ds_tp.tensor_parallel.loss import TokenStatistics, Vocabulary
+from ds_tp.tensor_parallel.prompt import PromptShards
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
 _BIAS_COLUMNS = 8  # one would leave the matmul an odd width
@@ -54,15 +56,28 @@ class Embedding(Block):
         vocabulary = _local_vocabulary(table.num_embeddings, tp)
         split_rows(table, vocabulary.span, tp.pg)
         table.padding_idx = vocabulary.span.index(table.padding_idx) if table.padding_idx in vocabulary.span else None
+        return Applied([partial(self._embed_shard, vocabulary, tp)])
 
-        def embed_shard(forward: Callable[..., Tensor], ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if not (args or kwargs):
-                return vocab_parallel_embed(forward, ids, table.weight, vocabulary, tp.mode, int(ids.ndim > 1))
-            if tp.pg.size() > 1:
-                raise UserError(f"{self.class_name} takes more than token ids, so it cannot be split.")
-            return forward(ids, *args, **kwargs)
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        if self.is_replicated:
+            return []
+        tp = TensorParallel(shards.pg)
+        return [partial(self._embed_shard, _local_vocabulary(self.module.num_embeddings, tp), tp)]
 
-        return Applied([embed_shard])
+    def _embed_shard(
+        self,
+        vocabulary: Vocabulary,
+        tp: TensorParallel,
+        forward: Callable[..., Tensor],
+        ids: Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        if not (args or kwargs):
+            return vocab_parallel_embed(forward, ids, self.module.weight, vocabulary, tp.mode, int(ids.ndim > 1))
+        if tp.pg.size() > 1:
+            raise UserError(f"{self.class_name} takes more than token ids, so it cannot be split.")
+        return forward(ids, *args, **kwargs)
 
 
 class Head(Block):
@@ -73,6 +88,9 @@ class Head(Block):
     """
 
     vocabulary = Vocabulary(0, range(0), SimulatedGroup())  # type: ignore[arg-type]
+
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        return []
 
     def input_from(self, logits: Tensor) -> Tensor:
         """Given the `logits` that the model's `forward` returned, the tensor to call this head with, token by token."""
@@ -114,11 +132,12 @@ class SplitHead(Head):
         layer, tp = self.module, context.tp
         self._tp, self.vocabulary = tp, _local_vocabulary(layer.out_features, tp)
         layer.spans, layer.span = aligned_split(layer.out_features, tp.pg.size()), self.vocabulary.span
-        if context.is_generating:
-            return Applied([partial(_gathered_logits, list(map(len, layer.spans)), tp)])
         split_rows(layer, layer.span, tp.pg)
         replace_forward(layer, self._receive, "split_head")
         return Applied()
+
+    def prepare_generation(self, shards: PromptShards) -> list[Wrapper]:
+        return [partial(_gathered_logits, list(map(len, self.module.spans)), shards.pg)] if shards.pg.size() > 1 else []
 
     def input_from(self, logits: Tensor) -> Tensor:
         (hidden_states,), self._received = self._received, []
@@ -176,11 +195,11 @@ def _fit(given: Tensor, returned: Tensor) -> tuple[float, float | None]:
 
 
 def _gathered_logits(
-    widths: list[int], tp: TensorParallel, forward: Callable[..., Tensor], hidden_states: Tensor
+    widths: list[int], pg: ProcessGroup, forward: Callable[..., Tensor], hidden_states: Tensor
 ) -> Tensor:
     """Gather the full logits on every rank, for generation to sample from."""
-    local = F.pad(forward(hidden_states), (0, max(widths) - widths[tp.pg.rank()]))
-    parts = collectives.all_gather(local.unsqueeze(0), tp.pg)()
+    local = F.pad(forward(hidden_states), (0, max(widths) - widths[pg.rank()]))
+    parts = collectives.all_gather(local.unsqueeze(0), pg)()
     return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
 
 

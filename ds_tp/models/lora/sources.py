@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ds_tp.errors import UserError
-from ds_tp.hf.quantized_weights import packings_of
+from ds_tp.hf.quantized_weights import Packing, packings_of
 from ds_tp.models.lora.peft_model import describe
-from ds_tp.models.lora.record import Lora, factor_name, from_peft, parse_factor, to_peft
+from ds_tp.models.lora.record import Lora, Target, factor_name, from_peft, parse_factor, to_peft
 from ds_tp.models.lora.text_names import TextNames, renamed_key
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.random import derive_seed, normal_box
@@ -79,7 +80,17 @@ class MergedWeights:
     """The plain model's weights, each with its adapter added, in fp32."""
 
     def __init__(self, weights: TensorSource, lora: Lora) -> None:
+        self.packings: dict[str, Packing] = {}
         self._weights, self._lora = weights, lora
+
+    def except_packed(self) -> tuple["MergedWeights", dict[str, Target]]:
+        """These weights without the adapters that a packed weight cannot take in, and those adapters' targets."""
+        lora = self._lora
+        apart = {name: target for name, target in lora.targets.items() if name in lora.packed}
+        merged = {name: target for name, target in lora.targets.items() if name not in apart}
+        weights = MergedWeights(self._weights, replace(lora, targets=merged))
+        weights.packings = {name: each for name, each in packings_of(self._weights).items() if name in lora.packed}
+        return weights, apart
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
         values = self._weights.read(name, shape, box)
