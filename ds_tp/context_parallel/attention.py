@@ -1,14 +1,17 @@
 """Causal attention across the cp ranks, in whichever mode the batch was split for."""
 
 import math
+from collections.abc import Iterable
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from ds_tp.comm.meter import count_work
+from ds_tp.context_parallel.look_ahead import MutualSpan
 from ds_tp.context_parallel.ring import AttentionCache, Ring
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.context_parallel.ulysses import ulysses_attention, ulysses_local_heads
+from ds_tp.kernels.attention.plain import PlainAttention
 from ds_tp.kernels.choice import attention_kernel, cap_or_dropout_kernel
 from ds_tp.sharding.random import draw_seed
 from ds_tp.tensor_parallel.functional import autocast_dtype
@@ -27,6 +30,7 @@ def context_parallel_attention(
     dropout_seed: int | None = None,
     sinks: Tensor | None = None,
     cache: AttentionCache | None = None,
+    mutual_spans: Iterable[MutualSpan] = (),
 ) -> Tensor:
     """Attend within each document. All tensors are `[batch, this rank's tokens, heads, head_dim]`.
 
@@ -41,6 +45,7 @@ def context_parallel_attention(
         sinks: `[heads]`, one more logit in each head's softmax, which has no value. As with any weight, the cp ranks'
             gradients add up to the full gradient.
         cache: may supply the result of an earlier, equal call. It must do so on all cp ranks or on none.
+        mutual_spans: disjoint spans in which each token also sees all the later ones, whatever the window.
     """
     _check_shapes(q, k, v, split, sinks)
     if window is not None and window < 1:
@@ -54,15 +59,17 @@ def context_parallel_attention(
     scale = q.shape[3] ** -0.5 if scale is None else scale
     value_dim, head_dim = v.shape[3], max(q.shape[3], v.shape[3])
 
+    spans = tuple(mutual_spans)
     if (softcap or dropout) and not q.is_meta:  # meta tensors have no scores to cap or drop
         kernel = cap_or_dropout_kernel(q.device, q.dtype, head_dim, softcap, dropout)
+        kernel = PlainAttention(softcap, dropout) if spans and kernel.takes_block_mask else kernel
     else:
         # Only training meets the same shapes again and again.
-        fixed_shapes = q.requires_grad and not split.is_packed and (window is None or window >= split.length)
+        fixed_shapes = q.requires_grad and not (split.is_packed or spans) and (window is None or window >= split.length)
         kernel = attention_kernel(q.device, q.dtype, head_dim, fixed_shapes)
     if dropout and dropout_seed is None:
         dropout_seed = draw_seed()
-    ring = Ring(split, kernel, window, scale, dropout_seed if dropout else None, cache)
+    ring = Ring(split, kernel, window, scale, dropout_seed if dropout else None, cache, spans)
     if sinks is not None and split.ulysses_size > 1:
         heads = ulysses_local_heads(q.shape[2], k.shape[2], split).query
         sinks = sinks[heads.start : heads.stop]

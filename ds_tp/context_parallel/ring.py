@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from ds_tp.comm import collectives
 from ds_tp.comm.collectives import AsyncTensor, P2PBuffer
+from ds_tp.context_parallel.look_ahead import MutualSpan, look_ahead_hops, look_ahead_tiles
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.kernels.attention.interface import AttentionKernel, AttentionTile, Grads
 from ds_tp.sharding.random import derive_seed
@@ -28,6 +29,13 @@ class Ring:
     scale: float
     dropout_seed: int | None
     cache: AttentionCache | None = None
+    spans: tuple[MutualSpan, ...] = ()
+
+    @property
+    def hops(self) -> list[int]:
+        """The hops that have a tile on any rank."""
+        causal = self.split.hops(self.window)
+        return sorted({*causal, *self.split.planned(look_ahead_hops, self.spans)}) if self.spans else causal
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         return _RingAttention.apply(self, q, k, v, sinks)
@@ -36,18 +44,20 @@ class Ring:
         if self.kernel.takes_block_mask:
             return self.split.masked_tiles(hops, self.window, device)
         tiles = self.split.tiles(hops, self.window, device if self.kernel.packs_documents else None)
+        if self.spans:
+            tiles = [*tiles, *self.split.planned(look_ahead_tiles, self.spans, device).get(hops, ())]
         if self.dropout_seed is None:
             return tiles
         hop = self.dropout_seed, self.split.pg.rank(), hops
         return [tile._replace(dropout_seed=derive_seed(*hop, index)) for index, tile in enumerate(tiles)]
 
     def tiles_by_hop(self, device: torch.device) -> dict[int, list[AttentionTile]]:
-        return {hops: self.tiles(hops, device) for hops in self.split.hops(self.window)}
+        return {hops: self.tiles(hops, device) for hops in self.hops}
 
     def only_tile(self, device: torch.device) -> AttentionTile | None:
         """The single tile, if one kernel call covers all of this rank's attention."""
         tiles = self.tiles(0, device)
-        return tiles[0] if self.split.hops(self.window) == [0] and len(tiles) == 1 else None
+        return tiles[0] if self.hops == [0] and len(tiles) == 1 else None
 
     def shift(self, k: Tensor, v: Tensor, hops: int) -> AsyncTensor:
         """Start sending k and v to the rank `hops` ahead. Those of the rank equally far behind arrive stacked."""
@@ -58,7 +68,7 @@ class Ring:
 
     def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Yield the keys and values of each non-empty hop, the local ones first, while the next are in flight."""
-        live = self.split.hops(self.window)
+        live = self.hops
         for hops, next_hops in pairwise(live):
             arriving = self.shift(k, v, next_hops - hops)
             yield hops, k, v
@@ -105,7 +115,11 @@ def _merged_forward(ring: Ring, q: Tensor, local_k: Tensor, local_v: Tensor, has
         for tile in tiles[hops]:
             queries, keys = (tile.rows, tile.queries), (tile.rows, tile.keys)
             tile_out, tile_lse = ring.kernel.forward(q[queries], k[keys], v[keys], tile, ring.scale)
-            if not tile.causal:
+            if tile.is_gathered:
+                merged = out[queries], lse[queries]
+                _merge(*merged, tile_out, tile_lse)
+                out[queries], lse[queries] = merged
+            elif not tile.causal:
                 _merge(out[queries], lse[queries], tile_out, tile_lse)
             elif tile_out.shape == q.shape:
                 del out  # before its successor is allocated
@@ -166,14 +180,14 @@ class _Sum:
         self._least_dtype = _least_dtype(like, terms)
         self._total: Tensor | None = None
 
-    def add(self, term: Tensor, index: tuple[slice, ...] = ()) -> None:
+    def add(self, term: Tensor, index: tuple[slice | Tensor, ...] = ()) -> None:
         if self._total is None:
             dtype = torch.promote_types(term.dtype, self._least_dtype)
             if term.shape == self._shape:
                 self._total = term.to(dtype)
                 return
             self._total = term.new_zeros(self._shape, dtype=dtype)
-        self._total[index].add_(term)
+        self._total[index] += term
 
     def result(self) -> Tensor:
         if self._total is None:

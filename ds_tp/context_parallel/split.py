@@ -129,7 +129,7 @@ class SequenceSplit:
 
 
 def _packed(tiles: list[AttentionTile], window: int | None, device: torch.device) -> list[AttentionTile]:
-    causal = [tile for tile in tiles if tile.causal]
+    causal: list[Any] = [tile for tile in tiles if tile.causal]  # their indices are slices
     if len(causal) < 2:
         return tiles
     documents = sorted(

@@ -12,6 +12,7 @@ import torch
 import ds_tp
 from ds_tp.comm.simulated import SimulatedGroup, simulate
 from ds_tp.context_parallel import attention
+from ds_tp.context_parallel.look_ahead import MutualSpan
 from ds_tp.context_parallel.ring import _merge, _Sum
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.kernels.attention import block_mask, masked, plain
@@ -44,6 +45,24 @@ def _all_modes():
 
 def test_every_mode_equals_plain_attention():
     assert all(error < 1e-10 for error in run_ranks(4, _all_modes)[0])
+
+
+def _with_mutual_spans(is_as_on_gpus):
+    """Spans of one token, of equal lengths, across one chunk's end and across several, and up to a document's end."""
+    context, errors = shared_context({"cp": 4}), []
+    positions = torch.stack([torch.arange(48), torch.cat([torch.arange(11), torch.arange(37)])])
+    edges = [(0, 0, 1), (0, 1, 4), (0, 7, 10), (0, 10, 14), (0, 16, 40), (1, 5, 11), (1, 11, 14), (1, 41, 48)]
+    spans = [MutualSpan(row, range(start, stop)) for row, start, stop in edges]
+    with as_on_gpus() if is_as_on_gpus else nullcontext():
+        for modes, (window, options) in product(MODES, [(None, {}), (2, {}), (9, OPTIONS[-1][0])]):
+            tensors, options = random_tensors(2, 48, 6, 2, 4), options | {"spans": spans}
+            errors += attention_errors(context, tensors, positions, torch.float64, window, options, **modes)
+    return errors
+
+
+@pytest.mark.parametrize("is_as_on_gpus", [False, True], ids=["on CPUs", "as on GPUs"])
+def test_the_tokens_of_a_span_see_each_other(is_as_on_gpus):
+    assert all(error < 1e-10 for error in SHARED.run(4, _with_mutual_spans, is_as_on_gpus)[0])
 
 
 OPTIONS = [

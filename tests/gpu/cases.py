@@ -15,6 +15,7 @@ import torch.distributed as dist
 import ds_tp
 from ds_tp.checkpoint.rotation import checkpoint_path
 from ds_tp.comm import collectives
+from ds_tp.context_parallel.look_ahead import MutualSpan
 from ds_tp.engine.backend import Backend
 from ds_tp.kernels import choice
 from ds_tp.kernels.attention.flash import CudaFlash
@@ -102,8 +103,9 @@ def attention(_folder, sizes, name):
                 tensors, options = random_tensors(2, length, 4, 2, head_dim), {"softcap": 2.0, "has_sinks": True}
                 errors = attention_errors(context, tensors, positions, dtype, window, options)
                 assert all(error < tolerance for error in errors), (documents, "a soft cap", window, head_dim, errors)
-        # Sinks and narrower values go through the kernel under test; dropout, through the plain one.
-        for options in ({"has_sinks": True}, {"has_sinks": True, "softcap": 2.0, "dropout": 0.1}):
+        # Sinks, spans and narrower values go through the kernel under test; dropout, through the plain one.
+        spans = [MutualSpan(row, range(start, start + length // 8)) for row in (0, 1) for start in (3, length // 5)]
+        for options in ({"has_sinks": True}, {"spans": spans}, {"has_sinks": True, "softcap": 2.0, "dropout": 0.1}):
             with attending_with(*kernels):
                 tensors = random_tensors(2, length, 4, 2, 96, value_dim=64)
                 errors = attention_errors(context, tensors, positions, dtype, length // 7, options)

@@ -20,19 +20,24 @@ class Documents(NamedTuple):
 class AttentionTile(NamedTuple):
     """One kernel call. Unless it has a `mask`, every query in it sees at least one key.
 
-    A causal tile is square, and each query of a rank lies in exactly one.
+    A causal tile is square. Each query of a rank lies in exactly one that is not gathered.
     With a `window_left`, the tile's query i sees only its keys from i - window_left on.
     Under a `mask`, a query that sees no key gets an output of 0 and a log-sum-exp of -inf.
     """
 
-    rows: slice
-    queries: slice
-    keys: slice
+    rows: slice | Tensor
+    queries: slice | Tensor
+    keys: slice | Tensor
     causal: bool = False
     window_left: int | None = None
     documents: Documents | None = None
     dropout_seed: int = 0
     mask: BlockMask | None = None
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether its indices are tensors, `[parts, 1]` rows and `[parts, tokens]`, so that indexing makes a copy."""
+        return isinstance(self.rows, Tensor)
 
 
 class AttentionKernel(ABC):

@@ -85,8 +85,8 @@ class StepMonitor:
         """Return the step's metrics, and for each of the `votes` whether any rank cast it. All ranks must call it."""
         local_seconds = time.perf_counter() - self._start
         self._held = self._held or self._memory()
-        local = {"seconds": local_seconds, "peak": peak_memory(self._device), "tokens": self._tokens, **votes}
-        seen = ranks.gather({**local, **self._held, **self._times(local_seconds)}, self._device)
+        local = {"seconds": local_seconds, "peak": peak_memory(self._device), **votes, **self._held}
+        seen = ranks.gather({**local, "tokens": self._tokens, **self._times(local_seconds)}, self._device)
         layout, seconds = self._layout, float(seen["seconds"].max())
         row = self._throughput(seen, seconds) | ranks.time_parts(seen, layout) | ranks.slowest_rank(seen)
         row |= {key: float(seen[key].max()) for key in MEMORY_PARTS} | {"memory/peak_bytes": float(seen["peak"].max())}
