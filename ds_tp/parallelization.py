@@ -14,10 +14,11 @@ from ds_tp.comm.control import on_first_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.errors import UserError
+from ds_tp.hf.classifier import score_layer
 from ds_tp.hf.config import check_hf_config, is_tested
 from ds_tp.hf.hub_kernels import remove_hub_kernels
 from ds_tp.hf.own_loss import OwnLoss, own_loss_of
-from ds_tp.models import hooks
+from ds_tp.models import causal_lm, classifier, hooks
 from ds_tp.models.causal_lm import refuse, take_over
 from ds_tp.models.generation import generate
 from ds_tp.models.lora.adapter import attach, disabled
@@ -34,7 +35,7 @@ from ds_tp.probe.admission import check_experts, findings_for, tested_findings
 from ds_tp.probe.generation import generation_form
 from ds_tp.probe.trial import undisturbed
 from ds_tp.sharding.placement import ShardedModule
-from ds_tp.sharding.shape import check_fit, chunks_of, stage_layers
+from ds_tp.sharding.shape import ModelShape, check_fit, chunks_of, stage_layers
 from ds_tp.sharding.splits import even_split
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -55,7 +56,7 @@ def parallelize(
 ) -> Model:
     """Shard a transformers model, or any module given a `plan`, in place; parameters keep their names.
 
-    The model may be a `PeftModel` with one LoRA adapter.
+    The model is a causal language model or its sequence classifier, and may be a `PeftModel` with one LoRA adapter.
 
     The modes come from `parallelism`, or as its keys: `parallelize(model, context, tp_mode="reduce_scatter")`.
     `seq_len` lets pipeline stages be balanced with attention's work counted. `sequence_dim` goes with a plan.
@@ -82,11 +83,14 @@ def parallelize(
     elif is_peft_model(model):
         _refuse_bypassed_code(model)
         _shard_peft_model(model, parallel_context, layout, seq_len)
-    elif isinstance(model, PreTrainedModel) and model.can_generate():
+    elif isinstance(model, PreTrainedModel) and (model.can_generate() or score_layer(model)):
         _refuse_bypassed_code(model)
         _shard_in_place(model, parallel_context, layout, seq_len)
     else:
-        raise UserError(f"{type(model).__name__} is not a transformers causal language model, so it needs a plan.")
+        raise UserError(
+            f"{type(model).__name__} is not a transformers causal language model, or the sequence classifier of one, "
+            "so it needs a plan."
+        )
     return model
 
 
@@ -103,7 +107,7 @@ def stage_for(model: nn.Module, topology: Topology) -> Stage | None:
 
 def _shard_peft_model(peft_model: Any, topology: Topology, layout: ParallelismConfig, seq_len: int) -> None:
     """Shard a `PeftModel`'s base model and adapters. The `PeftModel` stays, as a shell around them."""
-    check_fit(shape_of(peft_model.config), layout)  # while a refusal still leaves the model as it was
+    _check_layout(peft_model.get_base_model(), layout)  # while a refusal still leaves the model as it was
     if layout.pp > 1 and getattr(peft_model.active_peft_config, "trainable_token_indices", None):
         raise UserError("trainable_token_indices does not work with pp. Use modules_to_save, or set pp to 1.")
     model, parameters = peft_model.get_base_model(), parameters_of(peft_model)
@@ -121,7 +125,8 @@ def _shard_peft_model(peft_model: Any, topology: Topology, layout: ParallelismCo
         return disabled(stage.model)
 
     def generate_as_peft(*args: Any, **kwargs: Any) -> Any:
-        model.generation_config = peft_model.generation_config  # a script may have set the shell's
+        if "generation_config" in vars(peft_model):  # a script has set the shell's
+            model.generation_config = peft_model.generation_config
         return model.generate(*args, **kwargs)
 
     vars(peft_model).update(forward=model.forward, generate=generate_as_peft, disable_adapter=disable_adapter)
@@ -141,9 +146,8 @@ def _shard_in_place(
     if model.is_activation_checkpointing:  # transformers' own would replay a layer without our state
         model.activation_checkpointing_disable()
         layout = layout.model_copy(update={"recompute_layer": True})
-    shape = shape_of(model.config)
-    check_fit(shape, layout)
-    if is_tested(model.config) and bool(tied_weight_name(model)) != shape.tied and not (lora and lora.unties):
+    shape, may_untie = _check_layout(model, layout), score_layer(model) or (lora and lora.unties)
+    if is_tested(model.config) and bool(tied_weight_name(model)) != shape.tied and not may_untie:
         raise UserError(f"tie_word_embeddings is {shape.tied} in the model's config, but its weights say otherwise.")
     findings = tested_findings(model, layout.tp)
     findings = findings or on_first_rank("Probing the model", lambda: findings_for(model, layout))
@@ -160,9 +164,17 @@ def _shard_in_place(
     probe_generation = partial(generation_form, type(model), deepcopy(model.config), findings, layout)
     stage = Stage(spec, topology, layout, chunks_of(spans, layout.pp, topology.pp_rank), lora)
     stage.generation_form = cache(partial(on_first_rank, "Probing the model's generation", probe_generation))
-    take_over(stage)
+    take_over(stage, classifier.forward if stage.is_classifier else causal_lm.forward)
     model.generate = partial(generate, stage, topology.cp_pg)
     return stage
+
+
+def _check_layout(model: Any, layout: ParallelismConfig) -> ModelShape:
+    """Refuse a layout that cannot hold the model. Returns the model's shape."""
+    if layout.pp > 1 and score_layer(model):
+        raise UserError("A sequence classifier does not work with pp. Set pp to 1; tp, cp, ep and dp work.")
+    check_fit(shape := shape_of(model.config), layout)
+    return shape
 
 
 def _own_loss_as_given(model: Any) -> OwnLoss:

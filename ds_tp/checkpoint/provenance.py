@@ -12,6 +12,7 @@ from ds_tp import hub
 from ds_tp.checkpoint.manifest import Manifest
 from ds_tp.config import ModelConfig
 from ds_tp.errors import UserError
+from ds_tp.hf.classifier import SCORE_WEIGHT, meta_classifier
 from ds_tp.hf.config import meta_model, read_generation_settings
 
 _TRAINER_KEYS = {"config", "model", "generation", "tokenizer"}
@@ -31,6 +32,11 @@ class Origin:
     tokenizer_stamp: str | None = None
     stop_tokens: tuple[int, ...] = ()  # those that end a turn in the training data; empty if unknown
     is_from_scratch: bool = False  # the source gave only its config
+    is_classifier: bool = False
+
+    def meta_model(self) -> Any:
+        """The checkpoint's model, with no values."""
+        return (meta_classifier if self.is_classifier else meta_model)(self.hf_config)
 
     @cached_property
     def generation_config(self) -> dict[str, Any] | None:
@@ -47,7 +53,7 @@ def read_origin(directory: Path, manifest: Manifest, model: str | None = None, t
     if manifest.metadata.keys() >= _TRAINER_KEYS:
         origin = _of_trainer(manifest.metadata, model)
     else:
-        origin = _of_custom_loop(directory, manifest, model)
+        origin = replace(_of_custom_loop(directory, manifest, model), is_classifier=SCORE_WEIGHT in manifest.shapes)
     if tokenizer is None:
         return origin
     is_from_source = origin.has_source_tokenizer and (origin.overrides is not None or tokenizer == origin.source)
@@ -65,7 +71,7 @@ def stored_config(name: str | None) -> dict[str, Any]:
 def fitting_model(origin: Origin, directory: Path, manifest: Manifest) -> Any:
     """Build the checkpoint's transformers model on the meta device, and check that the stored shapes fit it."""
     try:
-        model = meta_model(origin.hf_config)
+        model = origin.meta_model()
     except (UserError, ValueError) as error:
         raise UserError(f"{directory} holds a {origin.hf_config.model_type}, which is not a causal model.") from error
     shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}

@@ -91,7 +91,7 @@ def merged_model(
     if lora.unties:
         hf_config.tie_word_embeddings = hf_config.get_text_config(decoder=True).tie_word_embeddings = False
     if check:
-        model = meta_model(origin.hf_config)
+        model = origin.meta_model()
         # Trained rows leave the base model tied, and a saved copy of either end does not.
         if lora.saved.keys() & set(chain(*model.all_tied_weights_keys.items())):
             model = meta_model(hf_config)

@@ -21,7 +21,7 @@ from ds_tp.export.weights import (
     stored_form,
     write_weights,
 )
-from ds_tp.hf.config import import_plugins, meta_model
+from ds_tp.hf.config import import_plugins
 from ds_tp.hf.quantization import KEY as QUANTIZATION
 from ds_tp.models.lora.peft_model import CONFIG_FILE
 from ds_tp.outputs import staged
@@ -58,7 +58,7 @@ def export(
             if lora and not merge:
                 write_adapter(directory, manifest, lora, origin, folder, dtype or torch.float32)
                 _write_configs_and_tokenizer(
-                    found, origin, meta_model(origin.hf_config), folder, dtype, say, tokenizer is not None
+                    found, origin, origin.meta_model(), folder, dtype, say, tokenizer is not None
                 )
                 if advice := base_advice(origin, target):
                     _write_base_config(origin, folder)
@@ -87,7 +87,7 @@ def _full_model(found: Found, origin: Origin) -> tuple[Origin, Any, TensorSource
     if manifest.lora is None:
         return origin, fitting_model(origin, directory, manifest), stored_tensors(directory, manifest)
     origin, weights = merged_model(directory, manifest, manifest.lora, origin)
-    return origin, meta_model(origin.hf_config), weights
+    return origin, origin.meta_model(), weights
 
 
 def _write_configs_and_tokenizer(
@@ -110,13 +110,16 @@ def _write_configs_and_tokenizer(
     tokens = special_tokens(origin, tokenizer)
     fields = config_fields(origin.hf_config, origin.source_config)
     ids = {key: value for key, value in tokens.config.items() if value != token_id(origin.hf_config, key)}
+    if origin.is_classifier:  # it finds each row's end by this token
+        ids.pop("pad_token_id", None)
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype or source_dtype(origin)).removeprefix("torch."))
     for block in origin.hf_config.sub_configs:  # a nested config has a dtype of its own
         if fields.get(block):
             fields[block] = fields[block] | dtypes | (ids if block == "text_config" else {})
     fields |= ids | dtypes
     write_json(folder / "config.json", fields | {"architectures": [type(model).__name__]})
-    write_json(folder / "generation_config.json", _generation_fields(origin, tokens))
+    if not origin.is_classifier:
+        write_json(folder / "generation_config.json", _generation_fields(origin, tokens))
     if name and tokenizer is not None:
         write_tokenizer(name, tokenizer, folder, say)
     write_processor(origin, name if tokenizer is not None else None, folder, say)

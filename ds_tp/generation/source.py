@@ -111,6 +111,8 @@ def open_source(
     if _is_trained(path := Path(location)):
         manifest = read_manifest(path)
         origin = read_origin(path, manifest, base, tokenizer)
+        if origin.is_classifier:
+            raise UserError(f"{location} holds a sequence classifier, which cannot generate. Export it to use it.")
         check_hf_config(origin.hf_config)
         if manifest.lora:
             origin, weights = merged_model(path, manifest, manifest.lora, origin, check=check)

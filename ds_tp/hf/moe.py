@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ds_tp.errors import UserError
+from ds_tp.hf.classifier import score_layer
 
 _EXPERT_WEIGHTS = {f"{name}{bias}" for name in ("gate_up_proj", "up_proj", "down_proj") for bias in ("", "_bias")}
 _SHARED_EXPERTS = ("shared_expert", "shared_experts", "shared_mlp")
@@ -49,9 +50,12 @@ class Balancing(NamedTuple):
 
 
 def balancing_of(model: Any) -> Balancing | None:
-    """The settings of the model's balancing loss, or None unless its config sets `output_router_logits`."""
+    """The settings of the model's balancing loss, or None unless its config sets `output_router_logits`.
+
+    A classifier has none.
+    """
     text = model.config.get_text_config(decoder=True) if isinstance(model, PreTrainedModel) else None
-    if not getattr(text, "output_router_logits", False):
+    if not getattr(text, "output_router_logits", False) or score_layer(model):
         return None
     own_loss = getattr(inspect.getmodule(type(model)), "load_balancing_loss_func", None)
     recorder = (model.get_decoder()._can_record_outputs or {}).get("router_logits")

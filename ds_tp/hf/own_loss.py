@@ -10,6 +10,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
+from ds_tp.hf.classifier import score_layer
 from ds_tp.hf.moe import balancing_of
 
 
@@ -24,6 +25,8 @@ class OwnLoss(IntEnum):
 @torch.no_grad()
 def own_loss_of(model: Any) -> OwnLoss:
     """Find which loss the unmodified model computes, by running it on a few tokens."""
+    if score_layer(model):
+        return OwnLoss.OTHER
     input_ids = torch.arange(4, 12, device=model.device)[None]
     labels = input_ids.flip(1).masked_fill(input_ids == 7, IGNORE_INDEX)
     inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), "use_cache": False}

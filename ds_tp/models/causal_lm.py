@@ -1,5 +1,6 @@
 """What a script sees of a parallelized transformers model: the usual `forward`, on full sequences."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -15,10 +16,10 @@ from ds_tp.models.stage import Stage
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
-def take_over(stage: Stage) -> None:
+def take_over(stage: Stage, script_forward: Callable[..., Any]) -> None:
     """Make the stage the model's `forward`, and refuse the methods that need all its weights."""
     model = stage.model
-    stage.take_over(partial(forward, stage))
+    stage.take_over(partial(script_forward, stage))
     model.save_pretrained = refuse
     model.activation_checkpointing_enable = model.gradient_checkpointing_enable = refuse
 

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from ds_tp.context_parallel.collator import Samples, real_tokens
 from ds_tp.conventions import IGNORE_INDEX
+from ds_tp.errors import UserError
+from ds_tp.hf.classifier import pooled_positions, score_layer
 from ds_tp.hf.moe import balancing_of
 
 
 def logits_of(model: Callable[..., Any], input_ids: Tensor, position_ids: Tensor) -> Tensor:
-    """The logits of one document, whose ids are `[1, length]`."""
+    """The logits of one document, whose ids are `[1, length]`. A classifier gives its score for every token."""
     return _outputs_of(model, input_ids, position_ids).logits
 
 
@@ -65,4 +67,17 @@ def _outputs_of(model: Callable[..., Any], input_ids: Tensor, position_ids: Tens
     is_usual = torch.equal(position_ids[0].cpu(), torch.arange(position_ids.shape[1]))
     positions = {} if is_usual else {"position_ids": position_ids.to(input_ids.device)}
     # With a mask given, transformers does not take a jump in the positions for a new document.
-    return model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, **positions)
+    inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), "use_cache": False, **positions}
+    return _unpooled_outputs(model, layer, inputs) if (layer := score_layer(model)) else model(**inputs)
+
+
+def _unpooled_outputs(classifier: Any, layer: nn.Module, inputs: dict[str, Any]) -> Any:
+    """A classifier's outputs, with the scores of all tokens as its logits."""
+    found: list[Tensor] = []
+    with layer.register_forward_hook(lambda _, __, scores: found.append(scores)):
+        outputs = classifier(**inputs)
+    position = pooled_positions(classifier, inputs["input_ids"])
+    if len(found) != 1 or found[0].ndim != 3 or not torch.equal(found[0][0, position], outputs.logits):
+        raise UserError("its logits are not the scores of a row's last token")
+    outputs.logits = found[0]
+    return outputs

@@ -11,6 +11,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from ds_tp.config import ParallelismConfig
+from ds_tp.hf.classifier import score_layer
 from ds_tp.hf.fields import dropout_rates
 from ds_tp.hf.moe import Balancing, balancing_of
 from ds_tp.hf.own_loss import OwnLoss
@@ -22,6 +23,7 @@ from ds_tp.models.blocks.llama4 import InputScaledExperts, TemperedAttention
 from ds_tp.models.blocks.mlp import MLP
 from ds_tp.models.blocks.norm import Norm
 from ds_tp.models.blocks.recurrent import Recurrent
+from ds_tp.models.blocks.score import ScoreHead
 from ds_tp.models.blocks.sparse_attention import IndexedAttention
 from ds_tp.models.blocks.vocabulary import Embedding, Head, ReplicatedHead, SplitHead
 from ds_tp.models.lora.record import parse_factor
@@ -120,14 +122,11 @@ class ModelSpec:
             block.choose_tier(findings.tiers.get(block.class_name), in_sharded_model=bool(findings.sharding))
 
         if findings.splits_vocabulary:
-            head: Head = SplitHead(
-                model.get_output_embeddings(), getattr(model.config, "final_logit_softcapping", None)
-            )
             tables = dict.fromkeys([model.get_input_embeddings(), *_other_tables(outside, findings, tp)])
             embeddings = [Embedding(table, [SPLIT]) for table in tables]
         else:
-            head, embeddings = ReplicatedHead(), [Embedding(model.get_input_embeddings(), [REPLICATED])]
-        return cls(model, layers, findings, head, blocks, embeddings, norms, tied_weight_name(model))
+            embeddings = [Embedding(model.get_input_embeddings(), [REPLICATED])]
+        return cls(model, layers, findings, _head(model, findings), blocks, embeddings, norms, tied_weight_name(model))
 
     @property
     def all_blocks(self) -> list[Block]:
@@ -206,6 +205,14 @@ def tied_weight_name(model: Any) -> str | None:
     return (
         next((name for name, weight in model.named_parameters() if weight is head), None) if head is embedding else None
     )
+
+
+def _head(model: Any, findings: ProbeResult) -> Head:
+    if layer := score_layer(model):
+        return ScoreHead(layer)
+    if findings.splits_vocabulary:
+        return SplitHead(model.get_output_embeddings(), getattr(model.config, "final_logit_softcapping", None))
+    return ReplicatedHead()
 
 
 def _blocks(module: nn.Module, tp: int, tp_rank: int) -> Iterator[Block]:

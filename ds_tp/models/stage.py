@@ -16,6 +16,7 @@ from ds_tp.context_parallel.collator import Batch, ContextParallelCollator, Samp
 from ds_tp.errors import UserError
 from ds_tp.hf.own_loss import OwnLoss, check_own_loss
 from ds_tp.models.activations import Checkpoints
+from ds_tp.models.blocks.score import NO_NEXT_TOKEN, ScoreHead
 from ds_tp.models.install import install
 from ds_tp.models.lora.record import Lora
 from ds_tp.models.measure import shape_of
@@ -121,6 +122,10 @@ class Stage:
         return self._checkpoints.planned_host_bytes if self._checkpoints else 0
 
     @property
+    def is_classifier(self) -> bool:
+        return isinstance(self.head, ScoreHead)
+
+    @property
     def is_zero_3(self) -> bool:
         return hasattr(next(self.model.parameters()), "ds_id")
 
@@ -133,14 +138,14 @@ class Stage:
 
     def check_loss(self, accepted: OwnLoss = OwnLoss.UNSHIFTED) -> None:
         """Refuse to compute cross-entropy for a model whose original `forward` computes another loss."""
+        if self.is_classifier:
+            raise UserError(NO_NEXT_TOKEN)
         check_own_loss(self.model, self.spec.findings.own_loss, accepted)
 
     def weight_readers(self) -> dict[nn.Module, list[nn.Parameter]]:
         """For ZeRO-3: the modules that read other modules' weights, each with the weights to gather for it."""
         grads, head = self._partial_grads, self.head
-        readers = {
-            self.model: [*grads.bucketed_parameters(), *(() if head.is_replicated else head.module.parameters())]
-        }
+        readers = {self.model: [*grads.bucketed_parameters(), *(head.module.parameters() if head.module else ())]}
         for index, blocks in self.spec.blocks_of(self.layers):
             in_blocks = (each for block in blocks if not block.is_replicated for each in block.module.parameters())
             readers[self.spec.layers[index]] = list(dict.fromkeys([*grads.parameters_in(index), *in_blocks]))

@@ -59,7 +59,7 @@ def _probe(model: Any, layout: ParallelismConfig, findings: ProbeResult) -> Gene
                 return form
     return GenerationForm(
         problem=f"A tiny copy of {type(model).__name__} does not generate on its shards, even with one prompt at a "
-        f"time and no cache: {problem.rstrip('.')}."
+        f"time and no cache: {str(problem).rstrip('.')}."
     )
 
 

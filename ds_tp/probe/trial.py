@@ -18,10 +18,12 @@ from ds_tp.comm.simulated import SimulatedTopology, simulate
 from ds_tp.config import ParallelismConfig
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import RunError, UserError
+from ds_tp.hf.classifier import score_layer
 from ds_tp.hf.hub_kernels import without_hub_kernels
 from ds_tp.hf.moe import NO_BALANCING, balancing_of
 from ds_tp.hf.own_loss import own_loss_of
 from ds_tp.models.blocks.mlp import split_mlp
+from ds_tp.models.blocks.vocabulary import ReplicatedHead
 from ds_tp.models.causal_lm import TOKEN_TYPES
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.patching import hidden_of
@@ -163,6 +165,8 @@ class Trial:
         hf_config = probed_config(type(model), model.config, layers_of_every_kind(model))
         if getattr(text := hf_config.get_text_config(decoder=True), "output_router_logits", False):
             text.output_router_logits, text.router_aux_loss_coef = is_balanced, 1.0
+        if score_layer(model):  # With a label for each token, it can be tried as a language model.
+            hf_config.num_labels = tokens
         self._prepare(type(model), hf_config)
 
     def problem(self, findings: ProbeResult, tp: int, cp: int) -> str | None:
@@ -272,6 +276,8 @@ class Trial:
         for stage in stages:
             output = stage.run(batch, output, stage.chunks[0])
         assert isinstance(output, LazyLogits)
+        if stages[-1].is_classifier:
+            output = output._replace(head=ReplicatedHead())
         loss = output.local_loss_sum(1 / batch.counted)
         (loss + output.weighted_balancing()).backward()
         return loss.item()

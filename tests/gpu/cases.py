@@ -246,7 +246,6 @@ def generation(_folder, sizes, model_type):
     experts = {"ep": 2} if model_type == "mixtral" else {}
     for layout, zero in (({"tp": 2, "tp_mode": "reduce_scatter"}, 0), ({"cp": 2}, 3)):
         context = shared_context(layout)
-        choice.configure(compile=False)
         reference = tiny_model(**fields).to(context.device).eval()
         model = ds_tp.parallelize(tiny_model(**fields), context, **layout, **experts)
         ds_tp.initialize(model, context, deepspeed_config(zero, optimizer={"type": "SGD", "params": {"lr": 0.1}}))

@@ -1,6 +1,7 @@
 """`generate` on the model that trains, on real ranks and DeepSpeed's engines, against one untouched process."""
 
 import warnings
+from collections import Counter
 from contextlib import nullcontext
 from unittest import mock
 
@@ -8,11 +9,13 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 from torch.testing import assert_close
 from transformers import DynamicCache, GenerationConfig, StoppingCriteria
 
 import ds_tp
 from ds_tp.comm.meter import Meter
+from ds_tp.kernels import choice
 from ds_tp.models.generation import generate, partitions
 from ds_tp.models.lora.sources import FreshAdapters
 from ds_tp.models.reference import per_document_loss
@@ -22,7 +25,7 @@ from ds_tp.verification.reference import untouched_model
 from tests.support.experts import moe_model
 from tests.support.families import DELTA_NET
 from tests.support.parity import swept
-from tests.support.ranks import SHARED
+from tests.support.ranks import SHARED, run_ranks
 from tests.support.tiny import deepspeed_config, describe, random_samples, shared_context, tiny_model, world_of
 from tests.support.zoo import RECURRENT, zoo_model
 
@@ -134,6 +137,7 @@ def _generates_between_steps(layout, zero, name, lora=False, is_tight=False, **z
         swept({"dp": 2}, 3, "llama", {"stage3_prefetch_bucket_size": 5000, "stage3_param_persistence_threshold": 50}),
         swept(SP | {"dp": 2, "ep": 2}, 3, "moe", {"is_tight": True}),
         swept(TP | {"dp": 2}, 3, "moe", {"is_tight": True}),
+        swept(TP | {"ep": 2}, 0, "moe", {"lora": True}),
         swept({"cp": 2, "ep": 2}, 3, "moe", {}),
         swept(TP | {"ep": 2}, 0, "balanced moe", {}),
         swept(SP | {"cp": 2}, 1, "delta net", {}),
@@ -147,6 +151,44 @@ def _generates_between_steps(layout, zero, name, lora=False, is_tight=False, **z
 def test_it_generates_as_one_process_and_training_goes_on_unchanged(layout, zero, name, options):
     shards_prompt = SHARED.run(world_of(layout), _generates_between_steps, layout, zero, name, **options)
     assert set(shards_prompt) == {"tp_mode" in layout}
+
+
+def _compiles_nothing():
+    choice.configure(compile=True)
+    context, options = shared_context({}), prompts(3, 5) | {"max_new_tokens": 3}
+    model = ds_tp.parallelize(build("moe"), context)
+    assert choice.compiles(context.device)
+    graphs = counters["stats"]["unique_graphs"]
+    assert model.generate(**options).equal(build("moe").eval().generate(**options))
+    assert counters["stats"]["unique_graphs"] == graphs
+    model(options["input_ids"])
+    assert counters["stats"]["unique_graphs"] > graphs
+
+
+@pytest.mark.slow
+def test_it_compiles_no_kernel_and_training_still_does():
+    run_ranks(1, _compiles_nothing)
+
+
+def _calls_for_each_token(layout, zero, name):
+    context, calls = shared_context(layout), []
+    model = ds_tp.parallelize(build(name, lora=name == "llama"), context, **layout)
+    engine_for(model, context, zero)
+    for count in (2, 3):
+        with Meter(context.device) as meter:
+            model.generate(**prompts(3, 5), max_new_tokens=count)
+        calls.append(Counter({key: cost.calls for key, cost in meter.costs.items()}))
+        assert not meter.timeline.forward_flops
+    return calls[1] - calls[0]
+
+
+def test_a_new_token_takes_one_collective_for_each_block():
+    """The embedding and two blocks in each of two layers sum, and the head gathers. ZeRO-3 and adapters add none."""
+    head = {("tp", "all_gather", "rollout"): 1}
+    dense = SHARED.run(4, _calls_for_each_token, SP | {"dp": 2}, 3, "llama")[0]
+    assert dense == head | {("tp", "all_reduce", "rollout"): 5}
+    sparse = SHARED.run(2, _calls_for_each_token, TP | {"ep": 2}, 0, "moe")[0]
+    assert sparse == head | {("tp", "all_reduce", "rollout"): 3, ("ep", "all_reduce", "rollout"): 2}
 
 
 def _draws():
@@ -252,6 +294,7 @@ def _packed(folder):
     assert_generates_as(reference, model.generate)
 
 
+@pytest.mark.slow
 def test_packed_weights_generate_as_their_decoded_values_do(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     SHARED.run(4, _packed, str(tmp_path))

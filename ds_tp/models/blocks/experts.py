@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from ds_tp.comm import collectives
 from ds_tp.comm.simulated import SimulatedGroup
 from ds_tp.expert_parallel.dispatch import run_experts
 from ds_tp.expert_parallel.experts import ExpertMLPs, GroupedLinear
@@ -37,6 +38,7 @@ from ds_tp.tensor_parallel.prompt import PromptShards
 
 _HAS_EXPERTS = re.compile(r"Mo[Ee]|Experts")
 _ALONE = TensorParallel(SimulatedGroup())  # type: ignore[arg-type]
+_have_same_tokens = ContextVar("have_same_tokens", default=False)  # the ranks of the expert group, in generation
 
 
 class Experts(Block):
@@ -170,6 +172,8 @@ def run_routed(
     meanwhile: Callable[[], None] | None = None,
 ) -> Tensor:
     """`run_experts` on the hidden states, choices and weights in `routed`: in tiles, if the pass has several."""
+    if _have_same_tokens.get():
+        return _sum_of_local_experts(*routed, mlps(), context.ep_pg)
     if not is_running() or (tiles := current_state().tiles) == 1:
         return run_experts(*routed, mlps(), context.ep_pg, meanwhile)
     if meanwhile:
@@ -180,6 +184,19 @@ def run_routed(
         return run_experts(hidden_states, choices, weights, mlps(), context.ep_pg)
 
     return run_in_tiles(run_tile, experts, routed, tiles, sequence_parallel=True)
+
+
+def _sum_of_local_experts(
+    hidden_states: Tensor, choices: Tensor, weights: Tensor, experts: ExpertMLPs, pg: ProcessGroup
+) -> Tensor:
+    """For a few tokens that all ranks of `pg` hold. It takes one all-reduce, and does not wait for the device.
+
+    A choice of another rank's expert goes to the first local one, with a weight of 0.
+    """
+    local = choices - pg.rank() * experts.local_count
+    is_local = (local >= 0) & (local < experts.local_count)
+    term = run_experts(hidden_states, local * is_local, weights * is_local, experts, _ALONE.pg)
+    return collectives.all_reduce(term.contiguous(), pg)()
 
 
 def grouped_linear(experts: Any, name: str, *, is_transposed: bool) -> GroupedLinear:
@@ -243,12 +260,17 @@ def _generating(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Route the tokens over tp ranks. If each rank holds all the experts, a few tokens do not repay a collective."""
+    """Each tp rank routes a shard of the tokens. Where tp ranks hold all the experts, each routes all new tokens."""
     if shards.rows is not None:  # Token ids, by which a layer may route, are not sharded yet.
         args, kwargs = mapped((args, kwargs), Tensor, lambda ids: shards.take(ids) if ids.shape == shards.rows else ids)
-    elif ep_pg.size() > 1 or hidden_states.shape[-2] > 1:
+        return forward(hidden_states, *args, **kwargs)
+    if hidden_states.shape[-2] > 1 or shards.pg.size() % ep_pg.size():
         return _on_local_tokens(shards.pg, forward, hidden_states, *args, **kwargs)
-    return forward(hidden_states, *args, **kwargs)
+    token = _have_same_tokens.set(True)
+    try:
+        return forward(hidden_states, *args, **kwargs)
+    finally:
+        _have_same_tokens.reset(token)
 
 
 def _on_local_tokens(pg: ProcessGroup, forward: Callable[..., Any], full: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -12,10 +12,11 @@ from torch.distributed import ProcessGroup
 from torch.nn.attention import sdpa_kernel
 
 from ds_tp.comm import collectives
-from ds_tp.comm.meter import phase
+from ds_tp.comm.meter import ROLLOUT, phase
 from ds_tp.comm.topology import Topology
 from ds_tp.errors import UserError
 from ds_tp.kernels.choice import DECODING_BACKENDS, compiles
+from ds_tp.models.blocks.score import NO_NEXT_TOKEN
 from ds_tp.models.generation.mode import generating
 from ds_tp.models.generation.partitions import gathered_weights
 from ds_tp.models.generation.request import Request
@@ -27,6 +28,7 @@ from ds_tp.sharding.splits import even_split
 
 @torch.inference_mode(False)  # training may take the result
 @torch.no_grad()
+@phase(ROLLOUT)
 def generate(stage: Stage, pg: ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
     """Run transformers' `generate` on the stage's model, with its arguments. All ranks must call it.
 
@@ -48,7 +50,6 @@ def generate(stage: Stage, pg: ProcessGroup, /, *args: Any, **kwargs: Any) -> An
     # The ranks of a split head gather the same logits anyway. Other ranks with the same rows might round differently.
     replicas = [topology.tp_pg] * stage.head.is_replicated + [pg] * (not is_divided)
     with (
-        phase("generation"),
         _seeded(topology, pg, draws) if request.settings.do_sample else nullcontext(),
         _without_new_kernels(topology.device),
         sdpa_kernel(DECODING_BACKENDS),
@@ -70,6 +71,8 @@ def generate(stage: Stage, pg: ProcessGroup, /, *args: Any, **kwargs: Any) -> An
 
 
 def _check_model(stage: Stage) -> None:
+    if stage.is_classifier:
+        raise UserError(NO_NEXT_TOKEN)
     if stage.layout.pp > 1:
         raise UserError("generate does not work with pp. Set pp to 1, or run ds-tp generate on a checkpoint.")
     if any(parameter.is_meta for parameter in stage.model.parameters()):

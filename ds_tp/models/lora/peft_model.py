@@ -25,7 +25,7 @@ _INERT |= {"megatron_core", "qalora_group_size", "eva_config"}
 # The other initialisations change the base model.
 _CHOICES: dict[str, list[object]] = {
     "peft_type": ["LORA"],
-    "task_type": ["CAUSAL_LM"],
+    "task_type": ["CAUSAL_LM", "SEQ_CLS"],
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
 }
@@ -87,7 +87,7 @@ def describe(peft_model: Any) -> Lora:
         elif parameter.requires_grad and ".lora_" not in name:
             raise UserError(f"{name} trains, but would not be in the adapter. List its module in modules_to_save.")
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    unties = bool(model.all_tied_weights_keys) and _matrices(embedding) != _matrices(head)
+    unties = bool(model.all_tied_weights_keys and head) and _matrices(embedding) != _matrices(head)
     return Lora(options, targets, saved, unties, tokens, rows, ties, vars(peft_model).get(STORED_ENDS, []))
 
 
