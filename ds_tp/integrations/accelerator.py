@@ -17,6 +17,7 @@ from ds_tp.comm.control import on_every_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.engine.backend import Backend
 from ds_tp.errors import UserError
+from ds_tp.integrations.arguments import batch_factor
 from ds_tp.integrations.guards import ModelGuard, PendingNorm
 from ds_tp.integrations.loaders import for_one_process
 from ds_tp.integrations.optimizer import copy_settings
@@ -39,7 +40,7 @@ class ParallelAccelerator(Accelerator):
         self._is_each_main = self._has_gradients = self._is_triggered = False
         loading, on_cpu = args.accelerator_config, context.device.type == "cpu"
         self._would_dispatch_streams = loading.dispatch_batches is None
-        self.batch_factor = 1 if loading.split_batches else context.data_parallel_size
+        self.batch_factor = batch_factor(args, context.data_parallel_size)
         # Accelerate has looked at the job already. It takes CPU ranks for lone processes unless it is told otherwise,
         # and in its DeepSpeed mode it would build an engine of its own, over all ranks.
         AcceleratorState._reset_state(reset_partial_state=True)
@@ -114,7 +115,7 @@ class ParallelAccelerator(Accelerator):
             loader.remainder = find_batch_size(batch)
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
-        """Shard a reference model, which only scores tokens. The trained model never comes here."""
+        """Shard a reference model or a teacher, which only scores tokens. The trained model never comes here."""
         self._prepare_reference(model)
         return model
 

@@ -22,6 +22,7 @@ _ARGUMENTS = {
     "activation_offloading": "it does not know the sharded layers; use activation_offload in the parallelism config",
     "auto_find_batch_size": "ranks would run out of memory at different moments, and wait for each other",
     "bf16_full_eval": _FULL_EVAL,
+    "cast_lm_head_to_fp32": "the sharded head multiplies in the run's precision, and takes its softmax in fp32",
     "ddp_broadcast_buffers": _ONLY_DDP,
     "ddp_bucket_cap_mb": _ONLY_DDP,
     "ddp_static_graph": _ONLY_DDP,
@@ -36,6 +37,7 @@ _ARGUMENTS = {
     "save_on_each_node": "a checkpoint is written in parts, so all nodes must share its folder",
     "torch_compile": "ds_tp compiles its own elementwise kernels, but never an entire layer",
     "use_liger_kernel": "ds_tp has its own fused layers and loss",
+    "use_transformers_continuous_batching": "its paged cache does not know the sharded layers",
 }
 _TRAINER_ARGUMENTS = {
     "compute_loss_func": _NEEDS_LOGITS,
@@ -68,7 +70,6 @@ OPTIMIZER_ARGUMENTS = (
     *("adam_beta1", "adam_beta2", "adam_epsilon"),
 )
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop")
-_TRL_TRAINERS = ("SFTTrainer", "DPOTrainer")
 _FILLED_BY_TRAINER: dict[str, Any] = {
     "train_micro_batch_size_per_gpu": "auto",
     "gradient_accumulation_steps": "auto",
@@ -76,16 +77,10 @@ _FILLED_BY_TRAINER: dict[str, Any] = {
 }
 
 
-def trl_trainer_of(trainer: type) -> type | None:
-    return next((base for base in trainer.__mro__ if base.__module__.startswith("trl.")), None)
-
-
 def check_class(trainer: type, mixin: type) -> None:
     earlier = trainer.__mro__[: trainer.__mro__.index(mixin)]
     if any(base.__module__.startswith(("transformers.", "trl.")) for base in earlier):
         raise UserError(f"{mixin.__name__} must come before the trainer in the bases of {trainer.__name__}.")
-    if (base := trl_trainer_of(trainer)) and (name := base.__name__) not in _TRL_TRAINERS:
-        raise UserError(f"Of TRL's trainers, {mixin.__name__} takes {' and '.join(_TRL_TRAINERS)}, not {name}.")
 
 
 def check_layout(parallelism: object) -> None:
@@ -116,6 +111,11 @@ def completed_layout(layout: ParallelismConfig, args: Any, ranks: int) -> Parall
     return ParallelismConfig(**fields)
 
 
+def batch_factor(args: Any, dp: int) -> int:
+    """A batch has this many times the rows that the arguments give for a device."""
+    return 1 if args.accelerator_config.split_batches else dp
+
+
 def check_device(args: Any, device: torch.device) -> None:
     if args.device.type != device.type:
         raise UserError(
@@ -126,33 +126,35 @@ def check_device(args: Any, device: torch.device) -> None:
 
 def check_zero_stage(args: Any, stage: int) -> None:
     if stage == 3 and getattr(args, "sync_ref_model", False):
-        _refuse({"sync_ref_model": "ZeRO-3 partitions the model, but not its reference; use stage 2"})
+        refuse({"sync_ref_model": "ZeRO-3 partitions the model, but not its reference; use stage 2"})
+    if stage == 3 and not getattr(args, "ds3_gather_for_generation", True):
+        refuse({"ds3_gather_for_generation=False": "generation gathers as many layers as fit; leave it out"})
 
 
 def check_arguments(args: Any) -> None:
-    _refuse(dict(_refused_arguments(args)))
+    refuse(dict(_refused_arguments(args)))
 
 
 def check_trainer_arguments(trainer: Any) -> None:
-    _refuse({name: why for name, why in _TRAINER_ARGUMENTS.items() if getattr(trainer, name) is not None})
+    refuse({name: why for name, why in _TRAINER_ARGUMENTS.items() if getattr(trainer, name) is not None})
 
 
 def check_loading_options(options: Mapping[str, Any]) -> None:
     unsafe = {} if options.get("weights_only", True) else {"weights_only=False": _READS_SHARDS}
-    _refuse({name: why for name, why in _LOADING_OPTIONS.items() if options.get(name)} | unsafe)
+    refuse({name: why for name, why in _LOADING_OPTIONS.items() if options.get(name)} | unsafe)
 
 
 def check_callbacks(callbacks: Iterable[object]) -> None:
     kinds = {kind.__name__ for callback in callbacks for kind in type(callback).__mro__}
     for kind, variable, values, why in _LOGGER_VARIABLES:
         if kind in kinds and os.environ.get(variable, "").lower() in values:
-            _refuse({variable: why})
+            refuse({variable: why})
 
 
 def check_unchanged(args: Any, built_from: Mapping[str, Any]) -> None:
     """Refuse arguments that have changed since the engine was built from them."""
     why = "it was changed too late; set it before the trainer first trains, evaluates or saves"
-    _refuse({name: why for name, value in built_from.items() if getattr(args, name) != value})
+    refuse({name: why for name, value in built_from.items() if getattr(args, name) != value})
 
 
 def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
@@ -167,6 +169,8 @@ def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
         yield "dataloader_in_order=False", "the ranks would get their batches in different orders"
     if args.save_only_model and args.load_best_model_at_end:
         yield "save_only_model with load_best_model_at_end", "the best model is read from the sharded state"
+    if getattr(args, "use_vllm", False) and args.vllm_mode != "server":
+        yield f"vllm_mode={args.vllm_mode}", "vLLM would lay out the ranks in its own way; set vllm_mode='server'"
     if args.n_gpu > 1:
         yield f"one process on {args.n_gpu} GPUs", "start one per GPU, with deepspeed --num_gpus N"
     if args.accelerator_config.dispatch_batches:
@@ -186,7 +190,7 @@ def _checkpointing(args: Any, suffix: str) -> Any:
     return getattr(args, f"activation_checkpointing{suffix}", getattr(args, f"gradient_checkpointing{suffix}"))
 
 
-def _refuse(reasons: dict[str, str]) -> None:
+def refuse(reasons: dict[str, str]) -> None:
     if reasons:
         lines = "".join(f"\n  {name}: {why}." for name, why in reasons.items())
         raise UserError(f"ParallelTrainerMixin cannot honour:{lines}")

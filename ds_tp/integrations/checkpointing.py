@@ -41,6 +41,7 @@ class Checkpointing(Trainer):
     model: Any
     parallel_context: ParallelContext
     _guard: ModelGuard
+    _references: list[nn.Module]  # the sharded models that do not train
     _skeleton: Skeleton
     _staging: Path | None = None  # what the Trainer takes for its output folder while it writes a checkpoint
     _resumed: Manifest | None = None  # once its checksums are verified, which reads every file
@@ -54,7 +55,7 @@ class Checkpointing(Trainer):
         raise NotImplementedError
 
     def _before_sharding(self, *, is_lazy: bool) -> None:
-        """Keep the parts of the original model that saving and DPO's reference need."""
+        """Keep the parts of the original model that saving and TRL's reference need."""
         is_first_rank = self.parallel_context.rank == 0
         self._skeleton = Skeleton(self.model, dtype_of(self.args), is_first_rank=is_first_rank, is_lazy=is_lazy)
         is_its_own_reference = is_peft_model(self.model) and getattr(self, "ref_model", False) is None
@@ -64,8 +65,8 @@ class Checkpointing(Trainer):
         self._skeleton.follow(backend)
         if self._reference_adapter:
             self._reference_adapter.install(self.parallel_context.device)
-        if (ref_model := getattr(self, "ref_model", None)) is not None:
-            guard_methods(ref_model, {})  # only now, since TRL hashes its state dict while it sets up
+        for reference in self._references:
+            guard_methods(reference, {})  # only now, since TRL hashes its state dict while it sets up
 
     def get_num_trainable_parameters(self) -> int:
         model = self._skeleton.model if hasattr(self, "_skeleton") else self.model

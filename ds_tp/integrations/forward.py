@@ -11,18 +11,19 @@ from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import CausalLMOutput
 from transformers.utils import ModelOutput
 
 from ds_tp.comm.host import to_device
+from ds_tp.context_parallel.collator import Batch
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
 from ds_tp.hf.own_loss import OwnLoss
 from ds_tp.models.causal_lm import host_fields, kept_logits
 from ds_tp.models.objective import LazyLogits, MicroBatch, mean_over, scale_gradient
-from ds_tp.models.stage import Stage
+from ds_tp.models.stage import Stage, stage_of
 from ds_tp.tensor_parallel.loss import TokenStatistics
 from ds_tp.tensor_parallel.mappings import leave_parallel
 
@@ -45,7 +46,32 @@ class TokenScores(ModelOutput):
     mean_logits: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
     is_top1: Tensor | None = None
+    divergence: Tensor | None = None  # from a teacher
     aux_loss: Tensor | None = None  # a scalar, without its coefficient
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a model computes its `TokenScores`."""
+
+    with_statistics: bool = False
+    temperature: float = 1.0
+    trains_entropy: bool = False  # it is a term of the loss, and so needs a gradient
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A sharded model, and the settings of the divergence from it."""
+
+    model: nn.Module
+    beta: float
+    temperature: float
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> LazyLogits:
+        stage = stage_of(self.model.eval())
+        assert stage is not None
+        return stage.forward(MicroBatch(batch, lambda logits: logits))  # type: ignore[arg-type, return-value]
 
 
 @dataclass
@@ -128,10 +154,10 @@ class LocalRows:
 
 
 class TrainerForward:
-    """Replaces the model's `forward`. With `fused_lm_head=True`, which TRL passes, it returns `TokenScores`."""
+    """Replaces the model's `forward`. It returns `TokenScores` given a `teacher`, or TRL's `fused_lm_head=True`."""
 
-    def __init__(self, stage: Stage, *, with_statistics: bool) -> None:
-        self._stage, self._with_statistics = stage, with_statistics
+    def __init__(self, stage: Stage, scoring: Scoring) -> None:
+        self._stage, self._scoring = stage, scoring
         self._data_pg = stage.topology.dp_cp_pg
 
     def __call__(
@@ -145,6 +171,7 @@ class TrainerForward:
         num_items_in_batch: Tensor | int | None = None,
         logits_to_keep: Tensor | int = 0,
         fused_lm_head: bool = False,
+        teacher: Teacher | None = None,
         output_router_logits: bool | None = None,
         return_dict: bool | None = None,
         **options: Any,
@@ -168,7 +195,9 @@ class TrainerForward:
                 "self.accelerator.prepare(loader), and seed any random change to a batch alike on all ranks."
             )
         rows = LocalRows(fields, stage)
-        if fused_lm_head:
+        if teacher:
+            objective = partial(self._divergence, rows, teacher, teacher.logits(rows.batch))
+        elif fused_lm_head:
             objective = partial(self._scores, rows, 1 if shift_labels is None else 0)
         elif labels is None:
             objective = partial(self._logits, rows, logits_to_keep)
@@ -192,22 +221,36 @@ class TrainerForward:
 
     def _scores(self, rows: LocalRows, unscored: int, logits: LazyLogits) -> Any:
         """Compute TRL's scores. The last `unscored` positions of a row have no next token, and are dropped."""
-        batch, reports = logits.batch, list[TokenStatistics]()
-        if self._with_statistics:
-            logits = logits._replace(head=partial(logits.head, report=reports.append))
-        is_target = batch.labels != IGNORE_INDEX
-        local = {"log_probs": logits.local_logprobs(), "label_mask": is_target}
+        batch, scoring, reports = logits.batch, self._scoring, list[TokenStatistics]()
+        report = reports.append if scoring.with_statistics else None
+        local = {"log_probs": logits.local_logprobs(temperature=scoring.temperature, report=report)}
         for statistics in reports:
-            local |= {name: value.view_as(is_target) for name, value in statistics._asdict().items()}
+            local |= {name: value.view_as(batch.labels) for name, value in statistics._asdict().items()}
             local["is_top1"] = local.pop("prediction") == batch.labels
-        stacked = torch.stack([value.masked_fill(~is_target, 0).float() for value in local.values()], -1)
-        gathered = rows.gather(_marked(logits.gather(stacked)))
-        columns = gathered[:, : gathered.shape[1] - unscored].unbind(-1)
-        scores = {name: value.detach().to(local[name].dtype) for name, value in zip(local, columns, strict=True)}
-        scores["log_probs"] = columns[0].contiguous()
+        if scoring.trains_entropy and torch.is_grad_enabled():
+            local["entropy"] = logits.local_entropy(self._stage.topology.tp_pg, scoring.temperature)
+        scores = _gathered(local, rows, unscored, logits)
         if logits.balancing is not None:
             scores["aux_loss"] = _marked(mean_over(self._data_pg.size() * logits.balancing, self._data_pg))
         return TokenScores(**scores)
+
+    def _divergence(self, rows: LocalRows, teacher: Teacher, teacher_logits: LazyLogits, logits: LazyLogits) -> Any:
+        pg = self._stage.topology.tp_pg
+        divergence, entropy = logits.local_divergence(teacher_logits, pg, teacher.beta, teacher.temperature)
+        return TokenScores(**_gathered({"divergence": divergence, "entropy": entropy}, rows, 1, logits))
+
+
+def _gathered(local: dict[str, Tensor], rows: LocalRows, unscored: int, logits: LazyLogits) -> dict[str, Tensor]:
+    """Gather this rank's scores over cp and dp, all in one tensor, and add `label_mask`."""
+    is_target = logits.batch.labels != IGNORE_INDEX
+    local = local | {"label_mask": is_target}
+    stacked = torch.stack([value.masked_fill(~is_target, 0).float() for value in local.values()], -1)
+    gathered = rows.gather(_marked(logits.gather(stacked)))
+    columns = gathered[:, : gathered.shape[1] - unscored].unbind(-1)
+    return {
+        name: column.contiguous() if value.requires_grad else column.detach().to(value.dtype)
+        for (name, value), column in zip(local.items(), columns, strict=True)
+    }
 
 
 def weights_read_directly(loss: Tensor) -> Iterator[Tensor]:

@@ -61,7 +61,7 @@ def from_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Any
 
 @contextmanager
 def loading_lazily_in(trl_trainer: type) -> Iterator[None]:
-    """In this block, the TRL trainer leaves unread the models that it loads: a named one, and DPO's reference."""
+    """In this block, the TRL trainer leaves unread the models that it loads: a named one, a reference and teachers."""
     module = sys.modules[trl_trainer.__module__]
     wrappers: dict[str, Callable[..., Any]] = {"create_model_from_path": _load_lazily, "hash_module": _hash_lazily}
     used = wrappers.keys() & vars(module)

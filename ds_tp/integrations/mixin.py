@@ -1,4 +1,4 @@
-"""Tensor, context and expert parallelism for transformers' Trainer, and for TRL's SFTTrainer and DPOTrainer."""
+"""Tensor, context and expert parallelism for transformers' Trainer, and for TRL's trainers."""
 
 import os
 from contextlib import nullcontext
@@ -19,9 +19,10 @@ from ds_tp.engine.schedule import deepspeed_schedule
 from ds_tp.engine.setup import fused_optimizer, initialize
 from ds_tp.errors import UserError
 from ds_tp.hf.hub_kernels import remove_hub_kernels, without_hub_kernels
-from ds_tp.integrations import arguments, lazy, models
+from ds_tp.integrations import arguments, lazy, models, trl_trainers
 from ds_tp.integrations.arguments import dtype_of, engine_settings
 from ds_tp.integrations.checkpointing import Checkpointing
+from ds_tp.integrations.forward import Scoring
 from ds_tp.integrations.guards import ModelGuard
 from ds_tp.integrations.loaders import reading_together
 from ds_tp.integrations.optimizer import check_optimizer, hand_over
@@ -35,7 +36,7 @@ class ParallelTrainerMixin(Checkpointing):
     """Goes before the trainer in a class's bases: `class T(ParallelTrainerMixin, SFTTrainer)`.
 
     The trainer takes one more argument, `parallelism`, and an ordinary model or its name. It shards the model in place
-    when it first trains, evaluates or saves. A "device" in its batch sizes is one dp rank.
+    when it first trains, evaluates, generates or saves. A "device" in its batch sizes is one dp rank.
     """
 
     model: Any
@@ -47,6 +48,7 @@ class ParallelTrainerMixin(Checkpointing):
         if find_spec("accelerate") is None:
             raise UserError("ParallelTrainerMixin needs accelerate. In a clone of ds_tp, run: pip install '.[trainer]'")
         arguments.check_class(cls, ParallelTrainerMixin)
+        trl_trainers.adapt(cls)
 
     def __init__(self, *args: Any, parallelism: ParallelismConfig | None = None, **kwargs: Any) -> None:
         self.parallelism = ParallelismConfig() if parallelism is None else parallelism
@@ -56,12 +58,16 @@ class ParallelTrainerMixin(Checkpointing):
             if isinstance(given, nn.Module):
                 remove_hub_kernels(given)
                 hooks.refuse_attached(hooks.replaced_forwards(given.named_modules()))  # before TRL wraps the root's
-        if (trl_trainer := arguments.trl_trainer_of(type(self))) is None:  # the plain Trainer takes no name
+        trl_trainer = trl_trainers.trl_trainer_of(type(self))
+        self._references, self._scoring = [], Scoring(with_statistics=trl_trainer is not None)
+        if trl_trainer is None:  # the plain Trainer takes no name
             args = (*map(_opened, args[:1]), *args[1:])
             kwargs |= {"model": _opened(kwargs["model"])} if "model" in kwargs else {}
         with without_hub_kernels(), lazy.loading_lazily_in(trl_trainer) if trl_trainer else nullcontext():
             super().__init__(*args, **kwargs)
         arguments.check_trainer_arguments(self)
+        if "_backend" not in vars(self):  # or TRL has run it already
+            self.model.generate = models.ShardingFirst(self.model, lambda: self._backend)
 
     # Setting up
 
@@ -109,7 +115,8 @@ class ParallelTrainerMixin(Checkpointing):
         arguments.check_zero_stage(self.args, self._settings["zero_optimization"]["stage"])
 
     def _prepare_reference(self, model: nn.Module) -> None:
-        models.shard_reference(model, self.parallel_context, self.parallelism, dtype_of(self.args))
+        models.shard_reference(model, self.parallel_context, self.parallelism, self._scoring, dtype_of(self.args))
+        self._references.append(model)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Do nothing: the full model may not fit on the device, and the engine moves the shards."""
@@ -139,9 +146,8 @@ class ParallelTrainerMixin(Checkpointing):
         weights = lazy.LazyWeights(given, context.device) if is_lazy else None
         if weights and weights.is_rounded and not is_peft_model(self.model):
             raise UserError("Weights in 4 bits cannot train. Add a LoRA adapter, or leave quantization_config out.")
-        is_trl = arguments.trl_trainer_of(type(self)) is not None
         with models.with_balancing_loss(self.model) if getattr(self, "aux_loss_enabled", False) else nullcontext():
-            self._stage = models.shard(self.model, context, self.parallelism, with_statistics=is_trl)
+            self._stage = models.shard(self.model, context, self.parallelism, self._scoring)
         if weights is None and self._settings["zero_optimization"]["stage"] < 3:
             pack(self.model, context.device, dtype_of(self.args))
         successors = {given[name]: parameter for name, parameter in self._stage.model.named_parameters()}
@@ -195,7 +201,7 @@ class ParallelTrainerMixin(Checkpointing):
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> float:
         """Return this rank's fraction of the full model's FLOPs, because the Trainer sums them over all ranks."""
-        return 6 * inputs["input_ids"].numel() * self._parameters_per_rank
+        return 6 * inputs["input_ids"].numel() * self._parameters_per_rank if "input_ids" in inputs else 0
 
     @cached_property
     def _parameters_per_rank(self) -> float:
@@ -221,7 +227,7 @@ class ParallelTrainerMixin(Checkpointing):
         raise UserError("predict returns full logits, which are not built. Use evaluate, or load the saved model.")
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """Run DPO's reference pass, which calls the model directly and stores its results beside the dataset."""
+        """Run TRL's reference pass, which calls the model directly and stores its results beside the dataset."""
         from datasets import is_caching_enabled
 
         self._wrap_model(self.model, training=self.model.training)

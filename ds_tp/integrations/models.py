@@ -1,7 +1,9 @@
 """Checking and sharding the ordinary models that a trainer is given."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,11 +15,13 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.engine.allocate import allocate, is_partitioned, pack, unpartition
 from ds_tp.errors import UserError
 from ds_tp.hf.empty import cast_buffers, parameter_dtypes
-from ds_tp.integrations.forward import TrainerForward
+from ds_tp.integrations.forward import Scoring, TrainerForward
 from ds_tp.integrations.four_bit import replace_four_bit_layers
 from ds_tp.integrations.lazy import LazyWeights, has_unread
 from ds_tp.models import hooks
+from ds_tp.models.generation import generate
 from ds_tp.models.lora.peft_model import is_peft_model, parameters_of
+from ds_tp.models.measure import shape_of
 from ds_tp.models.packing import pack_weights
 from ds_tp.models.stage import Stage, stage_of
 from ds_tp.parallelization import parallelize
@@ -26,6 +30,7 @@ from ds_tp.sharding.source import read_into
 
 def admit(model: Any) -> None:
     """Refuse a model that cannot be sharded. One that was loaded under ZeRO-3 first gets its full weights back."""
+    ShardingFirst.remove_from(model)
     if is_partitioned(model):
         unpartition(model)
     inner = transformers_model(model)
@@ -48,29 +53,57 @@ def bypassed_modules(model: Any) -> list[tuple[str, nn.Module]]:
     return shell + list(inner.named_modules())[1:]
 
 
-def shard(model: Any, context: Topology, layout: ParallelismConfig, *, with_statistics: bool) -> Stage:
+def shard(model: Any, context: Topology, layout: ParallelismConfig, scoring: Scoring) -> Stage:
     """Parallelize the model in place, and give it the `forward` that the trainers expect."""
     stage = stage_of(parallelize(model, context, layout))
     assert stage is not None
     stage.routing.pool_over_dp()
-    stage.model.forward = TrainerForward(stage, with_statistics=with_statistics)
+    stage.model.forward = TrainerForward(stage, scoring)
     if model is not stage.model:
         model.forward = stage.model.__call__  # with ZeRO-3's hooks
     # `train` calls these, but `layout` has already enabled activation checkpointing.
     stage.model.activation_checkpointing_enable = stage.model.gradient_checkpointing_enable = lambda *_, **__: None
-    model.save_pretrained = model.push_to_hub = model.generate = _refuse
+    stage.model.generate = partial(generate, stage, context.dp_cp_pg)  # a PeftModel's calls it
+    model.save_pretrained = model.push_to_hub = _refuse
     return stage
+
+
+class ShardingFirst:
+    """A model's `generate` until it is sharded. The original would read all the weights, and run on the host."""
+
+    def __init__(self, model: Any, shard_model: Callable[[], object]) -> None:
+        self._model, self._shard_model = model, shard_model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._shard_model()
+        self.remove_from(self._model)
+        return self._model.generate(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model belongs to no trainer, so it gets the original method."""
+        return partial, (type(self._model).generate, self._model)
+
+    @classmethod
+    def remove_from(cls, model: nn.Module) -> None:
+        for module in model.modules():
+            if isinstance(vars(module).get("generate"), cls):
+                del module.generate
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:
     raise UserError("This rank holds only part of the model. Call trainer.save_model() on all ranks, and load that.")
 
 
-def shard_reference(model: Any, context: Topology, layout: ParallelismConfig, dtype: torch.dtype) -> None:
+def shard_reference(
+    model: Any, context: Topology, layout: ParallelismConfig, scoring: Scoring, dtype: torch.dtype
+) -> None:
     """Shard a model that only scores tokens. It needs no engine."""
     admit(model)
+    if not shape_of(model.config).experts:  # a dense teacher may have a mixture of experts as its student
+        context, layout = copy(context), layout.model_copy(update={"ep": 1, "moe_layer_recompute": False})
+        vars(context)["expert_parallel_size"] = 1
     weights = LazyWeights(parameters_by_name(model), context.device) if has_unread(model) else None
-    shard(model.requires_grad_(False).eval(), context, layout, with_statistics=False)
+    shard(model.requires_grad_(False).eval(), context, layout, Scoring(temperature=scoring.temperature))
     cast_buffers(model, dtype)
     if weights is None:
         pack(model, context.device, dtype)

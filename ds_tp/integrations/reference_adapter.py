@@ -1,11 +1,11 @@
-"""DPO's reference in a peft model: the same model, with other values in place of those that train.
+"""TRL's reference in a peft model: the same model, with other values in place of those that train.
 
 TRL copies an adapter that it is given to a frozen one, and switches to that for the reference pass. It disables an
 adapter that it has made itself, which brings back the originals of the `modules_to_save`.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ class ReferenceAdapter:
     def __init__(self, peft_model: Any) -> None:
         self._peft_model, self._trained = peft_model, peft_model.active_adapter
         self._config = peft_model.peft_config.get(_NAME) if self._trained != _NAME else None
-        self._in_use = ExitStack()
+        self._in_use, self.is_in_use = ExitStack(), False
         if self._config is None:
             self._full: Mapping[str, Tensor] = originals_of(peft_model)
             return
@@ -46,7 +46,7 @@ class ReferenceAdapter:
         self._model = self._peft_model.get_base_model()
         self._weights, self._full = _local_weights(self._model, self._full, device), {}
         if self._config is None:
-            self._peft_model.disable_adapter = self._disable_adapter
+            self._peft_model.disable_adapter = self.in_use
         else:
             self._peft_model.peft_config[_NAME], self._peft_model.set_adapter = self._config, self._set_adapter
 
@@ -67,16 +67,21 @@ class ReferenceAdapter:
         return {name: from_peft(name, tensors[name].detach(), shape) for name, shape in self._lora.shapes.items()}
 
     @contextmanager
-    def _disable_adapter(self) -> Iterator[None]:
-        with disabled(self._model), override_attrs(self._weights):
-            yield
+    def in_use(self) -> Iterator[None]:
+        """In this block, the model is its reference."""
+        was_in_use, self.is_in_use = self.is_in_use, True
+        try:
+            with disabled(self._model) if self._config is None else nullcontext(), override_attrs(self._weights):
+                yield
+        finally:
+            self.is_in_use = was_in_use
 
     def _set_adapter(self, adapter_name: str) -> None:
         if adapter_name not in (self._trained, _NAME):
             raise UserError(f"The model has the adapters {self._trained!r} and {_NAME!r}, and no {adapter_name!r}.")
         self._in_use.close()
         if adapter_name == _NAME:
-            self._in_use.enter_context(override_attrs(self._weights))
+            self._in_use.enter_context(self.in_use())
         self._peft_model.active_adapter = adapter_name
 
 

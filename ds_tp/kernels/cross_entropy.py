@@ -39,7 +39,7 @@ def scaled(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 def _plain(logits: Tensor, columns: Tensor, softcap: float | None) -> LocalSoftmax:
     """Keeps the softmax in fp32, and turns it into the gradient in place."""
     logits = soft_cap(logits, softcap)
-    slope = None if softcap is None else _slope(logits, softcap)
+    slope = None if softcap is None else soft_cap_slope(logits, softcap)
     softmax = logits.softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
     # torch's softmax drops small terms from its sum. Over a large vocabulary the probabilities then miss 1 by
     # enough to show in the gradients' fourth digit, so they are summed again, accurately.
@@ -86,11 +86,11 @@ def _gradient(
     capped = soft_cap(precise(logits), softcap)
     is_label = torch.arange(logits.shape[1], device=logits.device) == columns
     grad = (capped - top).exp() * (share / total).unsqueeze(1) - is_label * at_label.unsqueeze(1)
-    grad = grad if softcap is None else grad * _slope(capped, softcap)
+    grad = grad if softcap is None else grad * soft_cap_slope(capped, softcap)
     return logits.copy_(grad) if in_place and dtype == logits.dtype else grad.to(dtype)
 
 
-def _slope(capped: Tensor, cap: float) -> Tensor:
+def soft_cap_slope(capped: Tensor, cap: float) -> Tensor:
     return 1 - (capped / cap).square()
 
 

@@ -17,7 +17,10 @@ from ds_tp.comm.host import to_device
 from ds_tp.comm.topology import Topology
 from ds_tp.config import TensorParallelLinearMode
 from ds_tp.context_parallel.collator import Batch
-from ds_tp.tensor_parallel.mappings import all_reduced, leave_parallel
+from ds_tp.sharding.splits import aligned_split
+from ds_tp.tensor_parallel.chunked_divergence import ShardedLogits, chunked_divergence
+from ds_tp.tensor_parallel.group import TensorParallel
+from ds_tp.tensor_parallel.mappings import all_reduced, enter_parallel, leave_parallel
 
 _SUM = TensorParallelLinearMode.ALL_REDUCE
 
@@ -55,9 +58,33 @@ class LazyLogits(NamedTuple):
         """The `loss` that transformers would return, with its balancing term, for a batch that is spread over `pg`."""
         return mean_over(self.cross_entropy_term(targets, pg.size()) + pg.size() * self.weighted_balancing(), pg)
 
-    def local_logprobs(self) -> Tensor:
+    def local_logprobs(self, **head_options: Any) -> Tensor:
         """`[batch, tokens]`: the log-probability of what each of this cp rank's tokens predicts, or 0."""
-        return -self.head(self.hidden_states, self.batch.labels.flatten(), "none").view(self.batch.labels.shape)
+        labels = self.batch.labels
+        return -self.head(self.hidden_states, labels.flatten(), "none", **head_options).view(labels.shape)
+
+    def local_divergence(
+        self, teacher: "LazyLogits | None", tp_pg: ProcessGroup, beta: float, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """`[batch, tokens]`: each token's divergence from a teacher on the same batch, and its detached entropy."""
+        with torch.no_grad():
+            theirs = teacher._sharded(tp_pg, temperature) if teacher else None
+        divergence, entropy = chunked_divergence(
+            self._sharded(tp_pg, temperature), theirs, beta, self.head.vocabulary.size
+        )
+        return divergence.view_as(self.batch.labels), entropy.view_as(self.batch.labels)
+
+    def local_entropy(self, tp_pg: ProcessGroup, temperature: float) -> Tensor:
+        """`[batch, tokens]`: each token's entropy, with a gradient. It is -KL(p || 1)."""
+        return -self.local_divergence(None, tp_pg, 1.0, temperature)[0]
+
+    def _sharded(self, tp_pg: ProcessGroup, temperature: float) -> ShardedLogits:
+        if not self.head.is_replicated:
+            inputs, weight, softcap, tp = self.head.projection(self.hidden_states, temperature)
+            return ShardedLogits(inputs.to(weight.dtype), weight, softcap, tp)
+        span = aligned_split(self.head.vocabulary.size, tp_pg.size())[tp_pg.rank()]
+        columns = enter_parallel(self.hidden_states, tp_pg, _SUM)[:, span.start : span.stop]
+        return ShardedLogits(columns / temperature, None, None, TensorParallel(tp_pg))
 
     def token_logprobs(self) -> Tensor:
         """The full rows' log-probabilities, `[batch, length]`, aligned with the labels. Non-targets have 0."""

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import mixin_scripts as scripts
 from tests.support.mixin_runs import Script, assert_exact, dp_of, save_model, zero
+from tests.support.trl_scripts import script_for
 
 QUICK, ALL = 3, 200
 EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.1, "intermediate_size": 48}
@@ -49,6 +50,25 @@ OF_TRAINER = {
         "precompute_ref_log_probs": [False, True],
         "use_weighting": [False, True],
     },
+}
+POLICY = {
+    "beta": [0.3, 0.0],
+    "num_iterations": [1, 2],
+    "steps_per_generation": [None, 1, 2],
+    "mask_truncated_completions": [False, True],
+    "temperature": [0.7, 1.0],
+}
+OF_POST_TRAINER = {
+    "GRPO": POLICY
+    | {
+        "loss_type": ["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo"],
+        "scale_rewards": ["group", "batch", "none"],
+        "entropy_coef": [0.0, 0.3],
+    },
+    # A step of whole groups would have a loss of 0, but for rounding.
+    "RLOO": POLICY | {"normalize_advantages": [False, True], "steps_per_generation": [4]},
+    "KTO": {"loss_type": ["kto", "apo_zero_unpaired"], "precompute_ref_log_probs": [False, True]},
+    "Distillation": {"beta": [1.0, 0.0, 0.5], "temperature": [0.7, 1.0]},
 }
 PACKING = [{}, {"padding_free": True, "max_length": None}, {"packing": True, "max_length": 24}]
 EXTRAS = [
@@ -102,5 +122,31 @@ def drawn(seed, saved):
 @pytest.mark.parametrize("seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.slow) for n in range(QUICK, ALL))])
 def test_a_random_script_equals_the_stock_trainer(saved, tmp_path, seed):
     script, layout = drawn(seed, saved)
+    print(script, layout)
+    assert_exact(script, tmp_path, layout)
+
+
+def drawn_for_post_training(seed, saved):
+    draw = random.Random(seed)
+    # TRL scores a left-padded prompt at shifted positions, which changes GPT-2's result.
+    models = [name for name in MODELS if name != "gpt2"]
+    kind, model, layout = list(OF_POST_TRAINER)[seed % 4], draw.choice(models), draw.choice(LAYOUTS)
+    if "mixtral" in model:
+        layout = layout | {"ep": draw.choice([1, 2, 4])}
+    shared = {name: ARGUMENTS[name] for name in ("gradient_accumulation_steps", "activation_checkpointing")}
+    arguments = {name: draw.choice(values) for name, values in (shared | OF_POST_TRAINER[kind]).items()}
+    if (stage := draw.choice([None, 0, 1, 2, 3])) is not None:
+        arguments |= zero(stage)
+    options = {"extras": scripts.other_reference, "by_name": False} if kind == "KTO" else {}
+    if kind != "KTO" and draw.random() < 0.3:
+        options["lora"] = {"r": 4, "target_modules": ["q_proj", "v_proj", "o_proj"], "init_lora_weights": False}
+    teachers = tuple(saved[name] / "reference" for name in draw.sample(models, draw.randint(1, 2)))
+    return script_for(kind, saved[model], arguments, teachers, **options), layout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(ALL // 5))
+def test_a_random_post_training_script_equals_the_stock_trainer(saved, tmp_path, seed):
+    script, layout = drawn_for_post_training(seed, saved)
     print(script, layout)
     assert_exact(script, tmp_path, layout)

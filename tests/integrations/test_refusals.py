@@ -135,9 +135,9 @@ def test_the_mixin_must_come_first_and_over_a_tested_trainer():
     trainer = type("Trainer", (), {"__module__": "transformers.trainer"})
     with pytest.raises(ds_tp.UserError, match="must come before the trainer in the bases of Mine"):
         type("Mine", (trainer, ds_tp.ParallelTrainerMixin), {})
-    grpo = type("GRPOTrainer", (trainer,), {"__module__": "trl.trainer.grpo_trainer"})
-    with pytest.raises(ds_tp.UserError, match="SFTTrainer and DPOTrainer, not GRPOTrainer"):
-        type("Mine", (ds_tp.ParallelTrainerMixin, grpo), {})
+    for module, name in ("trl.trainer.async_grpo", "AsyncGRPOTrainer"), ("trl.experimental.gspo", "GRPOTrainer"):
+        with pytest.raises(ds_tp.UserError, match=f"takes SFTTrainer, DPOTrainer, .*, not {module}.{name}"):
+            type("Mine", (ds_tp.ParallelTrainerMixin, type(name, (trainer,), {"__module__": module})), {})
 
 
 def test_without_accelerate_the_error_says_what_to_install():

@@ -45,6 +45,7 @@ TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
 TP_DP, CP_DP = {"tp": 2}, {"cp": 2}
 # Before the first step, DPO's margins are 0 but for rounding, and their signs mean nothing.
 SIGNS = ("rewards/accuracies",)
+ANSWERS = {"SFTTrainer": ["completion"], "KTOTrainer": ["completion"], "DPOTrainer": ["chosen", "rejected"]}
 EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}
 
 
@@ -102,12 +103,11 @@ def _build(script, output, layout):
 
     transformers.logging.disable_progress_bar()
     settings = ARGUMENTS | {"output_dir": str(output)} | script.arguments
-    library, configs = (
-        transformers,
-        {"Trainer": "TrainingArguments", "SFTTrainer": "SFTConfig", "DPOTrainer": "DPOConfig"},
-    )
+    library, config = transformers, "TrainingArguments"
     if script.kind != "Trainer":
         import trl as library
+
+        config = script.kind.replace("Trainer", "Config")
     trainer, options = getattr(library, script.kind), {}
     if layout is None:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
@@ -122,7 +122,7 @@ def _build(script, output, layout):
             assert settings[name] % dp == 0
             settings[name] //= dp
     trainer = type("Scripted", (script.methods, trainer), {}) if script.methods else trainer
-    args = getattr(library, configs[script.kind])(**settings)
+    args = getattr(library, config)(**settings)
     tokenizer = AutoTokenizer.from_pretrained(script.model, padding_side=script.padding_side)
     if script.by_name and not script.wraps_model and (layout is not None or script.kind != "Trainer"):
         model = str(script.model)
@@ -148,10 +148,13 @@ def _data(script, tokenizer):
         return {"train_dataset": train, "eval_dataset": held_out, "data_collator": collator}
     from datasets import Dataset
 
-    columns = ("prompt", "completion") if script.kind == "SFTTrainer" else ("prompt", "chosen", "rejected")
-    train = {name: texts(seed, script.rows[0]) for seed, name in enumerate(columns)}
-    held_out = {name: texts(seed, script.rows[1]) for seed, name in enumerate(columns, 10)}
-    return {"train_dataset": Dataset.from_dict(train), "eval_dataset": Dataset.from_dict(held_out)}
+    def dataset(first_seed, rows):
+        columns = enumerate(("prompt", *ANSWERS.get(script.kind, ())), first_seed)
+        labels = {"label": [row % 3 > 0 for row in range(rows)]} if script.kind == "KTOTrainer" else {}
+        teachers = {"teacher_id": ["ab"[row % 3 > 0] for row in range(rows)]} if "Distil" in script.kind else {}
+        return Dataset.from_dict({name: texts(seed, rows) for seed, name in columns} | labels | teachers)
+
+    return {"train_dataset": dataset(0, script.rows[0]), "eval_dataset": dataset(10, script.rows[1])}
 
 
 def _run(script, output, layout):
@@ -202,11 +205,12 @@ def _new_run(script, folder, layout):
 
 def assert_alike(actual, expected, tolerance=1e-4, ignoring=()):
     """In all that the stock trainer logs but its timings, and in the update of every saved weight."""
-    timings = ("runtime", "per_second", "preparation_time", *ignoring)
+    timings = ("runtime", "per_second", "preparation_time", "step_time", *ignoring)
     names = {name for row in expected.log for name in row if not name.endswith(timings)}
     assert {"loss", "grad_norm", "learning_rate", "eval_loss"} <= names | set(ignoring)
     for name in sorted(names):
-        assert actual.column(name) == pytest.approx(expected.column(name), rel=tolerance, abs=tolerance / 100), name
+        values, wanted = actual.column(name), expected.column(name)
+        assert values == pytest.approx(wanted, rel=tolerance, abs=tolerance / 100), (name, values, wanted)
     updates, wanted = actual.updates(), expected.updates()
     assert updates.keys() == wanted.keys()
     frozen = {name for name, update in wanted.items() if not update.any()}
