@@ -7,7 +7,8 @@ from dataclasses import fields, replace
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import ds_tp
 from tests.support.mixin_runs import PARALLEL, RANKS, TP_CP, TP_DP, Script, assert_exact, build, zero
@@ -78,6 +79,52 @@ def _with_rollout_func(_model):
 @pytest.mark.slow
 def test_a_scripts_own_rollouts_run_once_and_may_call_the_model(llama, tmp_path):
     assert_exact(script_for("GRPO", llama, zero(3), extras=_with_rollout_func, lora=LORA), tmp_path, TP_DP)
+
+
+class Dice:
+    """An environment whose prompt, tool and reward are all random."""
+
+    def reset(self, **_):
+        self.total = random.randrange(10)
+        return f" Start at {self.total}."
+
+    def roll(self) -> int:
+        """Roll a die."""
+        self.total += random.randint(1, 6)
+        return self.total
+
+    def get_reward(self):
+        return self.total
+
+
+class _CallingTools:
+    def _generate_single_turn(self, prompt_ids, *_, **__):
+        call = '<tool_call>\n{"name": "roll", "arguments": {}}\n</tool_call>'
+        has_rolled = ["<tool_response>" in self._tokenizer.decode(ids) for ids in prompt_ids]
+        texts = [f"It is {row}." if row % 3 == 0 or done else call for row, done in enumerate(has_rolled)]
+        return self._tokenizer([text + "<|im_end|>" for text in texts])["input_ids"], None, None
+
+
+def _with_dice(_model):
+    from datasets import Dataset
+
+    chats = Dataset.from_list([{"prompt": [{"role": "user", "content": f"Game {number}."}]} for number in range(8)])
+    return {"train_dataset": chats, "eval_dataset": chats.take(1), "environment_factory": Dice}
+
+
+@pytest.mark.slow
+def test_an_environment_and_its_tools_run_once(tmp_path):
+    from trl.chat_template_utils import qwen3_chat_template
+
+    folder, names = tmp_path / "model", ["<pad>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tiny_model(vocab_size=len(names), max_position_embeddings=2048).save_pretrained(folder)
+    tokens = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, []))
+    tokens.pre_tokenizer, tokens.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = {"pad_token": names[0], "eos_token": names[1], "chat_template": qwen3_chat_template}
+    PreTrainedTokenizerFast(tokenizer_object=tokens, **special).save_pretrained(folder)
+    arguments = {"max_steps": 2, "max_completion_length": 256}
+    ran = assert_exact(script_for("GRPO", folder, arguments, methods=_CallingTools, extras=_with_dice), tmp_path, TP_DP)
+    assert min(ran.column("tools/call_frequency")) > 0.5 and not any(ran.column("tools/failure_frequency"))
 
 
 def _sampled(model, output):

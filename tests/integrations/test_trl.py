@@ -1,7 +1,12 @@
 """KTO, GRPO, RLOO and distillation against TRL's own trainers in one process."""
 
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 
+from ds_tp import parallelization
+from ds_tp.models.spec import Sharding
 from tests.support.mixin_runs import (
     CP_DP,
     EVERY_STEP,
@@ -16,7 +21,7 @@ from tests.support.mixin_runs import (
 )
 from tests.support.mixin_scripts import other_reference
 from tests.support.parity import swept
-from tests.support.trl_scripts import script_for, stateless_rewards
+from tests.support.trl_scripts import FixedCompletions, script_for, stateless_rewards
 
 KINDS = ("KTO", "GRPO", "RLOO", "Distillation")
 LORA = {"r": 4, "target_modules": ["q_proj", "v_proj", "down_proj"], "init_lora_weights": False}
@@ -84,6 +89,27 @@ def test_it_does_so_under_zero_lora_and_ep(saved, tmp_path, kind, layout, argume
 )
 def test_its_settings_take_effect(saved, tmp_path, kind, arguments, options, layout):
     assert_exact(_script(saved, kind, arguments, **options), tmp_path, layout)
+
+
+class _ReplicatedHead(FixedCompletions):
+    """The trained model's head is replicated, as if the probe had found so. A teacher's is split."""
+
+    def _shard(self):
+        tested = parallelization.tested_findings
+
+        def findings(*args):
+            return replace(tested(*args), splits_vocabulary=False, sharding=Sharding.LAYERS)
+
+        with mock.patch.object(parallelization, "tested_findings", findings):
+            backend = super()._shard()
+        assert self._stage.head.is_replicated
+        return backend
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "arguments"), [("Distillation", {"beta": 0.5}), ("GRPO", {"entropy_coef": 0.5})])
+def test_a_replicated_head_gives_the_same(saved, tmp_path, kind, arguments):
+    assert_exact(_script(saved, kind, arguments, methods=_ReplicatedHead), tmp_path, TP_CP)
 
 
 @pytest.mark.slow
