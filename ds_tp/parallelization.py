@@ -33,6 +33,7 @@ from ds_tp.models.spec import ModelSpec, find_layers, tied_weight_name
 from ds_tp.models.stage import Stage, stage_of
 from ds_tp.probe.admission import check_experts, findings_for, tested_findings
 from ds_tp.probe.generation import generation_form
+from ds_tp.probe.images import image_form
 from ds_tp.probe.trial import undisturbed
 from ds_tp.sharding.placement import ShardedModule
 from ds_tp.sharding.shape import ModelShape, check_fit, chunks_of, stage_layers
@@ -52,6 +53,7 @@ def parallelize(
     plan: Plan | None = None,
     seq_len: int = 0,
     sequence_dim: int = 0,
+    images: bool = False,
     **modes: Any,
 ) -> Model:
     """Shard a transformers model, or any module given a `plan`, in place; parameters keep their names.
@@ -60,6 +62,7 @@ def parallelize(
 
     The modes come from `parallelism`, or as its keys: `parallelize(model, context, tp_mode="reduce_scatter")`.
     `seq_len` lets pipeline stages be balanced with attention's work counted. `sequence_dim` goes with a plan.
+    With `images`, the model takes a processor's images, and its vision tower trains unless the script has frozen it.
     """
     sizes = parallel_context.sizes
     if parallelism is not None and modes:
@@ -75,6 +78,10 @@ def parallelize(
             raise UserError(f"{axis} is {getattr(layout, axis)} here, but {size} in the parallel context.")
     if stage_of(model) or any(isinstance(module, ShardedModule) for module in model.modules()):
         raise UserError("This model has tensor-parallel layers already.")
+    if images and plan is not None:
+        raise UserError("images=True is for a transformers model. With a plan, your own forward takes any input.")
+    if images and layout.pp > 1:
+        raise UserError("Images do not work with pp. Set pp to 1; tp, cp, ep and dp work.")
     remove_hub_kernels(model)
     avoid_unusable_kernels(model, parallel_context.device)
     if plan is not None:
@@ -82,10 +89,10 @@ def parallelize(
         vars(model)[_PLAN_LAYOUT] = layout
     elif is_peft_model(model):
         _refuse_bypassed_code(model)
-        _shard_peft_model(model, parallel_context, layout, seq_len)
+        _shard_peft_model(model, parallel_context, layout, seq_len, images)
     elif isinstance(model, PreTrainedModel) and (model.can_generate() or score_layer(model)):
         _refuse_bypassed_code(model)
-        _shard_in_place(model, parallel_context, layout, seq_len)
+        _shard_in_place(model, parallel_context, layout, seq_len, images)
     else:
         raise UserError(
             f"{type(model).__name__} is not a transformers causal language model, or the sequence classifier of one, "
@@ -105,7 +112,9 @@ def stage_for(model: nn.Module, topology: Topology) -> Stage | None:
     return stage_of(model)
 
 
-def _shard_peft_model(peft_model: Any, topology: Topology, layout: ParallelismConfig, seq_len: int) -> None:
+def _shard_peft_model(
+    peft_model: Any, topology: Topology, layout: ParallelismConfig, seq_len: int, images: bool
+) -> None:
     """Shard a `PeftModel`'s base model and adapters. The `PeftModel` stays, as a shell around them."""
     _check_layout(peft_model.get_base_model(), layout)  # while a refusal still leaves the model as it was
     if layout.pp > 1 and getattr(peft_model.active_peft_config, "trainable_token_indices", None):
@@ -117,7 +126,7 @@ def _shard_peft_model(peft_model: Any, topology: Topology, layout: ParallelismCo
         attach(model, adapters)
         attach_rows(model, lora, parameters)
 
-    stage = _shard_in_place(model, topology, layout, seq_len, lora, adapt)
+    stage = _shard_in_place(model, topology, layout, seq_len, images, lora, adapt)
 
     def disable_adapter() -> AbstractContextManager[None]:
         if lora.saved:
@@ -139,6 +148,7 @@ def _shard_in_place(
     topology: Topology,
     layout: ParallelismConfig,
     seq_len: int,
+    images: bool,
     lora: Lora | None = None,
     adapt: Callable[[], None] = lambda: None,
 ) -> Stage:
@@ -155,7 +165,8 @@ def _shard_in_place(
     if is_of_script and not any(parameter.is_meta for parameter in model.parameters()):
         own_loss = on_first_rank("Probing the model's loss", partial(_own_loss_as_given, model))
         findings = replace(findings, own_loss=max(own_loss, findings.own_loss))
-    spec = ModelSpec.of(model, findings, layout.tp, topology.tp_rank)
+    form = on_first_rank("Probing the model's images", partial(image_form, model, layout, findings)) if images else None
+    spec = ModelSpec.of(model, replace(findings, images=form), layout.tp, topology.tp_rank)
     check_experts(spec, layout)
     if layout.recomputes_layers and not spec.layers:
         raise UserError(f"{type(model).__name__} has no list of layers, so none can be recomputed or offloaded.")

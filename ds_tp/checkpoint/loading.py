@@ -9,10 +9,11 @@ import torch.distributed as dist
 
 from ds_tp.checkpoint.buffers import buffers_to_restore, persistent_buffers
 from ds_tp.checkpoint.lora import check_same_lora, stored_fragments
-from ds_tp.checkpoint.manifest import Manifest, check_files, read_manifest
+from ds_tp.checkpoint.manifest import Manifest, check_files, counters_key, read_manifest
 from ds_tp.checkpoint.reading import stored_tensors
 from ds_tp.comm.control import on_every_rank
 from ds_tp.engine.backend import Backend, Engine, Progress
+from ds_tp.engine.optimizers import Fragment
 from ds_tp.errors import UserError
 
 _TASK = "Loading a checkpoint"
@@ -73,14 +74,18 @@ def restore_model(backend: Backend, directory: Path, manifest: Manifest, *, has_
 
 
 def _restore_optimizer(backend: Backend, directory: Path, manifest: Manifest) -> None:
-    optimizer = backend.optimizer
-    trained = [fragment for fragment in backend.fragments() if fragment.trained]
+    optimizer, tower = backend.optimizer, backend.tower_names()
+
+    def stored_counters(fragment: Fragment) -> Any:
+        return manifest.optimizer.get(counters_key(in_tower=fragment.name in tower))
+
+    trained = [each for each in backend.fragments() if each.trained and stored_counters(each) is not None]
     optimizer.state.clear()
-    for master_buffer in {fragment.master_buffer for fragment in trained}:
+    for master_buffer, stored in {each.master_buffer: stored_counters(each) for each in trained}.items():
         device = (
             master_buffer.device if optimizer.defaults.get("fused") or optimizer.defaults.get("capturable") else "cpu"
         )
-        counters = {name: torch.tensor(value, device=device) for name, value in manifest.optimizer["counters"].items()}
+        counters = {name: torch.tensor(value, device=device) for name, value in stored.items()}
         optimizer.state[master_buffer] = counters | {
             kind: torch.zeros_like(master_buffer) for kind in manifest.optimizer_states
         }

@@ -23,7 +23,7 @@ class Manifest:
     step: int
     shapes: dict[str, list[int]]  # of the full parameters
     files: dict[str, dict[str, Any]]  # by name: what it `holds` (weights, buffers or a state), its `bytes` and `sha256`
-    optimizer: dict[str, Any]  # its `type`, and `counters` such as Adam's step
+    optimizer: dict[str, Any]  # its `type`, and `counters` such as Adam's step; see `counters_key`
     scheduler: dict[str, Any] | None
     loss_scale: float
     random_states: list[str]  # of torch's CPU generator, in base64, one for each pipeline stage
@@ -45,6 +45,11 @@ class Manifest:
     def to_json(self) -> str:
         content = {"format": FORMAT, **asdict(self)}
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1) + "\n"
+
+
+def counters_key(*, in_tower: bool) -> str:
+    """Where the manifest's `optimizer` has a parameter's counters. A tower has none before its first image."""
+    return "tower_counters" if in_tower else "counters"
 
 
 def file_name(kind: str, rank: int, number: int = 0) -> str:

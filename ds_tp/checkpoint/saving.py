@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from ds_tp import outputs
 from ds_tp.checkpoint.buffers import Writers, buffers_to_write, choose_writers
 from ds_tp.checkpoint.lora import Fingerprint, base_fingerprint, lora_of, stored_fragments
-from ds_tp.checkpoint.manifest import BUFFERS, MANIFEST, WEIGHTS, Manifest, file_checksum, file_name
+from ds_tp.checkpoint.manifest import BUFFERS, MANIFEST, WEIGHTS, Manifest, counters_key, file_checksum, file_name
 from ds_tp.comm.control import gather_through_store, on_every_rank, on_first_rank
 from ds_tp.engine.backend import Backend, Engine
 from ds_tp.engine.optimizers import Fragment
@@ -95,12 +95,13 @@ class Draft:
         """Find the tensors of this rank's files, and return its part of the manifest."""
         context, held, state = self._context, stored_fragments(backend), backend.optimizer.state
         pieces: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
-        counters: dict[str, float] = {}
+        counters, tower = dict[str, dict[str, float]](), backend.tower_names()
         for fragment in held:
-            for kind, value in {WEIGHTS: fragment.master_buffer, **state.get(fragment.master_buffer, {})}.items():
-                if kind == "step":
-                    counters[kind] = float(value)
-                elif value is not None:
+            if kept := state.get(fragment.master_buffer, {}):
+                key = counters_key(in_tower=fragment.name in tower)
+                counters[key] = {"step": float(kept["step"])} if "step" in kept else {}
+            for kind, value in {WEIGHTS: fragment.master_buffer, **kept}.items():
+                if kind != "step" and value is not None:
                     pieces[kind].update(_pieces(fragment, kind, value))
         for kind, tensors in pieces.items():
             for number, part in enumerate(_in_files(tensors)):
@@ -191,7 +192,7 @@ def _manifest(
         step=progress.step,
         shapes=merged("shapes"),
         files={},  # known once they are written
-        optimizer={"type": type(backend.optimizer).__name__, "counters": merged("counters")},
+        optimizer={"type": type(backend.optimizer).__name__, "counters": {}, **merged("counters")},
         scheduler=progress.scheduler,
         loss_scale=backend.loss_scale,
         random_states=[part["random_state"] for part in parts if part["random_state"]],

@@ -37,6 +37,7 @@ class Batch:
     full_input_ids: Tensor = _NOT_GIVEN  # of all cp ranks, padded, on the host
     full_position_ids: Tensor = _NOT_GIVEN
     real_lengths: Tensor = _NOT_GIVEN  # of each sequence without its padding, on the host
+    images: Any = None  # the `Images` of the full sequences, for a model that takes them
 
 
 class ContextParallelCollator:

@@ -22,6 +22,7 @@ from ds_tp.engine.optimizers import Fragment, adapter_of
 from ds_tp.engine.pipeline import PLACEHOLDER, StageRunner
 from ds_tp.engine.precision import LossScaler
 from ds_tp.errors import UserError
+from ds_tp.models.images.inputs import part_of
 from ds_tp.models.objective import LazyLogits, LossFunction, MicroBatch, Objective
 from ds_tp.models.stage import Stage, stage_of
 from ds_tp.sharding.source import TensorSource
@@ -96,7 +97,7 @@ class Backend:
             raise UserError(f"A step takes {self.samples_per_step} samples on each dp rank, not {given}.")
         if loss_fn is None:
             stage.check_loss()
-        batches = [stage.collate(piece) for piece in pieces]
+        batches = list(map(stage.batch_of, pieces))
         objective = Objective(batches, self.context, loss_fn, self.loss_scale)
         micro_batches = list(map(MicroBatch, batches, (partial(objective.term, piece) for piece in pieces)))
 
@@ -152,7 +153,7 @@ class Backend:
     @torch.no_grad()
     def token_logprobs(self, samples: Samples) -> Tensor:
         engine, context, stage = self.engine, self.context, self.stage()
-        batches = [stage.collate(piece) for piece in self._by_micro_batch(samples)]
+        batches = list(map(stage.batch_of, self._by_micro_batch(samples)))
         scored: list[Tensor] = []
 
         def keep(logits: LazyLogits) -> Tensor:
@@ -197,8 +198,8 @@ class Backend:
     def _by_micro_batch(self, samples: Samples) -> list[dict[str, Tensor]]:
         fields = {name: torch.as_tensor(values) for name, values in samples.items()}
         size = self.engine.train_micro_batch_size_per_gpu()
-        starts = range(0, len(fields["input_ids"]), size)
-        return [{name: values[start : start + size] for name, values in fields.items()} for start in starts]
+        starts, images = range(0, len(fields["input_ids"]), size), self.stage().images_in(fields)
+        return [part_of(fields, slice(start, start + size), images) for start in starts]
 
     @property
     def grad_norm(self) -> Tensor:
@@ -235,6 +236,11 @@ class Backend:
 
     def state_bytes(self) -> StateBytes:
         return state_bytes(self.engine, self.optimizer, self.context)
+
+    def tower_names(self) -> Container[str]:
+        """The parameters that a step with no image does not update. Their optimizer counts its own steps."""
+        stage = stage_of(self.model)
+        return stage.tower.parameters.keys() if stage and stage.tower else ()
 
     def fragments(self) -> list[Fragment]:
         """This rank's parts of the fp32 weights. The optimizer's state is laid out as they are."""

@@ -289,7 +289,10 @@ def square_of_experts(experts: Sequence[nn.Parameter], topology: Topology) -> Te
 
 
 def _awaits_first_state(optimizer: Any) -> bool:
-    return not any(optimizer.state.values()) and any(group.get("momentum") != 0 for group in optimizer.param_groups)
+    """Whether a group is yet to get its state. A tower's gets it only with the first image."""
+    groups = (group for group in optimizer.param_groups if group.get("momentum") != 0)
+    stepped = ([each for each in group["params"] if each.grad is not None] for group in groups)
+    return any(weights and not any(map(optimizer.state.get, weights)) for weights in stepped)
 
 
 def _sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:

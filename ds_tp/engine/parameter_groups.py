@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ds_tp.engine.experts import ep_of, expert_group_name
+from ds_tp.engine.tower import IS_TOWER
 from ds_tp.errors import UserError
 from ds_tp.models.stage import stage_of
 from ds_tp.tensor_parallel.embedding import TensorParallelEmbedding
@@ -37,14 +38,17 @@ def spared_parameters(model: nn.Module, kinds: Collection[str]) -> set[nn.Parame
     return spared
 
 
-def separate_groups(optimizer: Optimizer, spared: set[nn.Parameter], ep: int) -> None:
-    """Give separate groups to the weights that have no weight decay, to experts, and to fp32 weights."""
+def separate_groups(
+    optimizer: Optimizer, spared: set[nn.Parameter], ep: int, tower: Collection[nn.Parameter] = ()
+) -> None:
+    """Give separate groups to the weights that have no weight decay, to experts, to a tower, and to fp32 weights."""
 
     def is_fp32(parameter: nn.Parameter) -> bool:
         return parameter.dtype == torch.float32
 
     _split_off(optimizer, lambda parameter: parameter in spared, weight_decay=0.0)
     _split_off(optimizer, ep_of, moe=True, name=expert_group_name(ep))
+    _split_off(optimizer, set(tower).__contains__, **{IS_TOWER: True})
     _split_off(optimizer, is_fp32)  # ZeRO flattens each group into one buffer, which has one dtype
     optimizer.param_groups.sort(key=lambda group: any(map(is_fp32, group["params"])))  # the 16-bit groups go first
 

@@ -29,11 +29,14 @@ from ds_tp.engine.parameter_groups import separate_groups, spared_parameters
 from ds_tp.engine.pipeline import add_placeholder, keep_backward_going, staged_module
 from ds_tp.engine.precision import allowing_fp16, allowing_fp32_accumulation, engine_dtypes, without_casting
 from ds_tp.engine.schedule import FactorLR, Schedule
+from ds_tp.engine.tower import IS_TOWER, skip_idle_tower
 from ds_tp.engine.traffic import mark_phases, meter_deepspeed
 from ds_tp.engine.workarounds import apply_workarounds, checking_duplicates_quickly, without_memory_reports
 from ds_tp.errors import UserError
 from ds_tp.hf.empty import cast_buffers, load_buffers
 from ds_tp.hf.quantized_weights import packings_of
+from ds_tp.hf.towers import tower_modules
+from ds_tp.models.hooks import drop_training_hooks
 from ds_tp.models.packing import pack_weights
 from ds_tp.models.patching import first_argument
 from ds_tp.models.stage import Stage, stage_of
@@ -107,7 +110,8 @@ def initialize(
         keep_backward_going(model)
     trained = fusable_order(parameter for parameter in model.parameters() if parameter.requires_grad)
     basic_optimizer = optimizer(trained) if optimizer else fused_optimizer(trained, settings["optimizer"])
-    separate_groups(basic_optimizer, spared, ep)
+    tower = stage.tower if stage else None
+    separate_groups(basic_optimizer, spared, ep, tower.parameters.values() if tower else ())
     trains_experts = any(kind_ep for kind_ep, *_ in kinds)
     announcing = announcing_experts(model) if trains_experts and not is_zero_3 else nullcontext()
     with (
@@ -129,6 +133,8 @@ def initialize(
     if is_zero_3:
         _register_weight_readers(model)
     apply_workarounds(engine, context, ep)
+    if tower and any(IS_TOWER in group for group in basic_optimizer.param_groups):
+        skip_idle_tower(engine, basic_optimizer, tower, context)
     mark_phases(engine)
     if weights is not None:
         Backend(engine).load_weights(weights)
@@ -198,6 +204,8 @@ def _register_weight_readers(model: nn.Module) -> None:
     for reader, parameters in (mlps | (stage.weight_readers() if stage else {})).items():
         for parameter in parameters:
             deepspeed.zero.register_external_parameter(reader, parameter)
+    for module in tower_modules(model) if stage and stage.tower else ():  # ranks call these unequally often
+        drop_training_hooks(module)
 
 
 def _make_leaf(block: nn.Module) -> None:

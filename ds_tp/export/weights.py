@@ -21,6 +21,7 @@ from ds_tp.hf.empty import kept_in_fp32
 from ds_tp.hf.overrides import merged
 from ds_tp.hf.quantization import quantization_in, without_quantization
 from ds_tp.hf.quantized_weights import packings_of
+from ds_tp.hf.towers import tower_parameters
 from ds_tp.models.spec import find_layers
 from ds_tp.models.weights import PretrainedWeights, open_files
 from ds_tp.sharding.source import SAFETENSORS_DTYPES, TensorSource, read_full
@@ -40,7 +41,7 @@ def stored_form(
 ) -> tuple[dict[str, Tensor], Callable[[str], Tensor]]:
     """Return the tensors to store, on the meta device, and a function that reads each by its key."""
     source = source_weights(origin, model)
-    if tower_names(model) and origin.source and source is None:
+    if tower_parameters(model) and origin.source and source is None:
         say(f"The weights of {origin.source} are not here, so the towers are the checkpoint's. A bf16 run rounds them.")
     pretrained = None if origin.is_from_scratch else source
     # To take the source's types, tensors stay in fp32 until they have the form in which it stores them.
@@ -159,15 +160,6 @@ def source_dtype(origin: Origin) -> torch.dtype:
     default = "float32" if without_quantization(origin.source_config) == origin.source_config else "bfloat16"
     name = next((name for name in names if name in ("float32", "bfloat16", "float16")), default)
     return torch.float32 if origin.is_from_scratch else getattr(torch, name)
-
-
-def tower_names(model: Any) -> set[str]:
-    """Return the names of a multimodal model's parameters outside its text decoder and its head."""
-    if model.config.get_text_config(decoder=True) is model.config:
-        return set()
-    parts = filter(None, (model.get_decoder(), model.get_output_embeddings()))
-    text = {parameter for part in parts for parameter in part.parameters()}
-    return {name for name, parameter in model.named_parameters() if parameter not in text}
 
 
 def source_keys(form: StoredForm, source: PretrainedWeights, model: Any) -> dict[str, str]:

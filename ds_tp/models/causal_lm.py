@@ -1,6 +1,7 @@
 """What a script sees of a parallelized transformers model: the usual `forward`, on full sequences."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
-from ds_tp.context_parallel.collator import Samples, on_host
+from ds_tp.context_parallel.collator import Batch, Samples, on_host
 from ds_tp.errors import UserError
+from ds_tp.models.images.decoder import has_three_axes
+from ds_tp.models.images.inputs import MEDIA_INPUTS, TOKEN_TYPES, Images
 from ds_tp.models.objective import LazyLogits, MicroBatch
 from ds_tp.models.stage import Stage
-
-TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 def take_over(stage: Stage, script_forward: Callable[..., Any]) -> None:
@@ -38,9 +39,7 @@ def forward(
 ) -> Any:
     """Return the mean `loss` if there are labels, and the `logits` if not."""
     given = {"attention_mask": attention_mask, "position_ids": position_ids, "labels": labels}
-    fields = host_fields(stage, {"input_ids": input_ids, **given}, options)
-    stage.check_same_samples(fields)
-    batch = stage.collate(fields)
+    batch, _ = checked_batch(stage, {"input_ids": input_ids, **given}, options)
     if labels is None:
         logits = stage.forward(MicroBatch(batch, LazyLogits.logits))
         output = CausalLMOutput(logits=kept_logits(logits, logits_to_keep))
@@ -52,17 +51,50 @@ def forward(
     return output.to_tuple() if return_dict is False else output
 
 
-def host_fields(stage: Stage, samples: Samples, options: dict[str, Any]) -> dict[str, Tensor]:
-    """Bring the samples to the host. Refuse any of the call's other `options` that would change its result."""
+def checked_batch(
+    stage: Stage, samples: Samples, options: dict[str, Any], **compared: Any
+) -> tuple[Batch, dict[str, Tensor]]:
+    """This rank's batch, and the samples on the host. Ranks that share them must also agree on `compared`."""
+    fields, images = host_inputs(stage, samples, options)
+    stage.check_same_samples(fields | compared | {"images": images and images.summary})
+    return replace(stage.collate(fields), images=images), fields
+
+
+def host_inputs(stage: Stage, samples: Samples, options: dict[str, Any]) -> tuple[dict[str, Tensor], Images | None]:
+    """Bring the samples to the host, and find their images among the call's `options`.
+
+    Any other option that would change the result is refused.
+    """
     given = {name: value for name, value in options.items() if value is not None and value is not False}
+    media = {name: given.pop(name) for name in MEDIA_INPUTS if name in given}
     is_harmless = stage.spec.findings.ignores_token_types
     types = {name: given.pop(name) for name in TOKEN_TYPES if name in given and is_harmless}
+    samples, positions = _without_axes(stage, samples)
     if not given:
         fields = on_host({**samples, **types})
-        given = {name: marks for name in types if (marks := fields.pop(name)).any()}
+        images = stage.images_in(fields | media)
+        given = {name: marks for name in types if (marks := fields.pop(name)).any() and not images}
     if given:
         raise UserError(f"A parallelized model's forward cannot honour {', '.join(given)}.")
-    return fields
+    if positions is not None:
+        images = replace(images or Images(stage.model.config.image_token_id), positions=positions)
+    return fields, images
+
+
+def host_fields(stage: Stage, samples: Samples, options: dict[str, Any]) -> dict[str, Tensor]:
+    """`host_inputs` for a model that takes only text."""
+    return host_inputs(stage, samples, options)[0]
+
+
+def _without_axes(stage: Stage, samples: Samples) -> tuple[Samples, Tensor | None]:
+    """Take three-axis positions out of the samples. A row of text positions before them marks the documents."""
+    positions = samples.get("position_ids")
+    if not (isinstance(positions, Tensor) and positions.ndim == 3 and stage.tower and has_three_axes(stage.model)):
+        return samples, None
+    if len(positions) not in (3, 4) or positions.shape[1:] != samples["input_ids"].shape:
+        raise UserError(f"position_ids has shape {tuple(positions.shape)}; with axes, it is [3 or 4, batch, length].")
+    positions = positions.cpu()
+    return {**samples, "position_ids": positions[0] if len(positions) == 4 else None}, positions[-3:]
 
 
 def kept_logits(logits: Tensor, logits_to_keep: Tensor | int) -> Tensor:

@@ -12,7 +12,7 @@ from ds_tp.comm.host import to_device
 from ds_tp.errors import UserError
 from ds_tp.hf.classifier import pooled_positions
 from ds_tp.hf.patches import is_upstream
-from ds_tp.models.causal_lm import host_fields
+from ds_tp.models.causal_lm import checked_batch
 from ds_tp.models.objective import MicroBatch
 from ds_tp.models.stage import Stage
 
@@ -30,10 +30,9 @@ def forward(
 ) -> Any:
     """Return the `logits`, `[batch, labels]`, and the mean `loss` if there are labels."""
     given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-    fields = host_fields(stage, given, options)
-    stage.check_same_samples(fields | {"labels": labels})
+    batch, fields = checked_batch(stage, given, options, labels=labels)
     output = stage.forward(
-        MicroBatch(stage.collate(fields), lambda scores: pooled_output(stage.model, scores.logits(), fields, labels))
+        MicroBatch(batch, lambda scores: pooled_output(stage.model, scores.logits(), fields, labels))
     )
     return output.to_tuple() if return_dict is False else output
 

@@ -11,10 +11,12 @@ from torch.distributed import ProcessGroup
 
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
+from ds_tp.hf.towers import tower_parameters
 from ds_tp.models.activations import ActivationPolicy
 from ds_tp.models.blocks.attention import IMPLEMENTATION, use_attention
 from ds_tp.models.blocks.base import BlockContext
 from ds_tp.models.blocks.rotary import rotate_by_document
+from ds_tp.models.images.tower import prepare_tower
 from ds_tp.models.lora.record import ROWS
 from ds_tp.models.partial_grads import PartialGrad, PartialGrads, partial_grads_of
 from ds_tp.models.patching import hidden_of, override_attrs, with_hidden, wrap_forward
@@ -55,6 +57,8 @@ def install(
         use_attention(model, IMPLEMENTATION if findings.sharding else "eager")
     if findings.sharding:
         rotate_by_document(model)
+    if findings.images:
+        prepare_tower(model, layout)
     for name, parameter in model.named_parameters():
         if spec.is_unused(name):
             parameter.requires_grad_(False)
@@ -89,9 +93,10 @@ def install(
 
 
 def _replicated_outside_layers(spec: ModelSpec, pg: ProcessGroup) -> list[PartialGrad]:
-    """The replicated parameters outside the layers, except trained token rows, which sum their gradient themselves."""
+    """The replicated parameters outside the layers, except trained token rows and a tower, which sum their own."""
     in_layers = set(spec.layers.modules())
-    outside = (grad for grad in partial_grads_of(spec.model, pg) if grad.module not in in_layers)
+    in_tower = set(tower_parameters(spec.model).values() if spec.findings.images else ())
+    outside = (grad for grad in partial_grads_of(spec.model, pg, but=in_tower) if grad.module not in in_layers)
     return [grad for grad in outside if placement_of(grad.parameter) is None and grad.name != ROWS]
 
 

@@ -14,11 +14,12 @@ from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
 from ds_tp.hf.classifier import pooled_positions, score_layer
 from ds_tp.hf.moe import balancing_of
+from ds_tp.models.images.inputs import TOKEN_TYPES, Images, has_images, part_of
 
 
-def logits_of(model: Callable[..., Any], input_ids: Tensor, position_ids: Tensor) -> Tensor:
+def logits_of(model: Callable[..., Any], input_ids: Tensor, position_ids: Tensor, **images: Tensor) -> Tensor:
     """The logits of one document, whose ids are `[1, length]`. A classifier gives its score for every token."""
-    return _outputs_of(model, input_ids, position_ids).logits
+    return _outputs_of(model, input_ids, position_ids, **images).logits
 
 
 def per_document_loss(reference: nn.Module, samples: Samples) -> Tensor:
@@ -33,7 +34,8 @@ def per_document_loss(reference: nn.Module, samples: Samples) -> Tensor:
     for row, in_row in groupby(documents, itemgetter(0)):
         router_logits = []
         for document in in_row:
-            outputs = _outputs_of(reference, input_ids[document][None], position_ids[document][None])
+            images = images_of(reference, samples, document)
+            outputs = _outputs_of(reference, input_ids[document][None], position_ids[document][None], **images)
             # Over a large vocabulary, torch's fp32 softmax alone would put the gradients beyond the tolerance.
             loss = F.cross_entropy(outputs.logits[0, :-1].double(), labels[document][1:], reduction="sum")
             (loss / max(counted, 1)).backward(retain_graph=bool(balancing))
@@ -54,6 +56,16 @@ def fields_of(samples: Samples, device: torch.device) -> tuple[Tensor, Tensor, T
     return input_ids, torch.as_tensor(labels, device=device), torch.as_tensor(position_ids, device=device)
 
 
+def images_of(reference: Any, samples: Samples, document: tuple[int, slice]) -> dict[str, Tensor]:
+    """The model's inputs for one document's images, if it has any."""
+    if not has_images(samples):
+        return {}
+    fields = {name: torch.as_tensor(samples[name]) for name in ("input_ids", *TOKEN_TYPES) if name in samples}
+    part = part_of(fields, (None, *document), Images.of(samples, reference.config.image_token_id))
+    del part["input_ids"]
+    return {name: values.to(reference.device) for name, values in part.items() if has_images(part)}
+
+
 def documents_of(position_ids: Tensor) -> list[tuple[int, slice]]:
     return [
         (row, slice(start, stop))
@@ -62,12 +74,13 @@ def documents_of(position_ids: Tensor) -> list[tuple[int, slice]]:
     ]
 
 
-def _outputs_of(model: Callable[..., Any], input_ids: Tensor, position_ids: Tensor) -> Any:
+def _outputs_of(model: Callable[..., Any], input_ids: Tensor, position_ids: Tensor, **images: Tensor) -> Any:
     # Some models count their positions from another number than 0, so the usual ones are left to them.
     is_usual = torch.equal(position_ids[0].cpu(), torch.arange(position_ids.shape[1]))
     positions = {} if is_usual else {"position_ids": position_ids.to(input_ids.device)}
     # With a mask given, transformers does not take a jump in the positions for a new document.
     inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), "use_cache": False, **positions}
+    inputs |= images
     return _unpooled_outputs(model, layer, inputs) if (layer := score_layer(model)) else model(**inputs)
 
 

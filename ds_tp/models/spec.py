@@ -15,6 +15,7 @@ from ds_tp.hf.classifier import score_layer
 from ds_tp.hf.fields import dropout_rates
 from ds_tp.hf.moe import Balancing, balancing_of
 from ds_tp.hf.own_loss import OwnLoss
+from ds_tp.hf.towers import tower_modules
 from ds_tp.models.blocks.attention import Attention
 from ds_tp.models.blocks.base import REPLICATED, SPLIT, Block, CpTier, Tier
 from ds_tp.models.blocks.compressed_attention import CompressedAttention
@@ -54,6 +55,16 @@ class Sharding(IntEnum):
 
 
 @dataclass(frozen=True)
+class ImageForm:
+    """How a model takes images, as the probe found."""
+
+    extents: tuple[str, ...] = ()  # the input that gives each image's extent, unless all are of one size
+    levels: int = 1  # of features for a token: its embedding, and one for each layer with deepstack features
+    reached: tuple[str, ...] = ()  # the tower's parameters that get a gradient, by their full names
+    problem: str | None = None  # why it takes none
+
+
+@dataclass(frozen=True)
 class ProbeResult:
     """What the parity probe found out about a model. It names parameters by `pattern_of`."""
 
@@ -68,6 +79,7 @@ class ProbeResult:
     is_random: bool = False  # it draws random numbers in training, even without dropout
     own_loss: OwnLoss = OwnLoss.NEXT_TOKEN  # what the untouched model computes from labels
     ignores_token_types: bool = True  # token types that are all 0 do not change its result
+    images: ImageForm | None = None  # None if it is to take only text
 
     @property
     def has_blocks_by_document(self) -> bool:
@@ -114,8 +126,8 @@ class ModelSpec:
     @classmethod
     def of(cls, model: Any, findings: ProbeResult, tp: int, tp_rank: int = 0) -> Self:
         layers = find_layers(model)
-        in_layers = set(layers.modules())
-        outside = {name: module for name, module in model.named_modules() if module not in in_layers}
+        inner = {*layers.modules(), *(tower_modules(model) if findings.images else ())}
+        outside = {name: module for name, module in model.named_modules() if module not in inner}
         blocks = [list(_blocks(layer, tp, tp_rank)) for layer in layers]
         norms = list(filter(None, (Norm.match(module, tp, tp_rank) for module in outside.values())))
         for block in chain(*blocks, norms):
@@ -159,7 +171,9 @@ class ModelSpec:
         return self.shards_sequence_in_layers(layout) and self.findings.sharding is Sharding.EVERYWHERE
 
     def is_unused(self, parameter_name: str) -> bool:
-        return pattern_of(parameter_name) in self.findings.unused
+        """Whether no input that the model takes gives this parameter a gradient."""
+        reached = self.findings.images.reached if self.findings.images else ()
+        return pattern_of(parameter_name) in self.findings.unused and _weight_name(parameter_name) not in reached
 
     def is_early(self, parameter_name: str) -> bool:
         """Whether the first pipeline stage holds this parameter, if it is outside the layers."""
@@ -173,7 +187,9 @@ class ModelSpec:
         """Whether a stage must seed the model's passes. A plan's dropout layers seed themselves."""
         if self.has_plan:
             return False
-        rates = dropout_rates(self.model.config.get_text_config().to_dict())
+        config = self.model.config
+        parts = config.get_text_config(), *([config.vision_config] if self.findings.images else ())
+        rates = (dropout_rates(part.to_dict()) for part in parts)
         in_modules = (module.p for module in self.model.modules() if isinstance(module, nn.Dropout))
         return self.findings.is_random or any(rates) or any(in_modules)
 
@@ -183,7 +199,11 @@ def pattern_of(name: str) -> str:
 
     An adapter goes by the name of its weight.
     """
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", (parse_factor(name) or [name])[0])
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", _weight_name(name))
+
+
+def _weight_name(name: str) -> str:
+    return (parse_factor(name) or [name])[0]
 
 
 def find_layers(model: Any) -> nn.ModuleList:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -17,6 +19,9 @@ from ds_tp.errors import UserError
 from ds_tp.hf.own_loss import OwnLoss, check_own_loss
 from ds_tp.models.activations import Checkpoints
 from ds_tp.models.blocks.score import NO_NEXT_TOKEN, ScoreHead
+from ds_tp.models.images.decoder import mutual_spans
+from ds_tp.models.images.inputs import PIXELS, Images, has_images, refuse_other_media
+from ds_tp.models.images.tower import Tower
 from ds_tp.models.install import install
 from ds_tp.models.lora.record import Lora
 from ds_tp.models.measure import shape_of
@@ -38,6 +43,7 @@ class Stage:
         ep: the number of ranks over which the experts are sharded, or 0 if they are data-parallel like other weights.
         tied_weight: the weight that the embedding and the head share, on the stages that hold it.
         routing: the routers' balancing loss and the experts' loads.
+        tower: runs the images, or is None if the model is to take only text.
         original_forwards: what each module held as its `forward` before it was sharded, or None for its class's.
         generation_form: returns how the model generates. All ranks must call it, since it may run the probe.
     """
@@ -68,6 +74,7 @@ class Stage:
         self._partial_grads = install(
             spec, topology, layout, self._cut, self.routing, has_pending_collectives=bool(self.ep or lora)
         )
+        self.tower = Tower(spec, form, topology, layout) if (form := spec.findings.images) else None
 
     def take_over(self, script_forward: Callable[..., Any]) -> None:
         """Become the model's `forward`. The engine calls it with a `MicroBatch`; other calls go to `script_forward`."""
@@ -81,6 +88,25 @@ class Stage:
 
         self.model.forward, self.model.ds_tp_stage = update_wrapper(forward, script_forward), self
 
+    def batch_of(self, samples: Samples) -> Batch:
+        """This cp rank's tokens of the samples, with their images."""
+        return replace(self.collate(samples), images=self.images_in(samples))
+
+    def images_in(self, samples: Samples) -> Images | None:
+        """The images that come with the samples, if any. Refuses what the model does not take."""
+        refuse_other_media(samples)
+        if not has_images(samples):
+            return None
+        self.check_takes_images()
+        return Images.of(samples, self.model.config.image_token_id)
+
+    def check_takes_images(self) -> None:
+        if not self.tower:
+            raise UserError(
+                f"The batch has {PIXELS}, but the model was sharded for text alone. Pass images=True to parallelize, "
+                "or to a trainer with ParallelTrainerMixin."
+            )
+
     def forward(self, micro_batch: MicroBatch, hidden_states: Tensor | None = None) -> Any:
         """Run one chunk. The last one returns the micro-batch's objective, and any other its hidden states."""
         output = self.run(micro_batch.batch, hidden_states, self.chunks[micro_batch.chunk])
@@ -88,6 +114,8 @@ class Stage:
 
     def run(self, batch: Batch, received: Tensor | None, chunk: Chunk) -> Tensor | LazyLogits:
         """Run a chunk on the batch's tokens, or on the hidden states `received` from the chunk before it."""
+        if batch.images:  # a teacher runs its student's batch
+            self.check_takes_images()
         routing, grads = self.routing, self._partial_grads
         weights = grads.bucket_for(chunk.layers)
         state = ForwardState(
@@ -99,6 +127,7 @@ class Stage:
             membership=routing.membership(batch),
             checkpoints=self._checkpoints,
             tiles=self._begin_checkpoints(batch),
+            mutual_spans=mutual_spans(batch),
         )
         received = routing.begin(batch, received)
         is_sharded = self.spec.shards_sequence_at_ends(self.layout)
@@ -130,7 +159,8 @@ class Stage:
         return hasattr(next(self.model.parameters()), "ds_id")
 
     def check_same_samples(self, samples: Samples) -> None:
-        if not self.topology.all_equal(samples, "pp", "cp", "tp"):
+        compared = {name: values for name, values in samples.items() if name != PIXELS}  # only one rank reads an image
+        if not self.topology.all_equal(compared, "pp", "cp", "tp"):
             raise UserError(
                 "Ranks that differ only in tp, cp or pp were given different samples. Seed your shuffles, and key your "
                 "sampler on context.dp_rank. For transformers.Trainer, use ds_tp.ParallelTrainerMixin."
@@ -146,6 +176,7 @@ class Stage:
         """For ZeRO-3: the modules that read other modules' weights, each with the weights to gather for it."""
         grads, head = self._partial_grads, self.head
         readers = {self.model: [*grads.bucketed_parameters(), *(head.module.parameters() if head.module else ())]}
+        readers[self.model] += self.tower.parameters.values() if self.tower else ()
         for index, blocks in self.spec.blocks_of(self.layers):
             in_blocks = (each for block in blocks if not block.is_replicated for each in block.module.parameters())
             readers[self.spec.layers[index]] = list(dict.fromkeys([*grads.parameters_in(index), *in_blocks]))
@@ -168,13 +199,16 @@ class Stage:
 
     def _forward_packed(self, batch: Batch) -> Tensor:
         """Run all rows in one call, and return the head's input. They lie end to end, so a shard is contiguous."""
-        ids, positions = batch.input_ids.view(1, -1), batch.position_ids.view(1, -1)
-        options: dict[str, Any] = {}
+        ids = batch.input_ids.view(1, -1)
+        options: dict[str, Any] = {"position_ids": batch.position_ids.view(1, -1)}
         if self._mask_dimensions:
             options["attention_mask"] = ids.new_ones(*[1] * (self._mask_dimensions - 1), ids.shape[1], dtype=torch.bool)
         if self.routing.balancing:  # transformers' loss would pool whichever tokens this rank happens to see
             options["output_router_logits"] = False
-        output = self._original_forward(input_ids=ids, position_ids=positions, use_cache=False, **options)
+        with ExitStack() as stack:
+            if self.tower:
+                options |= stack.enter_context(self.tower.showing_images(batch))
+            output = self._original_forward(input_ids=ids, use_cache=False, **options)
         return self.head.input_from(output.logits)
 
     def _forward_document(self, number: int, input_ids: Tensor, position_ids: Tensor) -> Tensor:

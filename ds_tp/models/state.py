@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_tp.context_parallel.collator import Batch
+from ds_tp.context_parallel.look_ahead import MutualSpan
 from ds_tp.context_parallel.ring import AttentionCache
 from ds_tp.context_parallel.split import SequenceSplit
 from ds_tp.errors import UserError
@@ -32,6 +33,7 @@ class ForwardState:
     checkpoints: Any = None  # the stage's `Checkpoints`, if its layers are recomputed
     tiles: int = 1  # in how many parts a block may take the tokens, or attention its heads
     attention_cache: AttentionCache | None = None  # of the layer that is running
+    mutual_spans: tuple[MutualSpan, ...] = ()  # the images, for the layers in which their tokens see each other
 
     def next_seed(self, *, per_tp_rank: bool) -> int:
         return derive_seed(self.seed, next(self.draws), self.tp_rank * per_tp_rank)

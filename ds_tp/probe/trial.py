@@ -24,7 +24,7 @@ from ds_tp.hf.moe import NO_BALANCING, balancing_of
 from ds_tp.hf.own_loss import own_loss_of
 from ds_tp.models.blocks.mlp import split_mlp
 from ds_tp.models.blocks.vocabulary import ReplicatedHead
-from ds_tp.models.causal_lm import TOKEN_TYPES
+from ds_tp.models.images.inputs import TOKEN_TYPES
 from ds_tp.models.objective import LazyLogits
 from ds_tp.models.patching import hidden_of
 from ds_tp.models.recurrence import torch_form
@@ -155,14 +155,14 @@ class Trial:
         findings: the facts that the unmodified model shows, with every block at its last tier.
     """
 
-    def __init__(self, model: Any, *, is_balanced: bool = False) -> None:
+    def __init__(self, model: Any, *, is_balanced: bool = False, layers: int | None = None) -> None:
         generator = torch.Generator().manual_seed(0)
         positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in _DOCUMENTS])
         tokens = min(ORDINARY_TOKENS, getattr(model.config.get_text_config(), "vocab_size", ORDINARY_TOKENS))
         input_ids = torch.randint(tokens, positions.shape, generator=generator)
         labels = input_ids.masked_fill(torch.rand(positions.shape, generator=generator) < 0.2, IGNORE_INDEX)
         self._samples = {"input_ids": input_ids, "labels": labels, "position_ids": positions}
-        hf_config = probed_config(type(model), model.config, layers_of_every_kind(model))
+        hf_config = probed_config(type(model), model.config, layers or layers_of_every_kind(model))
         if getattr(text := hf_config.get_text_config(decoder=True), "output_router_logits", False):
             text.output_router_logits, text.router_aux_loss_coef = is_balanced, 1.0
         if score_layer(model):  # With a label for each token, it can be tried as a language model.
@@ -271,7 +271,7 @@ class Trial:
 
     def _loss_of(self, stages: list[Stage]) -> float:
         """Run forward and backward, and return this cp rank's term."""
-        batch = stages[0].collate(self._samples)
+        batch = stages[0].batch_of(self._samples)
         output: Any = None
         for stage in stages:
             output = stage.run(batch, output, stage.chunks[0])

@@ -18,6 +18,7 @@ from ds_tp.engine.optimizers import Fragment
 from ds_tp.engine.setup import initialize
 from ds_tp.environment import variable_set
 from ds_tp.errors import UserError
+from ds_tp.models.images.inputs import has_images, part_of
 from ds_tp.models.reference import per_document_loss
 from ds_tp.sharding.source import TensorSource
 from ds_tp.verification.reference import LEARNING_RATE, TASK, InMemorySource, ReferenceModel, Step, clip_divisor
@@ -85,9 +86,13 @@ def _compare_step(
     backend: Backend, step: Callable[[Samples], Tensor], reference_model: ReferenceModel, batch: Samples
 ) -> StepErrors:
     context, limit = backend.context, backend.clip_norm
-    local = {
-        name: torch.as_tensor(rows).chunk(context.data_parallel_size)[context.dp_rank] for name, rows in batch.items()
-    }
+    fields = {name: torch.as_tensor(values) for name, values in batch.items()}
+    if has_images(fields):
+        size = len(fields["input_ids"]) // context.data_parallel_size
+        rows = slice(context.dp_rank * size, (context.dp_rank + 1) * size)
+        local = part_of(fields, rows, backend.stage().images_in(fields))
+    else:
+        local = {name: values.chunk(context.data_parallel_size)[context.dp_rank] for name, values in fields.items()}
     with variable_set("TRITON_F32_DEFAULT", "ieee"):  # or fla's kernels would round their fp32 matmuls to TF32
         loss = step(local).detach() / context.dp_cp_pg.size()
     dist.all_reduce(loss, group=context.dp_cp_pg)

@@ -25,7 +25,7 @@ from ds_tp.hf.quantized_weights import packings_of
 from ds_tp.models.lora.peft_model import describe, is_peft_model, parameters_of
 from ds_tp.models.lora.record import from_peft
 from ds_tp.models.recurrence import torch_form
-from ds_tp.models.reference import documents_of, fields_of, logits_of
+from ds_tp.models.reference import documents_of, fields_of, images_of, logits_of
 from ds_tp.models.trainable import select_trained
 from ds_tp.sharding.placement import Box
 from ds_tp.sharding.source import TensorSource, read_full
@@ -222,8 +222,9 @@ def without_near_ties(reference: nn.Module, samples: Samples) -> tuple[Tensor | 
     input_ids, labels, position_ids = fields_of(samples, next(reference.parameters()).device)
     labels, left_out = labels.clone(), 0
     for document in documents_of(position_ids):
+        images = images_of(reference, samples, document)
         with _NearTies(len(input_ids[document])) as ties:
-            logits_of(reference, input_ids[document][None], position_ids[document][None])
+            logits_of(reference, input_ids[document][None], position_ids[document][None], **images)
         affected = labels[document][ties.first + 1 :]
         left_out += int((affected != IGNORE_INDEX).sum())
         affected.fill_(IGNORE_INDEX)

@@ -72,6 +72,12 @@ PACKED = [
     ("fp8", SP, 1, {"quantization_config": {"quant_method": "fp8"}}, None),
     ("mxfp4", SP | {"ep": 2}, 0, GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}, None),
 ]
+IMAGES = [
+    ("qwen3_vl", SP | {"recompute_layer": True}, 3),
+    ("gemma3", {"cp": 2}, 2),
+    ("mistral3", {"tp": 2}, 0),
+    ("qwen3_5", {"cp": 2, "cp_mode": "ulysses"}, 1),
+]
 # fla has a kernel for each. Only a ring gives it a state to start from.
 SCANS = {"delta net": HYBRID, "KDA": KDA | LATENT, "Mamba-2": MAMBA_2}
 
@@ -102,6 +108,7 @@ def all_cases():
             for name, fields in SCANS.items()
         ),
         *((f"generation {name}", 2, cases.generation, name) for name in ("llama", "phi3", "mixtral")),
+        *((f"images {kind}", 2, cases.images, kind, *rest) for kind, *rest in IMAGES),
         ("resume", 2, cases.resume, SP, 3),
         *((f"command {name}", 1, cases.command, name) for name in ("verify", "train")),
         ("command train, auto", 1, cases.command, "train", "parallelism=auto", "--gpus=2"),

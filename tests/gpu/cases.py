@@ -28,6 +28,7 @@ from ds_tp.sharding import splits
 from tests.support.attention_reference import attention_errors, random_tensors
 from tests.support.dispatch_reference import dispatch_errors
 from tests.support.elementwise_reference import OPERATIONS, form_errors
+from tests.support.images import image_model, image_samples
 from tests.support.nccl.attention_operators import attending_with
 from tests.support.parity import small_tiles
 from tests.support.quantized import verified
@@ -213,6 +214,21 @@ def packed(_folder, sizes, layout, zero, fields, quantize):
     settings = ds_tp.ModelConfig(overrides=SHAPE | sizes.model | fields, lora={}, quantize=quantize)
     batches = [sizes.samples(4 * context.data_parallel_size, seed) for seed in range(2)]
     verdict, _ = verified(settings, context, layout, deepspeed_config(zero), batches)
+    print(verdict)
+    assert verdict.passed, str(verdict).splitlines()[-1]
+
+
+def images(_folder, sizes, kind, layout, zero):
+    """In fp32, with the tower's gradients. Ranks get several images, one or none."""
+    context, side = shared_context(layout), int((sizes.length / 8) ** 0.5)
+    choice.configure()
+    model = ds_tp.parallelize(image_model(kind), context, images=True, **layout)
+    reference = image_model(kind).to(context.device) if context.rank == 0 else None
+    rows = [[[(side, side), (2, 3)], [(3, side)]], [[]], [[(side, 2)]], [[]]]
+    config = deepspeed_config(zero, micro=1, accumulation=4 // context.data_parallel_size)
+    batches = [image_samples(kind, rows, sizes.length // 2)]
+    with torch.backends.cudnn.flags(enabled=False):  # it would embed the patches in TF32
+        verdict = ds_tp.verify(model, reference, context, config, batches, tolerance=1e-4)
     print(verdict)
     assert verdict.passed, str(verdict).splitlines()[-1]
 

@@ -11,7 +11,7 @@ from tests.support.ranks import SHARED
 # Each of these repeats what other cases reach, and `make sweep` runs it.
 SWEPT = re.compile(
     r"ZeRO-[012]$|one gather|skips hops|ep over tp x dp|(flash|efficient), cp 1|recurrence, tp x cp|command train"
-    r"|tiles, ep|indexed attention|Llama 4|Mamba-2|KDA|delta net, cp 1|packed (fp8|mxfp4)"
+    r"|tiles, ep|indexed attention|Llama 4|Mamba-2|KDA|delta net, cp 1|packed (fp8|mxfp4)|images (mistral3|qwen3_5)"
 )
 CASES = [
     pytest.param(*case[1:3], case[3:], id=case[0], marks=[pytest.mark.slow] if SWEPT.search(case[0]) else [])

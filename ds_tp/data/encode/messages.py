@@ -124,7 +124,8 @@ def _content(row: Row, name: str, role: str, content: Any) -> tuple[list[str], s
         part = {"text": part} if isinstance(part, str) else part
         kind = part.get("type", "text") if isinstance(part, dict) else None
         if kind not in (*_TEXT_PARTS, *REASONING_KEYS):
-            raise row.wrong(f"a part of {name}", part, "text; images, sound and files cannot be trained on")
+            expected = "text; images need examples/trl_images.py, and sound and files cannot be trained on"
+            raise row.wrong(f"a part of {name}", part, expected)
         if _training_mark(row, name, part) is False:
             raise row.error(f"{name} marks parts of its text for training. Give rows of input_ids and labels for that.")
         words = next((part[key] for key in ("text", kind, "content", "value") if part.get(key) is not None), None)

@@ -134,7 +134,8 @@ def explain_missing_fields(names: list[str], text_field: str) -> str:
     if {"chosen", "rejected"} <= set(names):
         return (
             f"{problem} These are preference pairs. To train on the better answer, rename 'chosen': to 'messages' if "
-            "it holds the question too, and else to 'completion'."
+            "it holds the question too, and else to 'completion'. To train on the pairs, use TRL's DPOTrainer with "
+            "ds_tp.ParallelTrainerMixin, as examples/trl_sft.py uses its SFTTrainer."
         )
     return (
         f"{problem} Name a question and its answer 'instruction' and 'output', or 'prompt' and 'completion'; a chat "
@@ -245,14 +246,16 @@ def check_trainable(row: Row, text_field: str) -> Row:
     if (media := given & MEDIA_FIELDS) and (found or not is_text):
         problem = f"{found[0]} stands for the row's" if found else f"{shape[-1]!r} comes with"
         raise row.error(
-            f"{problem} {min(media)!r}, but only text can be trained on. "
-            "Leave out the rows that have images, video or sound, or remove that field if their text needs none."
+            f"{problem} {min(media)!r}, but only text can be trained on here. To train on images, start from "
+            "examples/trl_images.py. Otherwise leave out the rows that have images, video or sound, or remove that "
+            "field if their text needs none."
         )
     answers = given & PREFERENCE_FIELDS
     if not is_text and shape != ("input_ids",) and answers - {"chosen"} and answers != {"rejected"}:
         raise row.error(
             f"with {' and '.join(map(repr, sorted(answers)))} this is a preference pair, of which only {shape[-1]!r} "
-            "would be trained on. To train on the pair, use TRL's DPOTrainer with ds_tp.ParallelTrainerMixin. "
+            "would be trained on. To train on the pair, use TRL's DPOTrainer with ds_tp.ParallelTrainerMixin, as "
+            "examples/trl_sft.py uses its SFTTrainer. "
             f"If {shape[-1]!r} holds the answer to learn, as in an SFT split, load the rows with `datasets` and "
             f"train on the file that .remove_columns({sorted(answers)}).to_json('rows.jsonl') writes."
         )

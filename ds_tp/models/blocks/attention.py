@@ -166,19 +166,23 @@ class _Mask(NamedTuple):
     window: int | None
     is_causal: bool  # within the window or the chunk, and with no other rule
     chunk: int | None = None  # a token sees only its own chunk of so many tokens
+    is_mutual: bool = False  # an image's tokens also see its later ones
 
 
-def _mask(*, mask_function: Any, local_size: int | None = None, **_: object) -> _Mask:
+def _mask(*, mask_function: Any, local_size: int | None = None, config: Any = None, **_: object) -> _Mask:
     causal = masks.causal_mask_function if local_size is None else masks.sliding_window_causal_mask_function(local_size)
     tensors: list[Tensor] = []
     form = _form(mask_function, tensors)
     if local_size and form == _form(masks.chunked_causal_mask_function(local_size, torch.empty(0)), []):
         return _Mask(None, is_causal=True, chunk=local_size)
-    if form == _form(masks.or_masks(causal, masks.blockwise_overlay(torch.empty(0))), []):
-        # Gemma 4 numbers its images, whose tokens see each other. Text has -1. This check does not wait for the device.
-        torch._assert_async(tensors[0].max() < 0, "ds_tp's attention has no blocks of tokens that see each other.")
-        return _Mask(local_size, is_causal=True)
-    return _Mask(local_size, is_causal=form == _form(causal, []))
+    in_blocks, window = masks.or_masks(causal, masks.blockwise_overlay(torch.empty(0))), local_size
+    if form != _form(in_blocks, []):  # Gemma 3 applies its window last, and so within a block too.
+        window = getattr(config, "sliding_window", None)
+        if local_size or form != _form(masks.and_masks(in_blocks, masks.sliding_window_overlay(window)), []):
+            return _Mask(local_size, is_causal=form == _form(causal, []))
+    # The model is shown only text, whose block is -1. This check does not wait for the device.
+    torch._assert_async(tensors[0].max() < 0, "The model's mask has blocks that are not images.")
+    return _Mask(window, is_causal=True, is_mutual=local_size is None)
 
 
 def _form(value: object, tensors: list[Tensor]) -> object:
@@ -231,6 +235,7 @@ def packed_attention(
         softcap=softcap,
         dropout=dropout,
         cache=state.attention_cache,
+        mutual_spans=state.mutual_spans if attention_mask and attention_mask.is_mutual else (),
     )
     # One draw for all groups: tp ranks may have unequally many, and their later draws must stay in step.
     seed = state.next_seed(per_tp_rank=True) if dropout else None

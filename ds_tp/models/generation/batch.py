@@ -37,13 +37,15 @@ def generate(stage: Stage, pg: ProcessGroup, /, *args: Any, **kwargs: Any) -> An
     """
     topology = stage.topology
     _check_model(stage)
-    request, axes = Request(stage.model, args, kwargs), _sharing_axes(topology, pg)
-    if not topology.all_equal(request.inputs, *axes):
+    request, axes = Request(stage, args, kwargs), _sharing_axes(topology, pg)
+    if not topology.all_equal([request.inputs, request.images and request.images.summary], *axes):
         raise UserError(
             f"Ranks that differ only in {' or '.join(axes)} gave generate different prompts. Give them the same ones, "
             "and seed any random choice of prompts alike on those ranks."
         )
     form = stage.generation_form()
+    if request.images:  # the model's own code adds deepstack features to full rows
+        form = replace(form, shards_prompt=False)
     _check_form(stage, form, request)
     is_divided, given = not request.needs_all_rows, request.inputs["input_ids"]
     draws = topology.dp_rank * ("dp" not in axes), pg.rank() * is_divided

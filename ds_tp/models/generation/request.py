@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
 from ds_tp.errors import UserError
-from ds_tp.models.causal_lm import TOKEN_TYPES
+from ds_tp.models.images.inputs import MEDIA_INPUTS, TOKEN_TYPES, part_of
+from ds_tp.models.stage import Stage
 
 _BY_TOKEN = ("input_ids", "attention_mask", "position_ids", *TOKEN_TYPES)
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
@@ -25,10 +26,12 @@ class Request:
 
     Attributes:
         inputs: the tensors that have a row for each prompt.
+        images: those of the prompts, if they have any.
         settings: the model's generation config, with the call's settings over it. What neither sets is None.
     """
 
-    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, stage: Stage, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        model = stage.model
         given = inspect.signature(GenerationMixin.generate).bind(model, *args, **kwargs).arguments
         given |= given.pop("kwargs", {})
         del given["self"]
@@ -36,6 +39,7 @@ class Request:
         if (input_ids := given.pop("inputs", None)) is not None:
             given["input_ids"] = input_ids
         self.inputs = {name: field for name in _BY_TOKEN if (field := given.pop(name, None)) is not None}
+        media = {name: field for name in MEDIA_INPUTS if (field := given.pop(name, None)) is not None}
         self._model, self._options = model, given
 
         self.settings: Any = copy.deepcopy(given.get("generation_config") or GenerationConfig())
@@ -43,6 +47,7 @@ class Request:
         others = self.settings.update(**given)
         self._refuse([name for name, value in others.items() if value is not None and name not in _PASSED_ON])
         self._check_inputs()
+        self.images = stage.images_in(self.inputs | media)
 
     @property
     def needs_all_rows(self) -> str | None:
@@ -71,7 +76,8 @@ class Request:
 
     def run(self, rows: slice, device: torch.device, *, use_cache: bool, skipped: int = 0) -> Any:
         """Call the model's original `generate` on these rows. The model does not see their first `skipped` tokens."""
-        inputs = {name: field[rows, skipped:].to(device) for name, field in self.inputs.items()}
+        part = part_of(self.inputs, (rows, slice(skipped, None)), self.images)
+        inputs = {name: field.to(device) for name, field in part.items()}
         options = self._options | {"synced_gpus": False} | ({} if use_cache else {"use_cache": False})
         if not skipped:
             return type(self._model).generate(self._model, **inputs, **options)

@@ -1,0 +1,1 @@
+"""Images beside the token ids: the ranks divide them, run the vision tower, and send its features to the tokens."""
