@@ -21,7 +21,6 @@ from ds_tp.integrations.arguments import batch_factor
 from ds_tp.integrations.guards import ModelGuard, PendingNorm
 from ds_tp.integrations.loaders import for_one_process
 from ds_tp.integrations.optimizer import copy_settings
-from ds_tp.training.metrics.communication import StepMeter
 
 
 class ParallelAccelerator(Accelerator):
@@ -39,7 +38,7 @@ class ParallelAccelerator(Accelerator):
         self._pending_norms: list[PendingNorm] = []
         self._is_each_main = self._has_gradients = self._is_triggered = False
         loading, on_cpu = args.accelerator_config, context.device.type == "cpu"
-        self._would_dispatch_streams = loading.dispatch_batches is None
+        self._would_dispatch_streams = loading.dispatch_batches is not False
         self.batch_factor = batch_factor(args, context.data_parallel_size)
         # Accelerate has looked at the job already. It takes CPU ranks for lone processes unless it is told otherwise,
         # and in its DeepSpeed mode it would build an engine of its own, over all ranks.
@@ -60,8 +59,14 @@ class ParallelAccelerator(Accelerator):
                 ),
             )
 
-    def drive(self, backend: Backend, optimizer: Optimizer, meter: StepMeter, guard: ModelGuard) -> None:
-        """Route `backward`, and this optimizer's `step`, to the engine."""
+    def drive(
+        self,
+        backend: Backend,
+        optimizer: Optimizer,
+        guard: ModelGuard,
+        measuring: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """Route `backward`, and this optimizer's `step`, to the engine. The update runs inside `measuring`."""
 
         def step(*_: object) -> None:
             self._check_has_gradients()
@@ -69,9 +74,8 @@ class ParallelAccelerator(Accelerator):
             guard.hide_gradients(False)
             guard.check_weights()
             copy_settings(optimizer, backend.optimizer)
-            with meter.recording():
+            with measuring():
                 backend.optimizer_step()
-            meter.end_step()
             guard.accept_weights()
             while self._pending_norms:
                 self._pending_norms.pop().settle(backend.grad_norm)

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from copy import copy, deepcopy
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_hf_deepspeed_config
@@ -13,45 +15,32 @@ from ds_tp.config import ParallelismConfig, resolve_deepspeed
 from ds_tp.config.parallelism import is_auto
 from ds_tp.errors import UserError
 
-_NEEDS_LOGITS = "it needs full logits, which a parallel model does not build beside its loss"
-_ONLY_DDP = "it is for DistributedDataParallel, which is not used; ZeRO's settings go in `deepspeed`"
-_FULL_EVAL = "evaluation runs in the precision of training"
-
 # Refused unless they are off.
 _ARGUMENTS = {
-    "activation_offloading": "it does not know the sharded layers; use activation_offload in the parallelism config",
     "auto_find_batch_size": "ranks would run out of memory at different moments, and wait for each other",
-    "bf16_full_eval": _FULL_EVAL,
     "cast_lm_head_to_fp32": "the sharded head multiplies in the run's precision, and takes its softmax in fp32",
-    "ddp_broadcast_buffers": _ONLY_DDP,
-    "ddp_bucket_cap_mb": _ONLY_DDP,
-    "ddp_static_graph": _ONLY_DDP,
+    "ddp_broadcast_buffers": "it is for DistributedDataParallel, which is not used",
     "debug": "it would see only each rank's shards",
-    "enable_jit_checkpoint": "ranks that get the signal in different steps would wait for each other",
-    "fp16_full_eval": _FULL_EVAL,
     "fsdp": "ZeRO shards the data ranks here; set its stage in `deepspeed`",
-    "label_smoothing_factor": _NEEDS_LOGITS,
-    "neftune_noise_alpha": "the noise would depend on the layout",
+    "liger_kernel_config": "ds_tp's own fused kernels run in place of Liger's, and all of them do",
     "optim_target_modules": "only low-rank optimizers read it, and they change when a tensor is sharded",
     "parallelism_config": "it is Accelerate's; pass the trainer parallelism=ds_tp.ParallelismConfig(...)",
     "save_on_each_node": "a checkpoint is written in parts, so all nodes must share its folder",
-    "torch_compile": "ds_tp compiles its own elementwise kernels, but never an entire layer",
-    "use_liger_kernel": "ds_tp has its own fused layers and loss",
+    "torch_compile_mode": "ds_tp compiles its own elementwise kernels, but never an entire layer",
     "use_transformers_continuous_batching": "its paged cache does not know the sharded layers",
 }
-_TRAINER_ARGUMENTS = {
-    "compute_loss_func": _NEEDS_LOGITS,
-    "compute_metrics": _NEEDS_LOGITS,
-    "preprocess_logits_for_metrics": _NEEDS_LOGITS,
-    "model_init": "a model is sharded once; pass `model`",
-}
-_PLACES_WEIGHTS = "ds_tp decides where the weights go"
-_READS_SHARDS = "each rank reads its shards of the files' tensors; load the model yourself, and pass that"
+# ds_tp does what these ask in its own way, so transformers and TRL must not.
+_TAKEN_OVER = ("activation_offloading", "use_liger_kernel", "bf16_full_eval", "fp16_full_eval")
 # Options of `from_pretrained`, refused unless they are off.
-_LOADING_OPTIONS = dict.fromkeys(
-    ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "device_mesh", "distributed_config"),
-    _PLACES_WEIGHTS,
-) | dict.fromkeys(("gguf_file", "key_mapping", "disable_mmap"), _READS_SHARDS)
+_LOADING_OPTIONS = (
+    "device_map",
+    "max_memory",
+    "offload_folder",
+    "tp_plan",
+    "tp_size",
+    "device_mesh",
+    "distributed_config",
+)
 _LAUNCHER_MODES = {
     "ACCELERATE_USE_FSDP": "--use_fsdp",
     "ACCELERATE_USE_MEGATRON_LM": "--use_megatron_lm",
@@ -99,7 +88,7 @@ def check_layout(parallelism: object) -> None:
 
 
 def completed_layout(layout: ParallelismConfig, args: Any, ranks: int) -> ParallelismConfig:
-    """Return the layout with dp filled in, and with the arguments' activation checkpointing."""
+    """Return the layout with dp filled in, and with the arguments' activation checkpointing and offloading."""
     dp = layout.dp or max(ranks // layout.world_size, 1)
     if (needed := layout.tp * layout.cp * dp) != ranks:
         raise UserError(
@@ -108,6 +97,7 @@ def completed_layout(layout: ParallelismConfig, args: Any, ranks: int) -> Parall
         )
     recomputes = layout.recompute_layer or _checkpointing(args, "")
     fields: dict[str, Any] = layout.model_dump(exclude_unset=True) | {"dp": dp, "recompute_layer": recomputes}
+    fields |= {"activation_offload": True} if getattr(args, "activation_offloading", False) else {}
     return ParallelismConfig(**fields)
 
 
@@ -135,13 +125,14 @@ def check_arguments(args: Any) -> None:
     refuse(dict(_refused_arguments(args)))
 
 
-def check_trainer_arguments(trainer: Any) -> None:
-    refuse({name: why for name, why in _TRAINER_ARGUMENTS.items() if getattr(trainer, name) is not None})
+def hiding_taken_over(args: Any) -> AbstractContextManager[Any]:
+    """In this block, the arguments that went into the layout and the choice of kernels are off."""
+    off: dict[str, Any] = {name: False for name in _TAKEN_OVER if hasattr(args, name)}
+    return patch.multiple(args, **off)
 
 
 def check_loading_options(options: Mapping[str, Any]) -> None:
-    unsafe = {} if options.get("weights_only", True) else {"weights_only=False": _READS_SHARDS}
-    refuse({name: why for name, why in _LOADING_OPTIONS.items() if options.get(name)} | unsafe)
+    refuse({name: "ds_tp decides where the weights go" for name in _LOADING_OPTIONS if options.get(name)})
 
 
 def check_callbacks(callbacks: Iterable[object]) -> None:
@@ -173,8 +164,11 @@ def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
         yield f"vllm_mode={args.vllm_mode}", "vLLM would lay out the ranks in its own way; set vllm_mode='server'"
     if args.n_gpu > 1:
         yield f"one process on {args.n_gpu} GPUs", "start one per GPU, with deepspeed --num_gpus N"
-    if args.accelerator_config.dispatch_batches:
-        yield "accelerator_config.dispatch_batches", "every rank reads the batches itself"
+    for precision in ("bf16", "fp16"):
+        if getattr(args, f"{precision}_full_eval") and args.mixed_precision != precision:
+            yield f"{precision}_full_eval", f"evaluation runs in the precision of training; set {precision} too"
+    if args.torch_compile_backend not in (None, "inductor"):
+        yield "torch_compile_backend", "ds_tp compiles its kernels with inductor"
     if args.accelerator_config.gradient_accumulation_kwargs:
         yield "accelerator_config.gradient_accumulation_kwargs", "set gradient_accumulation_steps"
     for name, value in (_checkpointing(args, "_kwargs") or {}).items():
@@ -207,6 +201,9 @@ def engine_settings(args: Any, model: Any, layout: ParallelismConfig, steps: int
     """
     given = _FILLED_BY_TRAINER | _given_config(args, layout)
     given |= {precision: {"enabled": "auto"} | given.get(precision, {}) for precision in ("bf16", "fp16")}
+    if args.ddp_bucket_cap_mb:
+        bucket = {"reduce_bucket_size": args.ddp_bucket_cap_mb * 2**20 // dtype_of(args).itemsize}
+        given["zero_optimization"] = bucket | given.get("zero_optimization", {})
     if steps is None:
         given.pop("scheduler", None)
     view = _as_seen_by_dp(args, layout)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ds_tp.errors import UserError
-from ds_tp.integrations.forward import weights_read_directly
 from ds_tp.integrations.models import bypassed_modules, transformers_model
+from ds_tp.integrations.outputs import weights_read_directly
 from ds_tp.models import hooks
 from ds_tp.models.lora.peft_model import is_peft_model
 from ds_tp.sharding.placement import placement_of
@@ -40,12 +40,13 @@ class ModelGuard:
         self._structures = [_structure(module) for _, module in self._modules]
         self._is_trained = [parameter.requires_grad for _, parameter in self._parameters]
         self._is_evaluating = self._has_checked_weights = False
+        self.updates = 0  # of the weights, by the engine
         self.accept_weights()
         inner.register_forward_pre_hook(self._check_call)
 
     def accept_weights(self) -> None:
         """Record the weights that the engine has just set. They must stay unchanged until the next update."""
-        self._norms = self._weight_norms()
+        self._norms, self.updates = self._weight_norms(), self.updates + 1
 
     def check_weights(self) -> None:
         """Refuse an edit of the weights. It compares norms, because an edit of `.data` changes no version counter."""

@@ -49,6 +49,9 @@ _METADATA = frozenset(
     | {"dtype", "is_floating_point", "is_complex", "layout", "is_sparse", "device", "is_meta", "is_cpu", "is_cuda"}
     | {"requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "retains_grad", *hooks.PARAMETER_HOOKS}
 )
+_CLASSIFIER = "AutoModelForSequenceClassification"
+# Options of `from_pretrained` that only transformers' own way of reading the files can honour.
+_READ_AT_ONCE = ("gguf_file", "key_mapping", "disable_mmap")
 
 
 def from_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Any:
@@ -61,18 +64,24 @@ def from_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Any
 
 @contextmanager
 def loading_lazily_in(trl_trainer: type) -> Iterator[None]:
-    """In this block, the TRL trainer leaves unread the models that it loads: a named one, a reference and teachers."""
+    """In this block, the TRL trainer leaves unread the models that it loads by name."""
     module = sys.modules[trl_trainer.__module__]
     wrappers: dict[str, Callable[..., Any]] = {"create_model_from_path": _load_lazily, "hash_module": _hash_lazily}
     used = wrappers.keys() & vars(module)
     wrapped: dict[str, Any] = {name: partial(wrappers[name], getattr(module, name)) for name in used}
+    if (auto := vars(module).get(_CLASSIFIER)) and "Reward" not in trl_trainer.__name__:  # it loads reward models
+        wrapped[_CLASSIFIER] = SimpleNamespace(from_pretrained=partial(_load_lazily, auto.from_pretrained))
     with patch.multiple(module, **wrapped):
         yield
 
 
-def _load_lazily(load: Callable[..., Any], name_or_path: str | os.PathLike[str], **options: Any) -> Any:
+def _load_lazily(load: Callable[..., Any], name_or_path: str | os.PathLike[str], *others: Any, **options: Any) -> Any:
     check_loading_options(options)
     unset_hf_deepspeed_config()  # under a ZeRO-3 config, transformers would partition the weights over all ranks
+    load = partial(load, name_or_path, *others, **options | {"device_map": None})
+    if any(map(options.get, _READ_AT_ONCE)) or not options.get("weights_only", True):
+        with without_hub_kernels():
+            return load()
     quantizer = _Quantizer()
     leave_unread = staticmethod(partial(_leave_unread, PreTrainedModel._load_pretrained_model, quantizer))
     with (
@@ -80,7 +89,7 @@ def _load_lazily(load: Callable[..., Any], name_or_path: str | os.PathLike[str],
         patch.object(PreTrainedModel, "_load_pretrained_model", leave_unread),
         patch.object(modeling_utils, "get_hf_quantizer", quantizer.take_over),
     ):
-        return load(name_or_path, **options | {"device_map": None})
+        return load()
 
 
 class _Quantizer:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ds_tp.comm.meter import naming_failures
 from ds_tp.errors import RunError, UserError
 from ds_tp.integrations.models import transformers_model
+from ds_tp.integrations.outputs import HeadCall
 from ds_tp.integrations.reference_adapter import ReferenceAdapter
 from ds_tp.models.patching import mapped, override_attrs
 
@@ -45,6 +46,7 @@ class Leader:
         inner = list(map(transformers_model, models))
         # Unlike `forward`, `_call_impl` comes before ZeRO-3's hooks.
         methods = [(each, "_call_impl") for each in inner] + [(each, "generate") for each in (*models, *inner)]
+        methods = [(owner, name) for owner, name in methods if hasattr(owner, name)]  # a classifier does not generate
         self._methods = {(owner, name): getattr(owner, name) for owner, name in (*methods, *other_methods)}
         self._lock, self._is_in_call = threading.RLock(), False  # async code has a thread of its own
 
@@ -72,9 +74,11 @@ class Leader:
         with self._lock:
             if self._is_in_call:
                 return method(*args, **kwargs)
+            if args and isinstance(args[0], HeadCall):
+                raise UserError("Here the logits cannot be built after the call. Call the model without labels.")
             self._send(number, (args, kwargs))
             self._is_in_call = True
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():  # collectives write from threads that are not in it
                 result = method(*args, **kwargs)
             self._is_in_call = False
             return result

@@ -1,10 +1,11 @@
 """Tensor, context and expert parallelism for transformers' Trainer, and for TRL's trainers."""
 
 import os
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from importlib.util import find_spec
-from typing import Any, NoReturn
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -24,15 +25,18 @@ from ds_tp.integrations.arguments import dtype_of, engine_settings
 from ds_tp.integrations.checkpointing import Checkpointing
 from ds_tp.integrations.forward import Scoring
 from ds_tp.integrations.guards import ModelGuard
+from ds_tp.integrations.jit_checkpoint import JitCheckpointTogether
+from ds_tp.integrations.label_smoothing import ShardedLabelSmoother
 from ds_tp.integrations.loaders import reading_together
+from ds_tp.integrations.monitoring import Monitoring
 from ds_tp.integrations.optimizer import check_optimizer, hand_over
 from ds_tp.kernels import choice
 from ds_tp.models import hooks
 from ds_tp.models.lora.peft_model import is_peft_model
-from ds_tp.training.metrics.communication import StepMeter
+from ds_tp.training.metrics.step import dense_weights
 
 
-class ParallelTrainerMixin(Checkpointing):
+class ParallelTrainerMixin(Monitoring, Checkpointing):
     """Goes before the trainer in a class's bases: `class T(ParallelTrainerMixin, SFTTrainer)`.
 
     The trainer takes one more argument, `parallelism`, and an ordinary model or its name. It shards the model in place
@@ -42,6 +46,8 @@ class ParallelTrainerMixin(Checkpointing):
     model: Any
     optimizer: Any
     lr_scheduler: Any
+    label_smoother: Any
+    _noise_alpha: float | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -53,7 +59,6 @@ class ParallelTrainerMixin(Checkpointing):
     def __init__(self, *args: Any, parallelism: ParallelismConfig | None = None, **kwargs: Any) -> None:
         self.parallelism = ParallelismConfig() if parallelism is None else parallelism
         arguments.check_layout(self.parallelism)
-        self._step_metrics: dict[str, float] = {}
         for given in (*args, *kwargs.values()):
             if isinstance(given, nn.Module):
                 remove_hub_kernels(given)
@@ -63,10 +68,14 @@ class ParallelTrainerMixin(Checkpointing):
         if trl_trainer is None:  # the plain Trainer takes no name
             args = (*map(_opened, args[:1]), *args[1:])
             kwargs |= {"model": _opened(kwargs["model"])} if "model" in kwargs else {}
-        with without_hub_kernels(), lazy.loading_lazily_in(trl_trainer) if trl_trainer else nullcontext():
+        loading = lazy.loading_lazily_in(trl_trainer) if trl_trainer else nullcontext()
+        with ExitStack() as self._constructing, without_hub_kernels(), loading:
             super().__init__(*args, **kwargs)
-        arguments.check_trainer_arguments(self)
-        if "_backend" not in vars(self):  # or TRL has run it already
+        if self.label_smoother is not None:
+            self.label_smoother = ShardedLabelSmoother(self.label_smoother.epsilon)
+        if self.args.enable_jit_checkpoint:
+            self.add_callback(JitCheckpointTogether(self))
+        if "_backend" not in vars(self) and hasattr(self.model, "generate"):  # TRL may have sharded it already
             self.model.generate = models.ShardingFirst(self.model, lambda: self._backend)
 
     # Setting up
@@ -77,9 +86,11 @@ class ParallelTrainerMixin(Checkpointing):
 
         args = self.args
         arguments.check_arguments(args)
-        if args.full_determinism:
-            choice.configure(deterministic=True)
+        wants_fusion = args.torch_compile or args.use_liger_kernel
+        if args.full_determinism or wants_fusion:
+            choice.configure(compile=wants_fusion or None, deterministic=args.full_determinism)
         self.parallelism = layout = arguments.completed_layout(self.parallelism, args, world_size())
+        self._constructing.enter_context(arguments.hiding_taken_over(args))
         self.parallel_context = context = ParallelContext(
             layout.tp, 1, layout.dp or 1, layout.cp, expert_parallel_size=layout.ep, timeout_seconds=args.ddp_timeout
         )
@@ -87,10 +98,15 @@ class ParallelTrainerMixin(Checkpointing):
         host.tune_for_cpu() if context.device.type == "cpu" else host.share_cores()
         if self.model is not None:
             self._read_model_and_arguments()
-        self._meter = StepMeter(context.device)
         self.accelerator = ParallelAccelerator(args, context, self._prepare_reference)
         self.gather_function = self.accelerator.gather_for_metrics
         self.is_deepspeed_enabled = self.is_fsdp_enabled = False  # these mean Accelerate's
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
+        with without_hub_kernels():
+            self.model = super().call_model_init(*args, **kwargs)
+        self._read_model_and_arguments()
+        return self.model
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         if self.optimizer is None and (block := self._settings.get("optimizer")):
@@ -115,6 +131,10 @@ class ParallelTrainerMixin(Checkpointing):
         arguments.check_zero_stage(self.args, self._settings["zero_optimization"]["stage"])
 
     def _prepare_reference(self, model: nn.Module) -> None:
+        if model in getattr(self, "reward_funcs", ()) and not models.is_decoder(model):
+            if self.parallel_context.rank == 0:  # which alone computes the rewards
+                model.to(self.parallel_context.device).eval()
+            return
         models.shard_reference(model, self.parallel_context, self.parallelism, self._scoring, dtype_of(self.args))
         self._references.append(model)
 
@@ -124,7 +144,6 @@ class ParallelTrainerMixin(Checkpointing):
     def _wrap_model(self, model: nn.Module, training: bool = True, **_: object) -> nn.Module:
         """Return the engine, building it on first use. The Trainer calls this when it begins to train or evaluate."""
         arguments.check_arguments(self.args)
-        arguments.check_trainer_arguments(self)
         arguments.check_callbacks(self.callback_handler.callbacks)
         engine = self._backend.engine
         if self.model is not self._guard.model or (training and self.optimizer is not self._driven_optimizer):
@@ -150,6 +169,7 @@ class ParallelTrainerMixin(Checkpointing):
             self._stage = models.shard(self.model, context, self.parallelism, self._scoring)
         if weights is None and self._settings["zero_optimization"]["stage"] < 3:
             pack(self.model, context.device, dtype_of(self.args))
+        local_weights = dense_weights(self._stage.model)
         successors = {given[name]: parameter for name, parameter in self._stage.model.named_parameters()}
         settings = {key: value for key, value in self._settings.items() if key != "optimizer"}
         optimizer = partial(hand_over, self.optimizer, successors)
@@ -159,10 +179,20 @@ class ParallelTrainerMixin(Checkpointing):
         self._guard, self._driven_optimizer = ModelGuard(self.model), self.optimizer
         self._accumulation = self.args.gradient_accumulation_steps
         self._optimizer_arguments = {name: getattr(self.args, name) for name in arguments.OPTIMIZER_ARGUMENTS}
-        self.accelerator.drive(backend, self.optimizer, self._meter, self._guard)
+        self._forward = self._stage.model.forward
+        self._forward.on_training_batch = self._start_monitoring(backend, local_weights).count
+        self._forward.updates = lambda: self._guard.updates
+        self.accelerator.drive(backend, self.optimizer, self._guard, self._measuring_update)
         return backend
 
     # Training and logging
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        arguments.check_arguments(self.args)
+        # The Trainer would scale NEFTune's noise by the length of a shard, and draw it anew on each.
+        noise = patch.multiple(self, _noise_alpha=self.neftune_noise_alpha, neftune_noise_alpha=None)
+        with arguments.hiding_taken_over(self.args), noise:
+            return super().train(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         built_from = {"gradient_accumulation_steps": self._accumulation, **self._optimizer_arguments}
@@ -174,7 +204,7 @@ class ParallelTrainerMixin(Checkpointing):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         if not self.model.training:
             self.model.train()
-        with self._meter.recording():
+        with self._asking(needs_logits=False, noise_alpha=self._noise_alpha):
             return super().training_step(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -183,14 +213,28 @@ class ParallelTrainerMixin(Checkpointing):
         size = self.args.per_device_eval_batch_size
         self.args.per_device_eval_batch_size *= self.accelerator.batch_factor
         try:
-            with reading_together(self.parallel_context), self._guard.evaluating():
+            with (
+                reading_together(self.parallel_context),
+                self._guard.evaluating(),
+                arguments.hiding_taken_over(self.args),
+            ):
                 return super().evaluation_loop(*args, **kwargs)
         finally:
             self.args.per_device_eval_batch_size = size
 
-    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **more: Any
+    ) -> Any:
         self.accelerator.note_batch(inputs)
-        return super().prediction_step(model, inputs, *args, **kwargs)
+        with self._asking(needs_logits=not prediction_loss_only):
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **more)
+
+    def _asking(self, *, needs_logits: bool, noise_alpha: float | None = None) -> AbstractContextManager[Any]:
+        """Tell the model what the Trainer's step wants, for which its call has no argument."""
+        self._backend  # noqa: B018 (it shards the model, if a script calls a step itself)
+        smooths = self.label_smoother is not None and self.compute_loss_func is None  # it passes the model no labels
+        builds_logits = True if needs_logits else False if smooths else None
+        return patch.multiple(self._forward, builds_logits=builds_logits, noise_alpha=noise_alpha)
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
         """Keep the Trainer from searching the gradients for DTensors, since the engine holds them."""
@@ -211,20 +255,6 @@ class ParallelTrainerMixin(Checkpointing):
     def _get_learning_rate(self) -> float:
         """Read the rate from the optimizer, as DeepSpeed's schedules do not know their last rate after a resume."""
         return float(self.optimizer.param_groups[0]["lr"])
-
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
-            self._step_metrics = self._meter.take() | self._stage.routing.metrics()
-            self._stage.routing.reset()
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        logs.update(self._step_metrics)
-        self._step_metrics = {}
-        super().log(logs, *args, **kwargs)
-
-    def predict(self, *_: object, **__: object) -> NoReturn:
-        raise UserError("predict returns full logits, which are not built. Use evaluate, or load the saved model.")
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """Run TRL's reference pass, which calls the model directly and stores its results beside the dataset."""

@@ -14,6 +14,7 @@ from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
 from ds_tp.engine.allocate import allocate, is_partitioned, pack, unpartition
 from ds_tp.errors import UserError
+from ds_tp.hf.classifier import score_layer
 from ds_tp.hf.empty import cast_buffers, parameter_dtypes
 from ds_tp.integrations.forward import Scoring, TrainerForward
 from ds_tp.integrations.four_bit import replace_four_bit_layers
@@ -34,8 +35,11 @@ def admit(model: Any) -> None:
     if is_partitioned(model):
         unpartition(model)
     inner = transformers_model(model)
-    if not (isinstance(inner, PreTrainedModel) and inner.can_generate()):
-        raise UserError(f"ParallelTrainerMixin trains causal language models, and {type(inner).__name__} is not one.")
+    if not is_decoder(model):
+        raise UserError(
+            "ParallelTrainerMixin trains causal language models and their sequence classifiers, and "
+            f"{type(inner).__name__} is neither."
+        )
     if stage_of(inner):
         raise UserError("This model is parallelized already. Give the trainer an ordinary one.")
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -44,6 +48,11 @@ def admit(model: Any) -> None:
         raise UserError("The model is spread over several devices. Load it with no device_map.")
     replace_four_bit_layers(inner)
     hooks.refuse_attached(hooks.replaced_forwards(model.named_modules()), hooks.module_hooks(bypassed_modules(model)))
+
+
+def is_decoder(model: Any) -> bool:
+    inner = transformers_model(model)
+    return isinstance(inner, PreTrainedModel) and (inner.can_generate() or score_layer(inner) is not None)
 
 
 def bypassed_modules(model: Any) -> list[tuple[str, nn.Module]]:
@@ -63,7 +72,8 @@ def shard(model: Any, context: Topology, layout: ParallelismConfig, scoring: Sco
         model.forward = stage.model.__call__  # with ZeRO-3's hooks
     # `train` calls these, but `layout` has already enabled activation checkpointing.
     stage.model.activation_checkpointing_enable = stage.model.gradient_checkpointing_enable = lambda *_, **__: None
-    stage.model.generate = partial(generate, stage, context.dp_cp_pg)  # a PeftModel's calls it
+    if not stage.is_classifier:
+        stage.model.generate = partial(generate, stage, context.dp_cp_pg)  # a PeftModel's calls it
     model.save_pretrained = model.push_to_hub = _refuse
     return stage
 

@@ -43,7 +43,7 @@ class Skeleton:
         inner, parameters = transformers_model(model), parameters_by_name(model)
         self._source, self._given_config = model, inner.config
         sharded = set(parameters.values())
-        memo: dict[int, Any] = {id(each): each for each in (inner.config, inner.generation_config)}
+        memo: dict[int, Any] = {id(each): each for each in (inner.config, getattr(inner, "generation_config", None))}
         for each in model.parameters():
             is_kept = is_first_rank and each not in sharded
             values = values_of(each) if is_kept else torch.empty(each.shape, dtype=each.dtype, device="meta")
@@ -65,7 +65,8 @@ class Skeleton:
         """Copy the model's current configs, which the script may have edited or replaced."""
         live, original = transformers_model(self._source), transformers_model(self.model)
         original.config = _edited_config(self._given_config, self._sharded_config, live.config)
-        original.generation_config = live.generation_config
+        if live.can_generate():
+            original.generation_config = live.generation_config
         if is_peft_model(self.model):
             self.model.peft_config = self._source.peft_config
 
@@ -128,7 +129,7 @@ def _saved_names(model: Any, parameters: dict[str, nn.Parameter]) -> list[str]:
     if not is_peft_model(model):
         return list(parameters)
     ends = model.get_input_embeddings(), model.get_output_embeddings()
-    saved = {parameter for end in ends for parameter in end.parameters()}
+    saved = {parameter for end in ends if end is not None for parameter in end.parameters()}
     saved |= {parameter for name, parameter in model.named_parameters() if ".modules_to_save." in name}
     return [name for name, parameter in parameters.items() if parameter in saved or parse_factor(name)]
 

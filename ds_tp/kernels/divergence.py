@@ -70,7 +70,7 @@ def _log_probs(logits: Tensor, softcap: float | None, log_sum: Tensor) -> Tensor
 
 
 def _teacher_log_probs(logits: Tensor | None, softcap: float | None, log_sum: Tensor | None, log_p: Tensor) -> Tensor:
-    return log_p.new_zeros(()) if logits is None or log_sum is None else _log_probs(logits, softcap, log_sum)
+    return torch.zeros_like(log_p) if logits is None or log_sum is None else _log_probs(logits, softcap, log_sum)
 
 
 def _log_mixture(log_p: Tensor, log_q: Tensor, beta: float) -> Tensor:

@@ -45,7 +45,7 @@ from ds_tp.training.checkpointer import Checkpointer, SaveClock
 from ds_tp.training.evaluation import evaluate
 from ds_tp.training.folder import RunFolder
 from ds_tp.training.inputs import load_inputs, provenance
-from ds_tp.training.metrics.step import StepMonitor, dense_weights, known_peak_tflops
+from ds_tp.training.metrics.step import StepMonitor, dense_weights, device_name, known_peak_tflops
 from ds_tp.training.metrics.traces import tracing
 from ds_tp.training.non_finite import NonFiniteStep, NonFiniteSteps
 from ds_tp.training.resume import (
@@ -269,7 +269,7 @@ class Trainer:
             host.tune_for_cpu()
         else:
             host.share_cores()
-        self._device_name = torch.cuda.get_device_name(context.device) if context.device.type == "cuda" else "CPU"
+        self._device_name = device_name(context.device)
         text = hf_config.get_text_config(decoder=True)
         softcap, dropout = getattr(text, "attn_logit_softcapping", None), getattr(text, "attention_dropout", 0.0)
         facts = context.device, DTYPES[config.precision], self._inputs.shape.head_dim, softcap, dropout

@@ -79,10 +79,14 @@ def test_tensors_that_transformers_keeps_in_fp32_stay_so(llama):
         assert ds_tp.from_pretrained(llama, dtype="bfloat16").model.norm.weight.dtype == torch.float32
 
 
-@pytest.mark.parametrize("options", [{"device_map": "auto"}, {"key_mapping": {"a": "b"}}, {"weights_only": False}])
-def test_an_option_that_cannot_take_effect_is_refused(llama, options):
-    with pytest.raises(ds_tp.UserError, match=next(iter(options))):
-        ds_tp.from_pretrained(llama, **options)
+def test_an_option_that_places_the_weights_is_refused(llama):
+    with pytest.raises(ds_tp.UserError, match="device_map"):
+        ds_tp.from_pretrained(llama, device_map="auto")
+
+
+@pytest.mark.parametrize("options", [{"disable_mmap": True}, {"key_mapping": {"a$": "b"}}, {"weights_only": False}])
+def test_an_option_for_reading_the_files_has_transformers_read_them(llama, options):
+    assert {type(each) for each in ds_tp.from_pretrained(llama, **options).parameters()} == {torch.nn.Parameter}
 
 
 def test_a_weight_is_read_when_its_values_are_used_and_no_sooner(llama):

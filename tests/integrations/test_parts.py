@@ -89,10 +89,14 @@ def _rows_of_logits(script, output):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer", "DPOTrainer"])
-def test_logits_exist_only_a_chunk_at_a_time(llama, tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "smoothing"), [("Trainer", 0), ("Trainer", 0.1), ("SFTTrainer", 0), ("DPOTrainer", 0)]
+)
+def test_logits_exist_only_a_chunk_at_a_time(llama, tmp_path, kind, smoothing):
     """Without tp, a rank has the whole vocabulary. It has over 60 tokens, and a chunk is 32."""
-    script = Script(llama, kind, {"max_steps": 1, "per_device_train_batch_size": 12})
+    script = Script(
+        llama, kind, {"max_steps": 1, "per_device_train_batch_size": 12, "label_smoothing_factor": smoothing}
+    )
     padded = script if kind != "Trainer" else replace(script, extras=_long_rows)
     assert PARALLEL.run(RANKS, _rows_of_logits, padded, tmp_path) == [32] * RANKS
 

@@ -16,22 +16,18 @@ REFUSED = {
     "auto_find_batch_size": True,
     "bf16_full_eval": True,
     "ddp_broadcast_buffers": True,
-    "ddp_bucket_cap_mb": 5,
-    "ddp_static_graph": True,
     "debug": "underflow_overflow",
-    "enable_jit_checkpoint": True,
     "fp16_full_eval": True,
     "fsdp": True,
-    "label_smoothing_factor": 0.1,
-    "neftune_noise_alpha": 5.0,
     "optim_target_modules": ["attn"],
     "save_on_each_node": True,
-    "torch_compile": True,
-    "use_liger_kernel": True,
     "optim": "adafactor",
     "train_sampling_strategy": "batch_rebalance",
     "dataloader_in_order": False,
-    "accelerator_config": {"dispatch_batches": True},
+    "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}},
+    "liger_kernel_config": {"rope": False},
+    "torch_compile_backend": "eager",
+    "torch_compile_mode": "max-autotune",
     "activation_checkpointing_kwargs": {"every_n_layers": 2},
 }
 # These act in code of the Trainer's that the mixin leaves as it is, or the mixin reads them.
@@ -43,14 +39,15 @@ LET_THROUGH = """
     eval_delay eval_do_concat_batches eval_on_start eval_steps eval_strategy eval_use_gather_object fp16 fsdp_config
     full_determinism gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs greater_is_better
     hub_always_push hub_model_id hub_private_repo hub_revision hub_strategy hub_token ignore_data_skip
-    include_for_metrics include_num_input_tokens_seen label_names learning_rate length_column_name liger_kernel_config
+    include_for_metrics include_num_input_tokens_seen label_names learning_rate length_column_name
     load_best_model_at_end local_rank log_level log_level_replica log_on_each_node logging_first_step
     logging_nan_inf_filter logging_steps logging_strategy lr_scheduler_kwargs lr_scheduler_type max_grad_norm max_steps
     metric_for_best_model num_train_epochs optim_args output_dir per_device_eval_batch_size per_device_train_batch_size
     prediction_loss_only project push_to_hub remove_unused_columns report_to restore_callback_states_from_checkpoint
     resume_from_checkpoint run_name save_only_model save_steps save_strategy save_total_limit seed skip_memory_metrics
-    tf32 torch_compile_backend torch_compile_mode torch_empty_cache_steps trackio_bucket_id trackio_space_id
-    trackio_static_space_id use_cache use_cpu warmup_steps weight_decay
+    tf32 torch_compile torch_empty_cache_steps trackio_bucket_id trackio_space_id
+    trackio_static_space_id use_cache use_cpu warmup_steps weight_decay use_liger_kernel
+    ddp_bucket_cap_mb ddp_static_graph enable_jit_checkpoint label_smoothing_factor neftune_noise_alpha
 """
 
 
@@ -72,7 +69,6 @@ def _refused_arguments(model, output):
     best = {"load_best_model_at_end": True, "eval_strategy": "epoch", "save_strategy": "epoch"}
     for changed, message in (
         (script.changed(save_only_model=True, **best), "save_only_model with load_best_model_at_end"),
-        (replace(script, kind="SFTTrainer").changed(activation_offloading=True), "activation_offloading"),
         (replace(script, kind="DPOTrainer").changed(sync_ref_model=True, **zero(3)), "sync_ref_model.*stage 2"),
         (script.changed(**zero(1, gradient_clipping=3.0)), "gradient_clipping=3.0 vs hf max_grad_norm=0.5"),
         (script.changed(**zero(1, train_batch_size=32)), "train_batch_size=32"),
@@ -93,17 +89,13 @@ def _refused_uses(model, output):
     def given(**extras):
         return Script(model, extras=lambda _: extras)
 
-    for name in ("compute_metrics", "compute_loss_func", "preprocess_logits_for_metrics"):
-        with pytest.raises(ds_tp.UserError, match=f"{name}: it needs full logits"):
-            build(given(**{name: print}), output, TP_CP)
     for script, layout, message in (
         (given(), {"pp": 2}, "pp is 2.*`ds-tp train`"),
         (given(), {"tp": 3}, "3 ranks, but the job has 4"),
         (given(), {"tp": 2, "ep": 3}, "ep.*should divide"),
         (given(parallelism="auto"), {}, "cannot be auto here"),
         (given(parallelism={"tp": 2}), {}, "must be a ds_tp.ParallelismConfig"),
-        (given(model=None, model_init=lambda: tiny_model()), TP_CP, "model_init"),
-        (given(model=torch.nn.Linear(2, 2)), TP_CP, "causal language models, and Linear is not one"),
+        (given(model=torch.nn.Linear(2, 2)), TP_CP, "causal language models.*Linear is neither"),
         (given(model=tiny_model().to("meta")), TP_CP, "meta device"),
         (given(model=ds_tp.parallelize(tiny_model(), shared_context(TP_CP))), TP_CP, "parallelized already"),
     ):
@@ -118,8 +110,6 @@ def _refused_uses(model, output):
                 Script(model, extras=lambda model, make=make: {"optimizers": (make(model), None)}), output, TP_CP
             ).train()
     trainer = build(given(), output, TP_CP)
-    with pytest.raises(ds_tp.UserError, match="predict returns full logits"):
-        trainer.predict(trainer.eval_dataset)
     with pytest.raises(ds_tp.UserError, match=r"has no ds_tp/manifest.json.*from_pretrained"):
         trainer.train(resume_from_checkpoint=str(model))
     trainer.evaluate()

@@ -171,8 +171,6 @@ def _failures(model, output):
         (script.changed(use_vllm=True), "vllm_mode=colocate"),
         (script.changed(ds3_gather_for_generation=False, **zero(3)), "ds3_gather_for_generation"),
         (script.changed(num_generations=16), r"\(8\) must be divisible by num_generations.*2 dp ranks"),
-        (replace(script, extras=lambda _: {"reward_funcs": [by_tokens, "a/name"]}), "a reward model"),
-        (replace(script, extras=lambda _: {"reward_funcs": tiny_model()}), "a reward model"),
     ):
         with pytest.raises(ds_tp.UserError, match=message):
             build(changed, output, TP_DP)

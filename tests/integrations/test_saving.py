@@ -270,7 +270,7 @@ def _die_in_a_save_and_resume(script, output):
 def test_a_resume_after_a_kill_in_a_save_goes_on_from_the_last_whole_checkpoint(llama, tmp_path):
     script, output = Script(llama), tmp_path / "run"
     PARALLEL.run(RANKS, _die_in_a_save_and_resume, script.changed(**EVERY_STEP, save_total_limit=1), output)
-    assert [path.name for path in output.iterdir()] == ["checkpoint-3"]
+    assert sorted(path.name for path in output.iterdir()) == ["_ds_tp_metrics", "checkpoint-3"]
     torch.testing.assert_close(weights_in(output / "checkpoint-3"), weights_in(run(script, tmp_path).folder))
 
 

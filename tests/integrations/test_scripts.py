@@ -208,7 +208,7 @@ ANY_TIME = [
 BEFORE = [
     (lambda trainer: prune.l1_unstructured(_up(trainer), "weight", 0.5), "up_proj has a hook"),
     (lambda trainer: setattr(trainer.model, "forward", _nothing), "forward of the model was replaced"),
-    (lambda trainer: setattr(trainer.args, "neftune_noise_alpha", 5), "neftune_noise_alpha"),
+    (lambda trainer: setattr(trainer.args, "auto_find_batch_size", True), "auto_find_batch_size"),
     (_add_z_loss, "loss of _WithZLoss is not plain cross-entropy"),
     (_drop_out_and_draw, "tp ranks would drop different elements"),
     (_at("on_train_begin", lambda model: model.lm_head.requires_grad_(False) and None), "weight was frozen"),
@@ -221,7 +221,6 @@ BEFORE = [
     (_backward_by(_read_the_norm), "reads the gradient's norm"),
     (_with(compute_loss=_penalised), r"The loss reads model\.\S+weight directly"),
     (_with(compute_loss=_on_all_logits), "uses the logits of padding"),
-    (_with(compute_loss=lambda _, model, inputs, **__: model(**inputs).get("logits")), "call it without labels"),
     (_with(_get_train_sampler=lambda _, rows: DistributedSampler(rows)), "has a DistributedSampler"),
     (_with_data(_split_by_node), "comes from split_dataset_by_node"),
     (_with_data(lambda rows, rank: rows[rank:]), "datasets differ in length"),
@@ -241,7 +240,6 @@ AFTER = [
     (lambda trainer: setattr(trainer.args, "max_grad_norm", 2.0), "clips gradients to 2.0"),
     (lambda trainer: setattr(trainer.args, "learning_rate", 0.5), "learning_rate: it was changed too late"),
     (lambda trainer: setattr(trainer.args, "gradient_accumulation_steps", 2), "accumulation_steps: it was changed"),
-    (lambda trainer: setattr(trainer, "compute_metrics", print), "compute_metrics: it needs full logits"),
     (lambda trainer: setattr(trainer, "optimizer", None), "optimizer was replaced"),
 ]
 

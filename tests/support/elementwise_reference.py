@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ds_tp.expert_parallel.balancing import router_sums
-from ds_tp.kernels import choice
+from ds_tp.kernels import choice, divergence
 from ds_tp.kernels.cross_entropy import local_softmax
 from ds_tp.kernels.gate import Gate
 from ds_tp.kernels.grouped import add_biases
@@ -189,6 +189,20 @@ def _loss(softcap, in_place, random, tokens, width):
     return actual, _differentiated(textbook, logits.double(), upstream=upstream)
 
 
+def _divergence(random, tokens, width):
+    logits, teacher, upstream = 2 * random(tokens, 9 * width + 1), random(tokens, 9 * width + 1), random(tokens).float()
+
+    def textbook(logits):
+        p, q = (4 * (logits / 4).tanh()).softmax(1), teacher.double().softmax(1)
+        mixture = 0.7 * p + 0.3 * q
+        return (0.3 * q * (q / mixture).log() + 0.7 * p * (p / mixture).log()).sum(1)
+
+    both = (logits, 4.0, divergence.local_log_sum(logits, 4.0), teacher, None, divergence.local_log_sum(teacher, None))
+    result, _, sum_of_g = divergence.local_sums(*both, 0.3)
+    actual = result, divergence.logits_grad(*both, 0.3, sum_of_g, upstream)
+    return actual, _differentiated(textbook, logits.double(), upstream=upstream)
+
+
 OPERATIONS = {
     "swiglu": partial(gate_case, F.silu, True),
     "geglu": partial(gate_case, partial(F.gelu, approximate="tanh"), True),
@@ -207,9 +221,10 @@ OPERATIONS = {
     "rotary": _rotary,
     "loss": partial(_loss, None, False),
     "loss with a soft cap": partial(_loss, 4.0, True),
+    "divergence": _divergence,
 }
 
-COMPILED_CALLS = {"permute and combine": 5}  # the others make two
+COMPILED_CALLS = {"permute and combine": 5, "divergence": 4}  # the others make two
 
 
 def form_errors(operation, device, dtype, width=32, lengths=(19, 70)):

@@ -45,7 +45,8 @@ TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
 TP_DP, CP_DP = {"tp": 2}, {"cp": 2}
 # Before the first step, DPO's margins are 0 but for rounding, and their signs mean nothing.
 SIGNS = ("rewards/accuracies",)
-ANSWERS = {"SFTTrainer": ["completion"], "KTOTrainer": ["completion"], "DPOTrainer": ["chosen", "rejected"]}
+ANSWERS = dict.fromkeys(("SFTTrainer", "KTOTrainer"), ("completion",))
+ANSWERS |= dict.fromkeys(("DPOTrainer", "RewardTrainer"), ("chosen", "rejected"))
 EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}
 
 
@@ -100,7 +101,9 @@ def build(script, output, layout=None):
 def _build(script, output, layout):
     os.environ["CI"] = "1"  # TRL sends no telemetry
     import transformers
+    from accelerate.state import GradientState
 
+    GradientState._reset_state()  # an earlier case may have raised in the middle of a loader
     transformers.logging.disable_progress_bar()
     settings = ARGUMENTS | {"output_dir": str(output)} | script.arguments
     library, config = transformers, "TrainingArguments"
@@ -131,7 +134,7 @@ def _build(script, output, layout):
     if script.lora is not None:
         import peft
 
-        options["peft_config"] = peft.LoraConfig(task_type="CAUSAL_LM", **script.lora)
+        options["peft_config"] = peft.LoraConfig(**{"task_type": "CAUSAL_LM"} | script.lora)
         if script.wraps_model:
             torch.manual_seed(0)
             model = peft.get_peft_model(model, options.pop("peft_config"))

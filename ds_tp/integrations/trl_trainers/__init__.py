@@ -12,6 +12,7 @@ from ds_tp.errors import UserError
 _MODULES = {
     "SFTTrainer": None,
     "DPOTrainer": None,
+    "RewardTrainer": None,
     "KTOTrainer": "kto",
     "GRPOTrainer": "policy_gradient",
     "RLOOTrainer": "policy_gradient",

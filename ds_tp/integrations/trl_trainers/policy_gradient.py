@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from torch import nn
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
-from ds_tp.integrations.arguments import refuse
 from ds_tp.integrations.forward import Scoring
 from ds_tp.integrations.trl_trainers.batch_sizes import defer_generation_batch, fit_generation_batch
 from ds_tp.integrations.trl_trainers.rollouts import Rollouts
@@ -16,9 +14,7 @@ defer_generation_batch(RLOOConfig)
 
 class _PolicyGradient(Rollouts):
     def __init__(self, **given: Any) -> None:
-        rewards, args = given.get("reward_funcs"), self.args
-        if any(isinstance(each, str | nn.Module) for each in (rewards if isinstance(rewards, list) else [rewards])):
-            refuse({"a reward model in reward_funcs": "it cannot be sharded; pass a function that calls it"})
+        args = self.args
         fit_generation_batch(args, self._batch_factor)
         has_bonus = bool(getattr(args, "entropy_coef", 0) or getattr(args, "use_adaptive_entropy", False))
         self._scoring = Scoring(with_statistics=True, temperature=args.temperature, trains_entropy=has_bonus)

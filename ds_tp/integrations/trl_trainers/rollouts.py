@@ -16,6 +16,7 @@ from unittest.mock import patch
 from accelerate.utils import set_seed
 from trl.generation import vllm_generation
 
+from ds_tp.comm.meter import ROLLOUT, phase
 from ds_tp.integrations.leader import Leader
 from ds_tp.integrations.trl_trainers import trl_trainer_of
 from ds_tp.integrations.trl_trainers.batch_sizes import CombinedBatch
@@ -52,7 +53,8 @@ class Rollouts(CombinedBatch):
         self._backend  # noqa: B018 (it shards the model, if a script calls this before training)
         others = [(self.vllm_generation, "sync_weights")] if self.use_vllm else []
         leader = Leader([self.model, *self._references], others, self._reference_adapter, self.accelerator.device)
-        rollouts, metrics, self.state.num_input_tokens_seen = leader.run("Making the rollouts", lead)
+        with phase(ROLLOUT):
+            rollouts, metrics, self.state.num_input_tokens_seen = leader.run("Making the rollouts", lead)
         self._metrics = {mode: defaultdict(list, values) for mode, values in metrics.items()}
         return rollouts
 

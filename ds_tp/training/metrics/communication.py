@@ -1,7 +1,6 @@
 """The `comm/` metrics: each rank's meter, averaged over the ranks."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import fields
 from itertools import product
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ds_tp.comm.meter import OPERATIONS, PHASES, Cost, Key, Meter, naming_failures
+from ds_tp.comm.meter import OPERATIONS, PHASES, Cost, Key, naming_failures
 from ds_tp.conventions import AXES
 
 _KEYS = {Key(*key): row for row, key in enumerate(product(AXES, OPERATIONS, PHASES))}
@@ -38,33 +37,3 @@ def _named(table: np.ndarray) -> dict[str, float]:
         metrics.update((f"comm/{axis}/{name}", value) for name, value in zip(_FIELDS, values, strict=True))
         metrics[f"comm/{axis}/bytes_per_second"] = cost.bytes / cost.seconds if cost.seconds else 0.0
     return metrics
-
-
-class StepMeter:
-    """Meters the communication of the steps between two logs of a transformers trainer.
-
-    A step is recorded in parts, so that callbacks, evaluation and saving are left out.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._meter, self._steps = device, Meter(device), 0
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        with self._meter:
-            yield
-
-    def end_step(self) -> None:
-        self._steps += 1
-        _ = self._meter.costs  # reading them frees the record of each transfer
-
-    def take(self) -> dict[str, float]:
-        """Return each used axis's mean cost per step and rank, and start again. All ranks must call it."""
-        metrics = communication(self._meter.costs, self._device)
-        steps, self._meter, self._steps = max(self._steps, 1), Meter(self._device), 0
-        return {
-            f"comm/{axis}/{name}": metrics[f"comm/{axis}/{name}"] / steps
-            for axis in AXES
-            if metrics[f"comm/{axis}/calls"]
-            for name in ("bytes", "seconds", "exposed_seconds")
-        }

@@ -137,9 +137,12 @@ def dense_weights(model: nn.Module) -> int:
     )
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
 def known_peak_tflops(device: torch.device, bf16: bool) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" and bf16 else ""
-    return next((peak for part, peak in _PEAK_TFLOPS.items() if part in name), None)
+    return next((peak for part, peak in _PEAK_TFLOPS.items() if bf16 and part in device_name(device)), None)
 
 
 def shares_cores(device: torch.device) -> bool:
