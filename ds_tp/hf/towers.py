@@ -19,6 +19,10 @@ def tower_parameters(model: Any) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter not in text}
 
 
+def has_vision_tower(model: Any) -> bool:
+    return hasattr(model.config, "vision_config") and hasattr(joining_module(model), "get_image_features")
+
+
 def joining_module(model: Any) -> Any:
     """The module that runs the vision tower, and puts its features among the text's embeddings."""
     return model.base_model if hasattr(model.base_model, "get_image_features") else model

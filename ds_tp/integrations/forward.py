@@ -21,8 +21,9 @@ from ds_tp.hf.own_loss import OwnLoss
 from ds_tp.integrations.layer_hooks import HiddenStates, adding_noise
 from ds_tp.integrations.outputs import HeadCall, LazyOutput, Pass, TokenScores, marked
 from ds_tp.integrations.rows import LocalRows
-from ds_tp.models.causal_lm import host_fields
+from ds_tp.models.causal_lm import host_inputs
 from ds_tp.models.classifier import pooled_output
+from ds_tp.models.images.decoder import has_three_axes
 from ds_tp.models.objective import LazyLogits, MicroBatch, mean_over
 from ds_tp.models.stage import Stage, stage_of
 from ds_tp.tensor_parallel.loss import TokenStatistics
@@ -128,17 +129,22 @@ class TrainerForward:
 
     def _local_rows(self, given: dict[str, Any], labels: Tensor | None, options: dict[str, Any]) -> LocalRows:
         stage = self._stage
-        if given["position_ids"] is not None:
+        if (positions := given["position_ids"]) is not None and positions.shape[:-2] != (3,):  # those mark no documents
             options = {name: value for name, value in options.items() if name not in _DOCUMENT_BOUNDS}
         by_row, by_token = (labels, None) if stage.is_classifier else (None, labels)
-        fields = host_fields(stage, given | {"labels": by_token}, options)
-        if not stage.topology.all_equal((fields, by_row), "dp", "cp", "tp"):
+        fields, images = host_inputs(stage, given | {"labels": by_token}, options)
+        if not stage.topology.all_equal((fields, by_row, images and images.summary), "dp", "cp", "tp"):
             raise UserError(
                 "The ranks gave the model different batches. Under ParallelTrainerMixin every rank gets the full "
                 "batch, and the model splits it over dp. Build your DataLoader with no DistributedSampler, return "
                 "self.accelerator.prepare(loader), and seed any random change to a batch alike on all ranks."
             )
-        return LocalRows(fields, stage)
+        if images and images.positions is None and positions is not None and has_three_axes(stage.model):
+            raise UserError(
+                "With position_ids of [batch, length], transformers would place the images' tokens as if they were "
+                "text. Leave them out, or give [4, batch, length]: the text positions, and then the three axes."
+            )
+        return LocalRows(fields, stage, images)
 
     def _run(self, rows: LocalRows, objective: Callable[[LazyLogits], Any], wanted_states: Any) -> Any:
         stage, alpha = self._stage, self._stage.model.training and self.noise_alpha

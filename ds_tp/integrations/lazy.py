@@ -23,7 +23,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel, modeling_utils
 from transformers.core_model_loading import build_glob_alternation
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.utils.loading_report import LoadStateDictInfo
@@ -54,12 +54,14 @@ _CLASSIFIER = "AutoModelForSequenceClassification"
 _READ_AT_ONCE = ("gguf_file", "key_mapping", "disable_mmap")
 
 
-def from_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Any:
+def from_pretrained(name_or_path: str | os.PathLike[str], *, images: bool = False, **options: Any) -> Any:
     """Like `AutoModelForCausalLM.from_pretrained`, but the weights stay in their files until they are used.
 
-    Given such a model, each rank of a `ParallelTrainerMixin` reads only its shards.
+    Given such a model, each rank of a `ParallelTrainerMixin` reads only its shards. With `images`, the class is that
+    of `AutoModelForImageTextToText`.
     """
-    return _load_lazily(AutoModelForCausalLM.from_pretrained, name_or_path, **options)
+    auto_class = AutoModelForImageTextToText if images else AutoModelForCausalLM
+    return _load_lazily(auto_class.from_pretrained, name_or_path, **options)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Data loaders that give every rank the same batches: those of all dp ranks together, as one process reads them."""
 
 import math
+import sys
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,6 +25,7 @@ from ds_tp.comm.control import on_every_rank
 from ds_tp.comm.topology import Topology
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
+from ds_tp.models.patching import mapped
 
 _READERS: ContextVar[Topology | None] = ContextVar("readers", default=None)
 _DONE = "done"
@@ -112,7 +115,7 @@ class _HostBatch:
 
 def _agreed(length: int | str | None, batch: Any, topology: Topology) -> Any:
     """Return the first rank's batch. Refuse datasets of different lengths, which would give different step counts."""
-    if topology.all_equal((length, batch), "dp", "cp", "tp"):
+    if topology.all_equal((length, _with_image_checksums(batch)), "dp", "cp", "tp"):
         return batch
     if len(set(on_every_rank("Reading a batch", lambda: length))) > 1:
         raise UserError(
@@ -128,6 +131,13 @@ def _agreed(length: int | str | None, batch: Any, topology: Topology) -> Any:
     shared = [batch]
     dist.broadcast_object_list(shared)
     return shared[0]
+
+
+def _with_image_checksums(batch: Any) -> Any:
+    """The trainers that generate leave their images uncollated. Their `repr`, which ranks compare, is an address."""
+    if not (pil := sys.modules.get("PIL.Image")):
+        return batch
+    return mapped(batch, pil.Image, lambda image: (image.size, zlib.crc32(image.tobytes())))
 
 
 def _collate(collate: Callable[[Any], Any], dataset_length: int | None, samples: Any) -> _HostBatch:

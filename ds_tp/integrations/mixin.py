@@ -20,11 +20,13 @@ from ds_tp.engine.schedule import deepspeed_schedule
 from ds_tp.engine.setup import fused_optimizer, initialize
 from ds_tp.errors import UserError
 from ds_tp.hf.hub_kernels import remove_hub_kernels, without_hub_kernels
+from ds_tp.hf.towers import has_vision_tower
 from ds_tp.integrations import arguments, lazy, models, trl_trainers
 from ds_tp.integrations.arguments import dtype_of, engine_settings
 from ds_tp.integrations.checkpointing import Checkpointing
 from ds_tp.integrations.forward import Scoring
 from ds_tp.integrations.guards import ModelGuard
+from ds_tp.integrations.images import has_image_data
 from ds_tp.integrations.jit_checkpoint import JitCheckpointTogether
 from ds_tp.integrations.label_smoothing import ShardedLabelSmoother
 from ds_tp.integrations.loaders import reading_together
@@ -41,6 +43,8 @@ class ParallelTrainerMixin(Monitoring, Checkpointing):
 
     The trainer takes one more argument, `parallelism`, and an ordinary model or its name. It shards the model in place
     when it first trains, evaluates, generates or saves. A "device" in its batch sizes is one dp rank.
+
+    It tells from the datasets' fields whether the batches will have images. Where those mislead, `images` decides.
     """
 
     model: Any
@@ -56,9 +60,12 @@ class ParallelTrainerMixin(Monitoring, Checkpointing):
         arguments.check_class(cls, ParallelTrainerMixin)
         trl_trainers.adapt(cls)
 
-    def __init__(self, *args: Any, parallelism: ParallelismConfig | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, parallelism: ParallelismConfig | None = None, images: bool | None = None, **kwargs: Any
+    ) -> None:
         self.parallelism = ParallelismConfig() if parallelism is None else parallelism
         arguments.check_layout(self.parallelism)
+        self._given_images = images
         for given in (*args, *kwargs.values()):
             if isinstance(given, nn.Module):
                 remove_hub_kernels(given)
@@ -66,8 +73,8 @@ class ParallelTrainerMixin(Monitoring, Checkpointing):
         trl_trainer = trl_trainers.trl_trainer_of(type(self))
         self._references, self._scoring = [], Scoring(with_statistics=trl_trainer is not None)
         if trl_trainer is None:  # the plain Trainer takes no name
-            args = (*map(_opened, args[:1]), *args[1:])
-            kwargs |= {"model": _opened(kwargs["model"])} if "model" in kwargs else {}
+            args = (*(_opened(model, images) for model in args[:1]), *args[1:])
+            kwargs |= {"model": _opened(kwargs["model"], images)} if "model" in kwargs else {}
         loading = lazy.loading_lazily_in(trl_trainer) if trl_trainer else nullcontext()
         with ExitStack() as self._constructing, without_hub_kernels(), loading:
             super().__init__(*args, **kwargs)
@@ -130,12 +137,19 @@ class ParallelTrainerMixin(Monitoring, Checkpointing):
         self._settings = engine_settings(self.args, self.model, self.parallelism)
         arguments.check_zero_stage(self.args, self._settings["zero_optimization"]["stage"])
 
+    @cached_property
+    def _takes_images(self) -> bool:
+        if self._given_images is not None:
+            return self._given_images
+        return has_vision_tower(models.transformers_model(self.model)) and has_image_data(self)
+
     def _prepare_reference(self, model: nn.Module) -> None:
         if model in getattr(self, "reward_funcs", ()) and not models.is_decoder(model):
             if self.parallel_context.rank == 0:  # which alone computes the rewards
                 model.to(self.parallel_context.device).eval()
             return
-        models.shard_reference(model, self.parallel_context, self.parallelism, self._scoring, dtype_of(self.args))
+        context, dtype = self.parallel_context, dtype_of(self.args)
+        models.shard_reference(model, context, self.parallelism, self._scoring, dtype, images=self._takes_images)
         self._references.append(model)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
@@ -166,7 +180,7 @@ class ParallelTrainerMixin(Monitoring, Checkpointing):
         if weights and weights.is_rounded and not is_peft_model(self.model):
             raise UserError("Weights in 4 bits cannot train. Add a LoRA adapter, or leave quantization_config out.")
         with models.with_balancing_loss(self.model) if getattr(self, "aux_loss_enabled", False) else nullcontext():
-            self._stage = models.shard(self.model, context, self.parallelism, self._scoring)
+            self._stage = models.shard(self.model, context, self.parallelism, self._scoring, images=self._takes_images)
         if weights is None and self._settings["zero_optimization"]["stage"] < 3:
             pack(self.model, context.device, dtype_of(self.args))
         local_weights = dense_weights(self._stage.model)
@@ -267,5 +281,5 @@ class ParallelTrainerMixin(Monitoring, Checkpointing):
             return super()._precompute_ref_logps(dataset, *args, **kwargs)
 
 
-def _opened(model: Any) -> Any:
-    return lazy.from_pretrained(model) if isinstance(model, str | os.PathLike) else model
+def _opened(model: Any, images: bool | None) -> Any:
+    return lazy.from_pretrained(model, images=bool(images)) if isinstance(model, str | os.PathLike) else model

@@ -16,6 +16,7 @@ from ds_tp.engine.allocate import allocate, is_partitioned, pack, unpartition
 from ds_tp.errors import UserError
 from ds_tp.hf.classifier import score_layer
 from ds_tp.hf.empty import cast_buffers, parameter_dtypes
+from ds_tp.hf.towers import has_vision_tower
 from ds_tp.integrations.forward import Scoring, TrainerForward
 from ds_tp.integrations.four_bit import replace_four_bit_layers
 from ds_tp.integrations.lazy import LazyWeights, has_unread
@@ -32,9 +33,12 @@ from ds_tp.sharding.source import read_into
 def admit(model: Any) -> None:
     """Refuse a model that cannot be sharded. One that was loaded under ZeRO-3 first gets its full weights back."""
     ShardingFirst.remove_from(model)
+    inner = transformers_model(model)
     if is_partitioned(model):
         unpartition(model)
-    inner = transformers_model(model)
+        # Under ZeRO-3 transformers also keeps the renamings that matched nothing, and a save would revert those too.
+        if conversions := getattr(inner, "_weight_conversions", None):
+            inner._weight_conversions = [each for each in conversions if each.was_used()]
     if not is_decoder(model):
         raise UserError(
             "ParallelTrainerMixin trains causal language models and their sequence classifiers, and "
@@ -62,9 +66,9 @@ def bypassed_modules(model: Any) -> list[tuple[str, nn.Module]]:
     return shell + list(inner.named_modules())[1:]
 
 
-def shard(model: Any, context: Topology, layout: ParallelismConfig, scoring: Scoring) -> Stage:
+def shard(model: Any, context: Topology, layout: ParallelismConfig, scoring: Scoring, *, images: bool) -> Stage:
     """Parallelize the model in place, and give it the `forward` that the trainers expect."""
-    stage = stage_of(parallelize(model, context, layout))
+    stage = stage_of(parallelize(model, context, layout, images=images))
     assert stage is not None
     stage.routing.pool_over_dp()
     stage.model.forward = TrainerForward(stage, scoring)
@@ -105,7 +109,7 @@ def _refuse(*_: object, **__: object) -> NoReturn:
 
 
 def shard_reference(
-    model: Any, context: Topology, layout: ParallelismConfig, scoring: Scoring, dtype: torch.dtype
+    model: Any, context: Topology, layout: ParallelismConfig, scoring: Scoring, dtype: torch.dtype, *, images: bool
 ) -> None:
     """Shard a model that only scores tokens. It needs no engine."""
     admit(model)
@@ -113,7 +117,8 @@ def shard_reference(
         context, layout = copy(context), layout.model_copy(update={"ep": 1, "moe_layer_recompute": False})
         vars(context)["expert_parallel_size"] = 1
     weights = LazyWeights(parameters_by_name(model), context.device) if has_unread(model) else None
-    shard(model.requires_grad_(False).eval(), context, layout, Scoring(temperature=scoring.temperature))
+    scoring, images = Scoring(temperature=scoring.temperature), images and has_vision_tower(transformers_model(model))
+    shard(model.requires_grad_(False).eval(), context, layout, scoring, images=images)
     cast_buffers(model, dtype)
     if weights is None:
         pack(model, context.device, dtype)

@@ -1,6 +1,7 @@
 """Dividing a trainer's batch over the dp ranks, and putting their results back into its shape."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ds_tp.comm.host import to_device
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
+from ds_tp.models.images.inputs import Images
 from ds_tp.models.objective import scale_gradient
 from ds_tp.models.stage import Stage
 from ds_tp.tensor_parallel.mappings import leave_parallel
@@ -28,14 +30,14 @@ class LocalRows:
         fields: the trainer's batch, on the host.
     """
 
-    def __init__(self, fields: Mapping[str, Tensor], stage: Stage) -> None:
+    def __init__(self, fields: Mapping[str, Tensor], stage: Stage, images: Images | None = None) -> None:
         self.fields, self._topology, input_ids = fields, stage.topology, fields["input_ids"]
         self._shape, self._padding = input_ids.shape, input_ids.numel()
         self._is_real = is_real = _real_tokens(fields)
         targets, positions = _targets(fields, is_real), _positions(fields, is_real)
         self.counted = int((targets != IGNORE_INDEX).sum())
 
-        rows = self._local_rows(is_real, positions)
+        rows = self._rows_of(self._topology.dp_rank, is_real, positions)
         index = pad_sequence([*rows, torch.full((2,), self._padding)], True, self._padding)[: max(len(rows), 1)]
         self._host_index, self._index = index, to_device(index.flatten(), self._topology.device)
 
@@ -46,6 +48,10 @@ class LocalRows:
         self.batch = stage.collate.shard(
             take(input_ids, 0), take(targets, IGNORE_INDEX), take(positions, 1), real_lengths
         )
+        if images:
+            axes = None if images.positions is None else torch.stack([take(axis, 0) for axis in images.positions])
+            dp_ranks = self._dp_ranks_of((input_ids == images.token_id) & bool(images.tokens), positions)
+            self.batch = replace(self.batch, images=replace(images, positions=axes, dp_ranks=dp_ranks))
 
     def gather(self, local: Tensor) -> Tensor:
         """Gather per-token values from all dp ranks, into the shape of the trainer's batch. Padding gets zeros."""
@@ -71,12 +77,21 @@ class LocalRows:
         split = self.batch.split
         return split.take(F.pad(self._host_index, (0, split.length - self.batch.length), value=self._padding)).flatten()
 
-    def _local_rows(self, is_real: Tensor, positions: Tensor) -> list[Tensor]:
-        """Return the tokens of each local row, as indices into the flattened batch."""
+    def _dp_ranks_of(self, is_image: Tensor, positions: Tensor) -> Tensor:
+        """Return the dp rank that has each image token."""
+        if (is_image & ~self._is_real).any():
+            raise UserError("attention_mask hides an image's tokens. Leave that image out, or do not mask it.")
+        dp_ranks = torch.zeros(is_image.numel(), dtype=torch.long)
+        for rank in range(1, self._topology.data_parallel_size):
+            for row in self._rows_of(rank, self._is_real, positions):
+                dp_ranks[row] = rank
+        return dp_ranks[is_image.flatten()]
+
+    def _rows_of(self, rank: int, is_real: Tensor, positions: Tensor) -> list[Tensor]:
+        """Return the tokens of each of a dp rank's rows, as indices into the flattened batch."""
         tokens, is_one_row = is_real.flatten().nonzero().flatten(), len(is_real) == 1
         starts = (positions[is_real][1:] == 0).nonzero().flatten() + 1 if is_one_row else is_real.sum(1).cumsum(0)[:-1]
-        pieces, topology = tokens.tensor_split(starts), self._topology
-        ranks, rank = topology.data_parallel_size, topology.dp_rank
+        pieces, ranks = tokens.tensor_split(starts), self._topology.data_parallel_size
         if not is_one_row:
             return [pieces[number] for number in torch.arange(len(pieces)).tensor_split(ranks)[rank].tolist()]
         # By tokens, not by documents: TRL pads a packed row with documents of one token.

@@ -81,11 +81,6 @@ def host_inputs(stage: Stage, samples: Samples, options: dict[str, Any]) -> tupl
     return fields, images
 
 
-def host_fields(stage: Stage, samples: Samples, options: dict[str, Any]) -> dict[str, Tensor]:
-    """`host_inputs` for a model that takes only text."""
-    return host_inputs(stage, samples, options)[0]
-
-
 def _without_axes(stage: Stage, samples: Samples) -> tuple[Samples, Tensor | None]:
     """Take three-axis positions out of the samples. A row of text positions before them marks the documents."""
     positions = samples.get("position_ids")

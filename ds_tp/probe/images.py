@@ -14,7 +14,7 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import RunError, UserError
 from ds_tp.hf.fields import HfConfig, dropout_rates
-from ds_tp.hf.towers import joining_module, tower_parameters
+from ds_tp.hf.towers import has_vision_tower, joining_module, tower_parameters
 from ds_tp.models.images.inputs import GRIDS, PIXELS, SIZES, TOKEN_TYPES, Images, areas_of
 from ds_tp.models.images.tower import features_of
 from ds_tp.models.recurrence import torch_form
@@ -33,7 +33,7 @@ _TEXT_WIDTHS = ("hidden_size", "out_hidden_size", "projection_dim", "text_hidden
 
 def image_form(model: Any, layout: ParallelismConfig, findings: ProbeResult) -> ImageForm:
     """How the model takes images at the tiers of `findings`. Raises `UserError` if it would not be exact."""
-    if not (hasattr(model.config, "vision_config") and hasattr(joining_module(model), "get_image_features")):
+    if not has_vision_tower(model):
         raise UserError(f"{type(model).__name__} has no vision tower, so it takes no images.")
     if (form := cached(_probe, ImageForm, model, layout, findings)).problem:
         raise UserError(

@@ -5,7 +5,9 @@ import random
 import pytest
 
 from tests.support import mixin_scripts as scripts
-from tests.support.mixin_runs import Script, assert_exact, dp_of, save_model, zero
+from tests.support.image_scripts import image_script, save_image_model
+from tests.support.images import NAMED
+from tests.support.mixin_runs import SIGNS, Script, assert_exact, dp_of, save_model, zero
 from tests.support.trl_scripts import script_for
 
 QUICK, ALL = 3, 200
@@ -150,3 +152,19 @@ def test_a_random_post_training_script_equals_the_stock_trainer(saved, tmp_path,
     script, layout = drawn_for_post_training(seed, saved)
     print(script, layout)
     assert_exact(script, tmp_path, layout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(ALL // 10))
+def test_a_random_script_with_images_equals_the_stock_trainer(tmp_path, seed):
+    draw, model = random.Random(seed), NAMED[seed % len(NAMED)]
+    kind, layout = draw.choice(["Trainer", "SFT", "DPO", "KTO"]), draw.choice(LAYOUTS)
+    names = ("gradient_accumulation_steps", "max_grad_norm", "activation_checkpointing", "eval_on_start")
+    arguments = {name: draw.choice(ARGUMENTS[name]) for name in names} | zero(draw.randrange(4))
+    arguments["per_device_train_batch_size"] = max(2, dp_of(layout))
+    counts = tuple(draw.choice([0, 0, 1, 1, 2, 3]) if row else 1 for row in range(12))
+    lora = draw.choice([None, None, {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}])
+    options = {"lora": lora} if kind == "SFT" else {"freezes_tower": draw.random() < 0.3}
+    script = image_script(save_image_model(tmp_path / model, model), model, kind, arguments, counts=counts, **options)
+    print(script, layout)
+    assert_exact(script, tmp_path, layout, ignoring=SIGNS)

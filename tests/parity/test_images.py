@@ -1,19 +1,23 @@
 """Image models on real ranks and DeepSpeed's engines, against one untouched process."""
 
 import warnings
+from itertools import pairwise
 
 import peft
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification, LlavaForConditionalGeneration
 
 import ds_tp
 from ds_tp.checkpoint.gathering import gather_weights
+from ds_tp.cli import main
 from ds_tp.engine.backend import Backend
 from ds_tp.hf.towers import tower_parameters
 from ds_tp.models.images.inputs import Images, part_of
 from ds_tp.models.reference import per_document_loss
-from tests.support.images import IMAGE, NAMED, image_model, image_samples
+from ds_tp.probe.trial import randomized
+from tests.support.images import IMAGE, NAMED, image_config, image_model, image_samples
 from tests.support.parity import swept
 from tests.support.ranks import SHARED
 from tests.support.tiny import deepspeed_config, describe, relative_error, shared_context, tiny_model, world_of
@@ -118,6 +122,81 @@ def _adam_steps(folder, kind, layout, zero):
 )
 def test_a_step_with_no_image_leaves_the_tower_alone_also_across_a_resume(tmp_path, kind, layout, zero):
     SHARED.run(world_of(layout), _adam_steps, tmp_path, kind, layout, zero)
+
+
+def _in_16_bits(folder, layout, zero, settings):
+    context, (model, weights) = shared_context(layout), ds_tp.open_model(str(folder / "source"))
+    config = deepspeed_config(zero, 1, 4, optimizer=ADAM, bf16={"enabled": True})
+    config["zero_optimization"] |= settings
+    engine = ds_tp.initialize(
+        ds_tp.parallelize(model, context, images=True, **layout), context, config, weights=weights
+    )
+    reference = image_model("qwen3_vl")
+    towers = [tower_parameters(reference)]
+    for step, rows in enumerate([MIXED, NONE, ONE]):
+        result = ds_tp.train_step(engine, samples := image_samples("qwen3_vl", rows, 48))
+        towers.append(gather_weights(Backend(engine), towers[0]))
+        if step == 0:
+            loss = per_document_loss(reference, samples)
+            norm = torch.nn.utils.get_total_norm([each.grad for each in reference.parameters()])
+            assert [*map(float, result)] == pytest.approx([float(loss), float(norm)], rel=3e-2)
+    ds_tp.save_checkpoint(engine, folder / "checkpoint")
+    moved = [{not after[name].equal(before[name]) for name in after} for before, after in pairwise(towers)]
+    return moved, towers[-1]["model.visual.pos_embed.weight"].tolist() if towers[-1] else None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "zero", "settings"),
+    [(SP, 0, {}), (CP, 1, {}), (CP, 2, {"offload_optimizer": {"device": "cpu"}}), (CP | RECOMPUTE, 3, {})],
+    ids=str,
+)
+def test_an_opened_model_trains_in_16_bits_and_exports(tmp_path, layout, zero, settings):
+    image_model("qwen3_vl").save_pretrained(tmp_path / "source")
+    moved, trained = SHARED.run(2, _in_16_bits, tmp_path, layout, zero, settings)[0]
+    assert moved == [{True}, {False}, {True}]
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "export")]) == 0
+    exported = AutoModelForImageTextToText.from_pretrained(tmp_path / "export")
+    assert exported.model.visual.pos_embed.weight.tolist() == trained
+
+
+def _classifier_scores():
+    def classifier():
+        torch.manual_seed(0)
+        return randomized(AutoModelForSequenceClassification.from_config(image_config("gemma3", num_labels=1)))
+
+    model = ds_tp.parallelize(classifier(), shared_context(SP), images=True, **SP)
+    inputs = image_samples("gemma3", [[[(3, 3)]], [[]]], 16)
+    del inputs["labels"], inputs["position_ids"]
+    assert_close(model(**inputs).logits, classifier()(**inputs).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_classifier_takes_images():
+    SHARED.run(2, _classifier_scores)
+
+
+def _failing_the_probe():
+    context, samples = shared_context(CP), image_samples("llava", NONE, 12)
+    with pytest.raises(ds_tp.UserError, match="LlavaNextForConditionalGeneration cannot take images"):
+        ds_tp.parallelize(model := image_model("llava_next"), context, images=True)
+    batches = [{name: samples[name] for name in ("input_ids", "labels")}]
+    config = deepspeed_config(1, 2, 2)
+    assert ds_tp.verify(ds_tp.parallelize(model, context), image_model("llava_next"), context, config, batches).passed
+    with pytest.raises(ds_tp.UserError, match="in a tiny copy, the loss is"):
+        ds_tp.parallelize(Dimmed(image_config("llava")), context, images=True)
+
+
+class Dimmed(LlavaForConditionalGeneration):
+    """Its `forward` does more to an image than the tower does."""
+
+    def forward(self, input_ids, pixel_values=None, **options):
+        return super().forward(input_ids, pixel_values=None if pixel_values is None else pixel_values / 2, **options)
+
+
+@pytest.mark.slow
+def test_a_model_that_fails_the_probe_is_refused_by_name_and_still_trains_on_text():
+    SHARED.run(2, _failing_the_probe)
 
 
 def _calls(kind, layout, zero):

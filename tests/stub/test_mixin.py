@@ -2,8 +2,11 @@
 
 import pytest
 
+from tests.support.image_scripts import image_script, save_image_model
+from tests.support.images import NAMED
 from tests.support.mixin_runs import PARALLEL, STOCK, Script, assert_exact, save_model, zero
 from tests.support.mixin_scripts import other_reference
+from tests.support.parity import swept
 from tests.support.trl_scripts import GREEDY, Hinted, script_for
 
 TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
@@ -44,3 +47,10 @@ def test_trls_other_trainers_do_too(llama, tmp_path, kind, layout, arguments):
     arguments = arguments | {"max_steps": 1, "pad_to_multiple_of": None}
     script = script_for(kind, llama, arguments, (llama / "reference",), **options)
     assert_exact(script, tmp_path, layout)
+
+
+@pytest.mark.usefixtures("llama")  # it closes the ranks
+@pytest.mark.parametrize("kind", ["qwen3_vl", *map(swept, NAMED[1:])])
+def test_images_do_too(tmp_path, kind):
+    script = image_script(save_image_model(tmp_path / kind, kind), kind, "SFT", {"max_steps": 1})
+    assert_exact(script, tmp_path, {"cp": 2})

@@ -38,7 +38,7 @@ _CONFIGS = {
         {"image_token_index": IMAGE},
     ),
     "llava": ({"model_type": "llama"}, _FIXED | {"image_size": 3 * PATCH}, {"image_token_index": IMAGE}),
-    "paligemma": ({"model_type": "gemma"}, _FIXED | {"projection_dim": 32}, {"image_token_index": IMAGE}),
+    "llava_next": ({"model_type": "llama"}, _FIXED, {"image_token_index": IMAGE}),
 }
 
 

@@ -130,7 +130,9 @@ def _build(script, output, layout):
     if script.by_name and not script.wraps_model and (layout is not None or script.kind != "Trainer"):
         model = str(script.model)
     else:
-        model = (ds_tp if script.by_name and layout is not None else AutoModelForCausalLM).from_pretrained(script.model)
+        has_tower = hasattr(transformers.AutoConfig.from_pretrained(script.model), "vision_config")
+        auto_class = transformers.AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+        model = (ds_tp if script.by_name and layout is not None else auto_class).from_pretrained(script.model)
     if script.lora is not None:
         import peft
 
@@ -139,7 +141,7 @@ def _build(script, output, layout):
             torch.manual_seed(0)
             model = peft.get_peft_model(model, options.pop("peft_config"))
     options |= {"model": model} | _data(script, tokenizer) | (script.extras(model) if script.extras else {})
-    return trainer(args=args, processing_class=tokenizer, **options)
+    return trainer(args=args, **{"processing_class": tokenizer} | options)
 
 
 def _data(script, tokenizer):

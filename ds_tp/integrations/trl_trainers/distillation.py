@@ -12,11 +12,14 @@ from trl import DistillationConfig, DistillationTrainer
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.integrations.forward import Teacher
 from ds_tp.integrations.trl_trainers.rollouts import Rollouts
+from ds_tp.models.images.inputs import IMAGE_INPUTS, TOKEN_TYPES, part_of
+from ds_tp.models.stage import Stage
 
 
 class ParallelDistillationTrainer(Rollouts, DistillationTrainer):
     _forward_redirection: Any
     _logs: dict[str, Any]
+    _stage: Stage
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(**self._bind(DistillationTrainer, DistillationConfig, args, kwargs))
@@ -37,17 +40,15 @@ class ParallelDistillationTrainer(Rollouts, DistillationTrainer):
         mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
         is_target = F.pad(inputs["completion_mask"] * inputs.get("tool_mask", 1), (inputs["prompt_ids"].shape[1], 0))
         labels = input_ids.masked_fill(is_target == 0, IGNORE_INDEX)
-        # They reach the model, which refuses them, so that no image is silently left out.
-        images = {"pixel_values": inputs.get("pixel_values")}
+        fields = {"input_ids": input_ids, "attention_mask": mask, "labels": labels}
+        fields |= {name: inputs[name] for name in (*IMAGE_INPUTS, *TOKEN_TYPES) if name in inputs}
         teacher_ids = inputs["teacher_id"] if self._multi_teacher else [None] * len(input_ids)
 
         def sums_for(teacher_id: str | None, model: nn.Module) -> Tensor:
             if not (rows := [row for row, each in enumerate(teacher_ids) if each == teacher_id]):
                 return torch.zeros(3, device=input_ids.device)
-            teacher, chosen = Teacher(model, self.beta, self.temperature), rows if self._multi_teacher else slice(None)
-            scores = self.model_wrapped(
-                input_ids[chosen], mask[chosen], labels=labels[chosen], teacher=teacher, **images
-            )
+            chosen = part_of(fields, rows, self._stage.images_in(fields)) if self._multi_teacher else fields
+            scores = self.model_wrapped(**chosen, teacher=Teacher(model, self.beta, self.temperature))
             return torch.stack([scores.divergence.sum(), scores.entropy.sum(), scores.label_mask.sum().float()])
 
         divergences, entropies, counts = torch.stack([sums_for(*each) for each in self.teacher_models.items()], 1)

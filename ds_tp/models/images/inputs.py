@@ -15,6 +15,7 @@ TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _OTHER_MEDIA = {"pixel_values_videos": "video", "video_grid_thw": "video"}
 _OTHER_MEDIA |= dict.fromkeys(("input_features", "input_values", "audio_values", "audio_input_features"), "sound")
 MEDIA_INPUTS = (*IMAGE_INPUTS, *_OTHER_MEDIA)
+_SAMPLED = "If the model has generated the image token, put that in suppress_tokens."
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,10 @@ class Images:
         types = {name: torch.as_tensor(samples[name]).cpu() for name in TOKEN_TYPES if name in samples}
         marks = {name: marked for name, marked in types.items() if marked.any()}
         if wrong := [name for name, marked in marks.items() if not torch.equal(marked.long(), is_image.long())]:
-            raise UserError(f"{wrong[0]} must be 1 at the images' tokens, and 0 elsewhere. Take it from the processor.")
+            raise UserError(
+                f"{wrong[0]} must be 1 at the images' tokens, and 0 elsewhere. Pad it as input_ids are padded: to "
+                f"generate, the processor needs padding_side='left'. {_SAMPLED}"
+            )
         return cls(token_id, pixel_values, extents, (shares // areas.sum()).tolist(), tuple(marks))
 
     @property
@@ -106,5 +110,6 @@ def refuse_other_media(samples: Samples) -> None:
 def mismatch(tokens: int, images: int) -> UserError:
     return UserError(
         f"The {tokens} image tokens in input_ids do not match the batch's {images} images. If rows are truncated, "
-        "raise their maximum length (under TRL, set max_length=None), so that no image loses a token."
+        "raise their maximum length (under TRL, set max_length=None), so that no image loses a token. "
+        f"{_SAMPLED}"
     )
