@@ -175,11 +175,13 @@ def _mask(*, mask_function: Any, local_size: int | None = None, config: Any = No
     form = _form(mask_function, tensors)
     if local_size and form == _form(masks.chunked_causal_mask_function(local_size, torch.empty(0)), []):
         return _Mask(None, is_causal=True, chunk=local_size)
+    if form == _form(causal, []):
+        return _Mask(local_size, is_causal=True)
     in_blocks, window = masks.or_masks(causal, masks.blockwise_overlay(torch.empty(0))), local_size
     if form != _form(in_blocks, []):  # Gemma 3 applies its window last, and so within a block too.
         window = getattr(config, "sliding_window", None)
         if local_size or form != _form(masks.and_masks(in_blocks, masks.sliding_window_overlay(window)), []):
-            return _Mask(local_size, is_causal=form == _form(causal, []))
+            return _Mask(local_size, is_causal=False)
     # The model is shown only text, whose block is -1. This check does not wait for the device.
     torch._assert_async(tensors[0].max() < 0, "The model's mask has blocks that are not images.")
     return _Mask(window, is_causal=True, is_mutual=local_size is None)
