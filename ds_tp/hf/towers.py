@@ -20,7 +20,8 @@ def tower_parameters(model: Any) -> dict[str, nn.Parameter]:
 
 
 def has_vision_tower(model: Any) -> bool:
-    return hasattr(model.config, "vision_config") and hasattr(joining_module(model), "get_image_features")
+    has_config = getattr(model.config, "vision_config", None) is not None
+    return has_config and hasattr(joining_module(model), "get_image_features")
 
 
 def joining_module(model: Any) -> Any:
