@@ -22,6 +22,7 @@ from ds_tp.integrations.arguments import dtype_of
 from ds_tp.integrations.checkpoint_folders import STATE_FOLDER, TRAINER_STATE
 from ds_tp.integrations.guards import ModelGuard, guard_methods
 from ds_tp.integrations.loaders import is_dealt_out
+from ds_tp.integrations.random_states import RandomStates
 from ds_tp.integrations.reference_adapter import ReferenceAdapter
 from ds_tp.integrations.skeleton import Skeleton
 from ds_tp.models.lora.peft_model import is_peft_model
@@ -50,6 +51,9 @@ class Checkpointing(Trainer):
     def _backend(self) -> Backend:
         """The engine. It is built on first use, since TRL and the user's script may change the model until then."""
         return self._shard()
+
+    def _ensure_sharded(self) -> Backend:
+        return self._backend
 
     def _shard(self) -> Backend:
         raise NotImplementedError
@@ -167,10 +171,18 @@ class Checkpointing(Trainer):
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str) -> None:
-        """Skip this if the job has grown: new ranks would find no file, and draw other numbers than their tp peers."""
-        last = self.parallel_context.world_size - 1
-        if last == 0 or Path(checkpoint, f"rng_state_{last}.pth").is_file():
+        """If the job has grown, new ranks find no file, so all take the first rank's generators."""
+        context = self.parallel_context
+        if context.world_size == 1 or Path(checkpoint, f"rng_state_{context.world_size - 1}.pth").is_file():
             super()._load_rng_state(checkpoint)
+            return
+        load = partial(super()._load_rng_state, checkpoint)
+
+        def of_first_rank() -> RandomStates:
+            load()
+            return RandomStates.now(context.device)
+
+        on_first_rank("Loading a checkpoint", of_first_rank).restore(context.device)
 
     def _load_best_model(self) -> None:
         self._load_weights(Path(self.state.best_model_checkpoint))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from ds_tp.hf.own_loss import OwnLoss
 from ds_tp.integrations.layer_hooks import HiddenStates, adding_noise
 from ds_tp.integrations.outputs import HeadCall, LazyOutput, Pass, TokenScores, marked
 from ds_tp.integrations.rows import LocalRows
+from ds_tp.kernels.forms import precise
 from ds_tp.models.causal_lm import host_inputs
 from ds_tp.models.classifier import pooled_output
 from ds_tp.models.images.decoder import has_three_axes
@@ -30,6 +31,9 @@ from ds_tp.tensor_parallel.loss import TokenStatistics
 
 # What a packing collator adds for other attention kernels. `position_ids` says the same.
 _DOCUMENT_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+LogitsTiming = Literal["at once", "at once if there is no loss", "when read"]
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,7 @@ class TrainerForward:
     """Replaces the model's `forward`. It returns `TokenScores` given a `teacher`, or TRL's `fused_lm_head=True`.
 
     Attributes:
-        builds_logits: whether an output has its logits at once, as the Trainer's predictions need. If it is None, only
-            an output without a loss does.
+        builds_logits: when an output gets its logits. The Trainer's predictions need them at once.
         noise_alpha: NEFTune's, for the passes in training mode.
         on_training_batch: is told the local tokens of each pass that takes gradients.
         updates: counts the changes of the weights.
@@ -70,7 +73,7 @@ class TrainerForward:
     def __init__(self, stage: Stage, scoring: Scoring) -> None:
         self._stage, self._scoring = stage, scoring
         self._data_pg = stage.topology.dp_cp_pg
-        self.builds_logits: bool | None = None
+        self.builds_logits: LogitsTiming = "at once if there is no loss"
         self.noise_alpha: float | None = None
         self.on_training_batch: Callable[[Batch], None] = lambda _: None
         self.updates: Callable[[], int] = lambda: 0
@@ -96,7 +99,8 @@ class TrainerForward:
             return input_ids.run()
         stage, with_balancing = self._stage, self._wants_balancing(output_router_logits)
         given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-        rows = self._local_rows(given | {"shift_labels": shift_labels}, labels, options)
+        rows = self.local_rows(given | {"shift_labels": shift_labels}, labels, options)
+        timing = "at once" if return_dict is False else self.builds_logits
         if stage.is_classifier:
             objective = partial(self._pooled, rows, labels)
         elif teacher:
@@ -104,17 +108,15 @@ class TrainerForward:
         elif fused_lm_head:
             objective = partial(self._scores, rows, 1 if shift_labels is None else 0)
         elif labels is None:
-            objective = partial(self._causal_output, rows, logits_to_keep, None)
+            objective = partial(self._causal_output, rows, logits_to_keep, timing, None)
         else:
             stage.check_loss(OwnLoss.NEXT_TOKEN)
             loss_of = partial(self._loss, rows, num_items_in_batch, with_balancing)
-            objective = partial(self._causal_output, rows, logits_to_keep, loss_of)
+            objective = partial(self._causal_output, rows, logits_to_keep, timing, loss_of)
         if output_hidden_states is None and not (teacher or fused_lm_head):
             output_hidden_states = stage.model.config.get_text_config().output_hidden_states
         output = self._run(rows, objective, output_hidden_states)
-        if return_dict is False:  # a tuple of the loss alone need not wait for logits that nobody reads
-            return output[:] if output_hidden_states or labels is None else output.to_tuple()
-        return output
+        return output.to_tuple() if return_dict is False else output
 
     def _wants_balancing(self, output_router_logits: bool | None) -> bool:
         stage = self._stage
@@ -127,7 +129,7 @@ class TrainerForward:
             )
         return bool(output_router_logits)
 
-    def _local_rows(self, given: dict[str, Any], labels: Tensor | None, options: dict[str, Any]) -> LocalRows:
+    def local_rows(self, given: dict[str, Any], labels: Tensor | None, options: dict[str, Any]) -> LocalRows:
         stage = self._stage
         if (positions := given["position_ids"]) is not None and positions.shape[:-2] != (3,):  # those mark no documents
             options = {name: value for name, value in options.items() if name not in _DOCUMENT_BOUNDS}
@@ -166,11 +168,16 @@ class TrainerForward:
         return output
 
     def _causal_output(
-        self, rows: LocalRows, kept: Tensor | int, loss_of: Callable[[LazyLogits], Tensor] | None, logits: LazyLogits
+        self,
+        rows: LocalRows,
+        kept: Tensor | int,
+        timing: LogitsTiming,
+        loss_of: Callable[[LazyLogits], Tensor] | None,
+        logits: LazyLogits,
     ) -> Any:
         forward_pass = Pass(self._stage, rows, logits, kept, self.updates)
         loss: Any = loss_of and loss_of(logits)
-        if loss is None if self.builds_logits is None else self.builds_logits:
+        if timing == "at once" or (timing == "at once if there is no loss" and loss is None):
             return CausalLMOutput(loss=loss, logits=forward_pass.full_logits(logits))
         return LazyOutput(loss=loss).of(forward_pass)
 
@@ -181,7 +188,7 @@ class TrainerForward:
         return marked(loss) + 0 / targets
 
     def _pooled(self, rows: LocalRows, labels: Tensor | None, scores: LazyLogits) -> Any:
-        return pooled_output(self._stage.model, rows.gather(marked(scores.logits())), rows.fields, labels)
+        return pooled_output(self._stage.model, precise(rows.gather(marked(scores.logits()))), rows.fields, labels)
 
     def _scores(self, rows: LocalRows, unscored: int, logits: LazyLogits) -> Any:
         """Compute TRL's scores. The last `unscored` positions of a row have no next token, and are dropped."""

@@ -8,6 +8,7 @@ reads itself in full if anything uses its values.
 A quantised model is built with plain layers, and with no quantiser. Its weights are decoded or packed as they are read.
 """
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -71,7 +72,8 @@ def loading_lazily_in(trl_trainer: type) -> Iterator[None]:
     wrappers: dict[str, Callable[..., Any]] = {"create_model_from_path": _load_lazily, "hash_module": _hash_lazily}
     used = wrappers.keys() & vars(module)
     wrapped: dict[str, Any] = {name: partial(wrappers[name], getattr(module, name)) for name in used}
-    if (auto := vars(module).get(_CLASSIFIER)) and "Reward" not in trl_trainer.__name__:  # it loads reward models
+    if "reward_funcs" in inspect.signature(trl_trainer).parameters:  # it loads its reward models with this class
+        auto = getattr(module, _CLASSIFIER)
         wrapped[_CLASSIFIER] = SimpleNamespace(from_pretrained=partial(_load_lazily, auto.from_pretrained))
     with patch.multiple(module, **wrapped):
         yield

@@ -83,7 +83,7 @@ class ParallelTrainerMixin(Monitoring, Checkpointing):
         if self.args.enable_jit_checkpoint:
             self.add_callback(JitCheckpointTogether(self))
         if "_backend" not in vars(self) and hasattr(self.model, "generate"):  # TRL may have sharded it already
-            self.model.generate = models.ShardingFirst(self.model, lambda: self._backend)
+            self.model.generate = models.ShardingFirst(self.model, self._ensure_sharded)
 
     # Setting up
 
@@ -102,10 +102,13 @@ class ParallelTrainerMixin(Monitoring, Checkpointing):
             layout.tp, 1, layout.dp or 1, layout.cp, expert_parallel_size=layout.ep, timeout_seconds=args.ddp_timeout
         )
         arguments.check_device(args, context.device)
-        host.tune_for_cpu() if context.device.type == "cpu" else host.share_cores()
         if self.model is not None:
             self._read_model_and_arguments()
         self.accelerator = ParallelAccelerator(args, context, self._prepare_reference)
+        if context.device.type == "cpu":  # only now, as Accelerate gives each rank of the deepspeed launcher all cores
+            host.tune_for_cpu()
+        else:
+            host.share_cores()
         self.gather_function = self.accelerator.gather_for_metrics
         self.is_deepspeed_enabled = self.is_fsdp_enabled = False  # these mean Accelerate's
 
@@ -245,10 +248,10 @@ class ParallelTrainerMixin(Monitoring, Checkpointing):
 
     def _asking(self, *, needs_logits: bool, noise_alpha: float | None = None) -> AbstractContextManager[Any]:
         """Tell the model what the Trainer's step wants, for which its call has no argument."""
-        self._backend  # noqa: B018 (it shards the model, if a script calls a step itself)
+        self._ensure_sharded()  # a script may call a step itself
         smooths = self.label_smoother is not None and self.compute_loss_func is None  # it passes the model no labels
-        builds_logits = True if needs_logits else False if smooths else None
-        return patch.multiple(self._forward, builds_logits=builds_logits, noise_alpha=noise_alpha)
+        timing = "at once" if needs_logits else "when read" if smooths else self._forward.builds_logits
+        return patch.multiple(self._forward, builds_logits=timing, noise_alpha=noise_alpha)
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
         """Keep the Trainer from searching the gradients for DTensors, since the engine holds them."""

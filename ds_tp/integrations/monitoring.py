@@ -9,6 +9,8 @@ from pathlib import Path
 from statistics import fmean, mode
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ds_tp import outputs
@@ -17,8 +19,10 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.conventions import AXES
 from ds_tp.engine.backend import Backend
 from ds_tp.engine.mpu import ParallelContext
+from ds_tp.errors import UserError
 from ds_tp.models.measure import shape_of
 from ds_tp.report.files import METRICS_FILE, MIXIN_DIR, Facts, MetricsWriter, Row, record_start
+from ds_tp.training.metrics import ranks
 from ds_tp.training.metrics.step import StepMonitor, device_name, known_peak_tflops
 
 if TYPE_CHECKING:
@@ -63,7 +67,16 @@ class Monitoring(Trainer):
         self._files = _RunFiles(description, facts) if backend.context.rank == 0 else None
         return self._monitor
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if self._files:
+                self._files.flush()
+
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        if self._files:
+            self._files.flush()
         self._monitor.begin()
         with self._monitor.reading():
             return super().get_batch_samples(*args, **kwargs)
@@ -77,11 +90,14 @@ class Monitoring(Trainer):
     @contextmanager
     def _measuring_update(self) -> Iterator[None]:
         backend, rate = self._monitored, self._get_learning_rate()
+        loss, self._losses = _agreed_loss(self._losses, backend.context.device), []
         with self._monitor.computing():
             yield
-        loss, grad_norm, self._losses = float(sum(self._losses)), float(backend.grad_norm), []
+        grad_norm = float(backend.grad_norm)
         row = {"step": self.state.global_step + 1, "loss": loss, "grad_norm": grad_norm, "lr": rate}
         row |= self._monitor.end()[0] | backend.step_metrics() | ({} if math.isfinite(grad_norm) else {"skipped": 1})
+        if not row["trained_tokens"]:  # the model was not given the labels, so they are unknown
+            del row["trained_tokens"], row["trained_tokens_per_second"]
         backend.stage().routing.reset()
         self._monitor.begin()  # for a script that reads its batches itself
         self._unlogged.append(row)
@@ -92,8 +108,6 @@ class Monitoring(Trainer):
         if self.control.should_log and self._unlogged:
             self._log_entry, self._unlogged = _summary(self._unlogged), []
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        if self._files:
-            self._files.flush()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         logs.update(self._log_entry)
@@ -109,6 +123,17 @@ class Monitoring(Trainer):
         super()._save_checkpoint(*args, **kwargs)
         if files:
             files.for_next_step = {"save_seconds": time.perf_counter() - start}
+
+
+def _agreed_loss(terms: Sequence[Tensor], device: torch.device) -> float:
+    """Return a step's loss. Ranks with different losses would mix their gradients into one that belongs to none."""
+    losses = ranks.gather({"loss": float(sum(terms))}, device)["loss"]
+    if not np.allclose(losses, losses[0], rtol=1e-3, atol=1e-5, equal_nan=True):
+        raise UserError(
+            f"The ranks computed different losses for one step, from {losses.min():g} to {losses.max():g}. Whatever "
+            "the loss depends on must be the same on all ranks. A reward function's state is on the first rank alone."
+        )
+    return float(losses[0])
 
 
 def _summary(rows: Sequence[Row]) -> Row:

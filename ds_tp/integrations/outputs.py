@@ -94,6 +94,9 @@ class LazyOutput(ModelOutput):
             return self.loss
         return tuple(each for each in (self.loss, self.logits, self.hidden_states) if each is not None)[key]
 
+    def __contains__(self, key: object) -> bool:
+        return key == "logits" or super().__contains__(key)
+
     def get(self, key: str, default: Any = None) -> Any:
         return self.logits if key == "logits" else super().get(key, default)
 

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ds_tp.comm.host import to_device
 from ds_tp.conventions import IGNORE_INDEX
 from ds_tp.errors import UserError
+from ds_tp.kernels.forms import precise
 from ds_tp.models.images.inputs import Images
 from ds_tp.models.objective import scale_gradient
 from ds_tp.models.stage import Stage
@@ -61,7 +62,7 @@ class LocalRows:
         return leave_parallel(term, pg, "all_reduce")[:-1].view(*self._shape, *features)
 
     def gather_for_script(self, local: Tensor, what: str) -> Tensor:
-        """Like `gather`, but a loss that uses the result's padding is refused."""
+        """Like `gather`, but in fp32 as Accelerate would return it. A loss that uses its padding is refused."""
 
         def check(grad: Tensor) -> None:
             if grad[~self._is_real].nan_to_num().any():  # NaN passes, as fp16 may overflow
@@ -70,7 +71,7 @@ class LocalRows:
         gathered = self.gather(local)
         if gathered.requires_grad:
             gathered.register_hook(check)
-        return gathered
+        return precise(gathered)
 
     def local_tokens(self) -> Tensor:
         """For each of this cp rank's tokens, its index in the trainer's flattened batch. Padding's lies beyond that."""

@@ -80,8 +80,8 @@ class LazyLogits(NamedTuple):
 
     def _sharded(self, tp_pg: ProcessGroup, temperature: float) -> ShardedLogits:
         if not self.head.is_replicated:
-            inputs, weight, softcap, tp = self.head.projection(self.hidden_states, temperature)
-            return ShardedLogits(inputs.to(weight.dtype), weight, softcap, tp)
+            logits = self.head.projection(self.hidden_states, temperature)
+            return logits._replace(inputs=logits.inputs.to(logits.weight.dtype))
         span = aligned_split(self.head.vocabulary.size, tp_pg.size())[tp_pg.rank()]
         columns = enter_parallel(self.hidden_states, tp_pg, _SUM)[:, span.start : span.stop]
         return ShardedLogits(columns / temperature, None, None, TensorParallel(tp_pg))

@@ -54,3 +54,12 @@ def test_rollouts_are_a_part_of_their_own(llama, tmp_path):
     assert first["time/rollout"] > 0 and first["comm/tp/all_reduce/rollout/calls"] > 0
     assert sum(first.get(key, 0) for key in TIME_PARTS) == pytest.approx(first["step_seconds"], rel=0.03)
     assert "time/rollout" not in second
+
+
+@pytest.mark.slow
+def test_an_epoch_s_evaluation_is_recorded_and_unknown_targets_are_not(llama, tmp_path):
+    script = Script(llama, arguments={"max_steps": 4, "eval_strategy": "epoch", "label_smoothing_factor": 0.1})
+    PARALLEL.run(RANKS, _train, script, tmp_path, TP_DP)
+    rows = read_run(tmp_path).rows
+    assert rows.has("eval/loss").tolist() == [False, True, False, True]
+    assert not rows.has("trained_tokens").any()

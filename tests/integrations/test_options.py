@@ -13,6 +13,7 @@ import ds_tp
 from ds_tp.kernels import choice
 from tests.support.mixin_runs import (
     CP_DP,
+    EVERY_STEP,
     PARALLEL,
     RANKS,
     STOCK,
@@ -184,3 +185,37 @@ def test_after_sigterm_on_one_rank_all_save_and_stop_together(llama, tmp_path):
     script = Script(llama, arguments={"enable_jit_checkpoint": True}, methods=_TerminatedOnOneRank)
     assert PARALLEL.run(RANKS, _steps_until_stopped, script, tmp_path) == [2] * RANKS
     assert (tmp_path / "checkpoint-2/ds_tp/manifest.json").is_file()
+
+
+def _forms_of_the_output(script, output):
+    trainer = build(script, output, TP_DP)
+    trainer.evaluate()
+    ids = torch.arange(5, 21).view(4, 4)
+    with torch.no_grad():
+        lazy = trainer.model(ids, labels=ids)
+        loss, logits = trainer.model(ids, labels=ids, return_dict=False)
+    assert "logits" in lazy and logits.dtype == torch.float32
+    torch.testing.assert_close((lazy[0], lazy[1], lazy["logits"]), (loss, logits, logits))
+    return trainer.model.generate(ids, labels=ids, max_new_tokens=1).shape  # as Seq2SeqTrainer calls it
+
+
+def test_a_16_bit_model_gives_fp32_logits_in_every_form_of_its_output(llama, tmp_path):
+    script = Script(llama, arguments={"bf16": True, "use_cpu": True})
+    assert PARALLEL.run(RANKS, _forms_of_the_output, script, tmp_path) == [(4, 5)] * RANKS
+
+
+def _next_draw(script, output, layout, checkpoint=None):
+    trainer = build(script, output, layout)
+    if checkpoint:
+        if dist.get_rank() == 0:
+            (checkpoint / "rng_state_3.pth").unlink()  # as if the job had had fewer ranks
+        dist.barrier()
+    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    return torch.rand(()).item()
+
+
+@pytest.mark.slow
+def test_a_job_that_has_grown_goes_on_with_its_generators(llama, tmp_path):
+    script = Script(llama, arguments=SHORT | EVERY_STEP | {"neftune_noise_alpha": 5.0})
+    unbroken = PARALLEL.run(RANKS, _next_draw, script, tmp_path, TP_DP)
+    assert PARALLEL.run(RANKS, _next_draw, script, tmp_path, TP_DP, tmp_path / "checkpoint-1") == unbroken

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import ds_tp
-from tests.support.mixin_runs import PARALLEL, RANKS, TP_CP, TP_DP, Script, assert_exact, build, zero
+from tests.support.mixin_runs import PARALLEL, RANKS, STOCK, TP_CP, TP_DP, Script, assert_exact, build, zero
 from tests.support.tiny import tiny_model
 from tests.support.trl_scripts import GREEDY, Hinted, by_tokens, script_for
 
@@ -156,6 +156,34 @@ def test_sampled_groups_are_scored_once_and_the_model_generates_before_and_after
     assert others == [([], rewards)] * (RANKS - 1)
 
 
+def _train_with_a_judge(script, output, layout, use):
+    """Return what `use(model, ids)` gave inside a reward function."""
+    seen = []
+
+    def judge(completion_ids, **_):
+        seen.append(use(trainer.model, torch.arange(5, 21).view(4, 4)))
+        return by_tokens(completion_ids)
+
+    trainer = build(replace(script, extras=lambda _: {"reward_funcs": judge}), output, layout)
+    trainer.train()
+    return seen
+
+
+@torch.no_grad()
+def _logits_of_the_base(model, ids):
+    with model.disable_adapter():
+        return model(input_ids=ids).logits
+
+
+@pytest.mark.slow
+def test_all_ranks_disable_the_adapter_when_a_reward_function_does(llama, tmp_path):
+    lora = {"r": 4, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": False}
+    script = script_for("GRPO", llama, {"max_steps": 1}, lora=lora, wraps_model=True)
+    (expected,) = STOCK.run(1, _train_with_a_judge, script, tmp_path, None, _logits_of_the_base)
+    actual = PARALLEL.run(RANKS, _train_with_a_judge, script, tmp_path, TP_DP, _logits_of_the_base)[0]
+    torch.testing.assert_close(actual, expected)
+
+
 def _failures(model, output):
     import trl
 
@@ -165,6 +193,13 @@ def _failures(model, output):
     script = script_for("GRPO", model)
     with pytest.raises(KeyError if dist.get_rank() == 0 else ds_tp.RunError, match="answer"):
         build(replace(script, extras=lambda _: {"reward_funcs": broken}), output, TP_DP).train()
+    for use, message in (
+        (lambda model, ids: model.forward(ids), "not model.forward"),
+        (lambda model, ids: model.model(ids), "or a part of the model"),
+        (lambda model, ids: model.generate(ids, prefix_allowed_tokens_fn=lambda *_: [3]), "must be picklable"),
+    ):
+        with pytest.raises(ds_tp.UserError, match=message):
+            _train_with_a_judge(script, output, TP_DP, use)
     for changed, message in (
         (script.changed(cast_lm_head_to_fp32=True), "cast_lm_head_to_fp32"),
         (script.changed(use_transformers_continuous_batching=True), "use_transformers_continuous_batching"),

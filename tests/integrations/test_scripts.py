@@ -220,6 +220,10 @@ BEFORE = [
     (_backward_by(lambda accelerator, _, model: accelerator.clip_grad_norm_(model.parameters(), 3)), "clips gradients"),
     (_backward_by(_read_the_norm), "reads the gradient's norm"),
     (_with(compute_loss=_penalised), r"The loss reads model\.\S+weight directly"),
+    (
+        _with(compute_loss=lambda _, model, inputs, **__: model(**inputs).loss * (1 + torch.distributed.get_rank())),
+        "different losses",
+    ),
     (_with(compute_loss=_on_all_logits), "uses the logits of padding"),
     (_with(_get_train_sampler=lambda _, rows: DistributedSampler(rows)), "has a DistributedSampler"),
     (_with_data(_split_by_node), "comes from split_dataset_by_node"),

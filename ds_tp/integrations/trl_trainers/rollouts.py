@@ -50,7 +50,7 @@ class Rollouts(CombinedBatch):
             metrics = {mode: dict(values) for mode, values in self._metrics.items()}
             return rollouts, metrics, self.state.num_input_tokens_seen
 
-        self._backend  # noqa: B018 (it shards the model, if a script calls this before training)
+        self._ensure_sharded()  # a script may call this before training
         others = [(self.vllm_generation, "sync_weights")] if self.use_vllm else []
         leader = Leader([self.model, *self._references], others, self._reference_adapter, self.accelerator.device)
         with phase(ROLLOUT):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,7 @@ from ds_tp.models.patching import Wrapper, replace_forward
 from ds_tp.models.state import is_running
 from ds_tp.sharding.placement import Placement
 from ds_tp.sharding.splits import aligned_split
+from ds_tp.tensor_parallel.chunked_divergence import ShardedLogits
 from ds_tp.tensor_parallel.embedding import vocab_parallel_embed
 from ds_tp.tensor_parallel.group import TensorParallel
 from ds_tp.tensor_parallel.head import Reduction, vocab_parallel_head
@@ -29,15 +30,6 @@ _TINY, _HUGE = 2.0**-20, 2.0**40
 _BIAS_COLUMNS = 8  # one would leave the matmul an odd width
 
 StatisticsCallback = Callable[[TokenStatistics], None]
-
-
-class Projection(NamedTuple):
-    """The operands of a split head. This rank's logits are `soft_cap(inputs @ weight.T, softcap)`."""
-
-    inputs: Tensor  # a shard of the tokens under sequence parallelism
-    weight: Tensor
-    softcap: float | None
-    tp: TensorParallel
 
 
 def _local_vocabulary(size: int, tp: TensorParallel) -> Vocabulary:
@@ -157,11 +149,12 @@ class SplitHead(Head):
         report: StatisticsCallback | None = None,
     ) -> Tensor:
         inputs, weight, softcap, tp = self.projection(inputs, temperature)
+        assert weight is not None
         return vocab_parallel_head(
             inputs, weight, labels, self.vocabulary, tp, reduction, scale, softcap=softcap, report=report
         )
 
-    def projection(self, inputs: Tensor, temperature: float = 1.0) -> Projection:
+    def projection(self, inputs: Tensor, temperature: float = 1.0) -> ShardedLogits:
         """Fold the bias, the model's scale and the temperature into one matmul and a soft cap."""
         weight, bias = weight_with_rows(self.module), self.module.bias
         if bias is not None:
@@ -169,7 +162,7 @@ class SplitHead(Head):
             weight = torch.cat([weight, F.pad(bias.unsqueeze(1), (0, _BIAS_COLUMNS - 1))], 1)
         if self._scale != temperature:
             inputs = inputs * (self._scale / temperature)
-        return Projection(inputs, weight, self._softcap and self._softcap / temperature, self._tp)
+        return ShardedLogits(inputs, weight, self._softcap and self._softcap / temperature, self._tp)
 
     def _receive(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not is_running():

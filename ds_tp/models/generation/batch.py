@@ -48,11 +48,13 @@ def generate(stage: Stage, pg: ProcessGroup, /, *args: Any, **kwargs: Any) -> An
         form = replace(form, shards_prompt=False)
     _check_form(stage, form, request)
     is_divided, given = not request.needs_all_rows, request.inputs["input_ids"]
-    draws = topology.dp_rank * ("dp" not in axes), pg.rank() * is_divided
+    # Ranks draw alike where they run the same rows.
+    row_group = 0 if "dp" in axes else topology.dp_rank, pg.rank() if is_divided else 0
     # The ranks of a split head gather the same logits anyway. Other ranks with the same rows might round differently.
-    replicas = [topology.tp_pg] * stage.head.is_replicated + [pg] * (not is_divided)
+    replicas = [topology.tp_pg] if stage.head.is_replicated else []
+    replicas += [] if is_divided else [pg]
     with (
-        _seeded(topology, pg, draws) if request.settings.do_sample else nullcontext(),
+        _seeded(topology, pg, row_group) if request.settings.do_sample else nullcontext(),
         _without_new_kernels(topology.device),
         sdpa_kernel(DECODING_BACKENDS),
         generating(stage, form),
@@ -118,8 +120,8 @@ def _joined(outputs: Sequence[Tensor], rows: range, request: Request, pg: Proces
 
 
 @contextmanager
-def _seeded(topology: Topology, pg: ProcessGroup, draws: object) -> Iterator[None]:
-    """Give the ranks that share the prompts their first rank's generators, and then seed this block by `draws`.
+def _seeded(topology: Topology, pg: ProcessGroup, row_group: object) -> Iterator[None]:
+    """Give the ranks that share the prompts their first rank's generators, and then seed this block by `row_group`.
 
     Afterwards, the CPU's generator has made one draw and the device's none, however many tokens each rank has drawn.
     """
@@ -131,7 +133,7 @@ def _seeded(topology: Topology, pg: ProcessGroup, draws: object) -> Iterator[Non
         for group in (topology.tp_pg, pg):
             collectives.broadcast(state, 0, group)
         generator.set_state(state.cpu())
-    seed = derive_seed(draw_seed(), draws)
+    seed = derive_seed(draw_seed(), row_group)
     with torch.random.fork_rng(on_device):
         for generator in generators:
             generator.manual_seed(seed)

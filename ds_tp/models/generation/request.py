@@ -36,6 +36,7 @@ class Request:
         given |= given.pop("kwargs", {})
         del given["self"]
         given.pop("synced_gpus", None)  # we keep the ranks in step
+        given.pop("labels", None)  # Seq2SeqTrainer passes them, and transformers drops them too
         if (input_ids := given.pop("inputs", None)) is not None:
             given["input_ids"] = input_ids
         self.inputs = {name: field for name in _BY_TOKEN if (field := given.pop(name, None)) is not None}

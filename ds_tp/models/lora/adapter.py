@@ -62,6 +62,10 @@ def disabled(model: nn.Module) -> Iterator[None]:
             adapter.is_enabled = True
 
 
+def is_disabled(model: nn.Module) -> bool:
+    return any(isinstance(module, Adapter) and not module.is_enabled for module in model.modules())
+
+
 def _beside(host: nn.Module, forward: Callable[..., Tensor], features: Tensor) -> Tensor:
     """Add the adapter's output to the layer's."""
     output, adapter = forward(features), enabled_adapter(host)

@@ -116,7 +116,10 @@ def _batch_changes(config: Mapping[str, Any], micro_batch: int, dp: int) -> Chan
 def _as_overrides(run: Run, changes: Changes) -> list[str]:
     """Format the changes as command-line overrides. Return none if they would make the config invalid."""
     try:
-        _check_layout(run.config, changes) if run.facts.is_mixin else Config(**run.config).updated(changes).resolved()
+        if run.facts.is_mixin:
+            _check_layout(run.config, changes)
+        else:
+            Config(**run.config).updated(changes).resolved()
     except UserError:
         return []
     now, names = settings_of(run.config), _TRAINER_ARGUMENTS if run.facts.is_mixin else {}
@@ -145,7 +148,9 @@ def advise(run: Run) -> list[Advice]:
     if not run.has("time/forward"):
         return []
     timed = (
-        (_slow_device, _uneven_work, _slow_data, _bubble, _slow_link) if run.timed_steps >= _LEAST_TIMED_STEPS else ()
+        (_slow_device, _uneven_work, _slow_data, _rollouts, _bubble, _slow_link)
+        if run.timed_steps >= _LEAST_TIMED_STEPS
+        else ()
     )
     found = (each for rule in (_padding, *timed) for each in rule(run))
     least = _LEAST_GAIN * run.mean("step_seconds")
@@ -176,8 +181,6 @@ def _why_no_advice(run: Run) -> str:
             f"The pipeline's ranks are idle for {idle:.0%} of a step, and more micro-batches would barely reduce that. "
             "Look at the link between the stages, and at whether they share processors."
         )
-    if (rollouts := run.mean("time/rollout") / run.mean("step_seconds")) >= _LEAST_ROLLOUTS:
-        return f"Rollouts take {rollouts:.0%} of a step. Generate more rows at a time, or on a vLLM server."
     text = "There is nothing to gain from a setting: no rank, link, data, padding or bubble slows this run much."
     if (late := run.mean("time/late_peers") / run.mean("step_seconds")) >= _LEAST_LATE:
         text += f" The ranks wait for each other for {late:.0%} of a step, as they do when they share processors."
@@ -261,9 +264,15 @@ def _slow_data(run: Run) -> Iterator[Advice]:
     yield Advice("data", seconds, f"{cause} {remedy}", overrides)
 
 
+def _rollouts(run: Run) -> Iterator[Advice]:
+    if (share := run.mean("time/rollout") / run.mean("step_seconds")) >= _LEAST_ROLLOUTS:
+        text = f"Rollouts take {share:.0%} of a step. Raise steps_per_generation, or generate on a vLLM server."
+        yield Advice("rollouts", run.mean("time/rollout"), text, [])
+
+
 def _padding(run: Run) -> Iterator[Advice]:
     share = 1 - run.mean("real_tokens") / run.mean("tokens")
-    if share < _LEAST_PADDING:
+    if share < _LEAST_PADDING or run.mean("time/rollout"):  # nothing evens out the lengths of completions
         return
     if run.facts.is_mixin:
         text = f"{share:.0%} of the tokens are padding. Pack the rows, group them by length, or take fewer at a time."
