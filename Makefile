@@ -93,7 +93,7 @@ bench-counts: $(STUB)
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
-# the meter against the kernel's counters (needs root), its overhead, memory's scaling, the bubble, LoRA, the mixin, checkpoints, dealing, the planner and packing
+# the meter against the kernel's counters (needs root), its overhead, memory's scaling, the bubble, LoRA, the mixin, post-training, images, checkpoints, dealing, the planner and packing
 bench-costs: $(DEV)
 	$(BIN)/python -m benchmarks.wire
 	$(BIN)/python -m benchmarks.meter_overhead
@@ -102,6 +102,8 @@ bench-costs: $(DEV)
 	$(BIN)/python -m benchmarks.bubble
 	$(BIN)/python -m benchmarks.lora
 	$(BIN)/python -m benchmarks.mixin
+	$(BIN)/python -m benchmarks.post_training
+	$(BIN)/python -m benchmarks.images
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.dealing
 	$(BIN)/python -m benchmarks.plan_speed

@@ -12,22 +12,15 @@ import numpy as np
 
 import ds_tp
 from benchmarks import memory
-from benchmarks.mixin import MIB, STEPS_PER_TURN
+from benchmarks.mixin import MIB, STEPS_PER_TURN, KeptRanks
 from benchmarks.workloads import ADAMW, CLIP, WORKLOADS
 from ds_tp.comm.host import tune_for_cpu
 from tests.support.images import image_model, image_samples
-from tests.support.ranks import Pool, Ranks
+from tests.support.ranks import Pool
 
 ENTRIES = {"cp 2": 2, "one rank": 1}
 # In a row of 2,048 tokens, these take half. Each token is four patches.
 SHAPES = [(16, 20), (16, 16), (12, 20), (16, 12)]
-
-
-class _KeptRanks(Ranks):
-    def rest(self):
-        """A pool would replace ranks that have grown large, and their engine with them."""
-        super().rest()
-        return True
 
 
 @cache
@@ -69,7 +62,7 @@ def main():
     parser.add_argument("--length", type=int, default=2048, help="the tokens in the row; the images grow with it")
     parser.add_argument("--rounds", type=int, default=7, help="the turns that each entry takes; 0 measures only bytes")
     args = parser.parse_args()
-    pools, seconds = {name: Pool(_KeptRanks) for name in ENTRIES}, {name: [] for name in ENTRIES}
+    pools, seconds = {name: Pool(KeptRanks) for name in ENTRIES}, {name: [] for name in ENTRIES}
 
     def ask(name, *task):
         return pools[name].run(ENTRIES[name], *task, timeout=900)

@@ -18,7 +18,7 @@ import transformers
 import ds_tp
 from benchmarks import memory
 from benchmarks.workloads import ADAMW, CLIP, WORKLOADS
-from tests.support.ranks import Pool
+from tests.support.ranks import Pool, Ranks
 
 TP = {"tp": 2, "tp_mode": "reduce_scatter"}
 STEPS_PER_TURN = 3
@@ -27,6 +27,13 @@ MIB = 2**20
 
 class ParallelTrainer(ds_tp.ParallelTrainerMixin, transformers.Trainer):
     pass
+
+
+class KeptRanks(Ranks):
+    def rest(self):
+        """A pool would replace ranks that have grown large, and their engine with them."""
+        super().rest()
+        return True
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -113,7 +120,7 @@ def held_and_peak():
 def compare(workload, entries, rounds):
     """The entries take turns. Ratios are the first one's over the second one's."""
     sizes = {name: ds_tp.ParallelismConfig(**layout).world_size for name, (_, layout) in entries.items()}
-    pools, seconds = {name: Pool() for name in entries}, {name: [] for name in entries}
+    pools, seconds = {name: Pool(KeptRanks) for name in entries}, {name: [] for name in entries}
 
     def ask(name, *task):
         return pools[name].run(sizes[name], *task, timeout=900)

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import ds_tp
 from benchmarks import memory
-from benchmarks.mixin import MIB, TP, Stopwatch
+from benchmarks.mixin import MIB, TP, KeptRanks, Stopwatch
 from benchmarks.workloads import WORKLOADS
 from ds_tp.engine.mpu import world_size
 from ds_tp.engine.workarounds import without_shared_memory_op
@@ -128,7 +128,7 @@ def compare(name, workload, build, entries, steps):
     with tempfile.TemporaryDirectory() as temporary:
         folder = workload.save(Path(temporary))
         for entry, (ranks, layout) in entries.items():
-            pool = Pool()
+            pool = Pool(KeptRanks)
             try:
                 pool.run(ranks, start, build, workload, folder, layout, timeout=900)
                 seconds = np.max(pool.run(ranks, step_seconds, steps, timeout=3600), axis=0)
