@@ -74,7 +74,7 @@ def restore_model(backend: Backend, directory: Path, manifest: Manifest, *, has_
 
 
 def _restore_optimizer(backend: Backend, directory: Path, manifest: Manifest) -> None:
-    optimizer, tower = backend.optimizer, backend.tower_names()
+    optimizer, tower = backend.optimizer, backend.tower_parameter_names()
 
     def stored_counters(fragment: Fragment) -> Any:
         return manifest.optimizer.get(counters_key(in_tower=fragment.name in tower))

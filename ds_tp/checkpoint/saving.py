@@ -95,7 +95,7 @@ class Draft:
         """Find the tensors of this rank's files, and return its part of the manifest."""
         context, held, state = self._context, stored_fragments(backend), backend.optimizer.state
         pieces: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
-        counters, tower = dict[str, dict[str, float]](), backend.tower_names()
+        counters, tower = dict[str, dict[str, float]](), backend.tower_parameter_names()
         for fragment in held:
             if kept := state.get(fragment.master_buffer, {}):
                 key = counters_key(in_tower=fragment.name in tower)

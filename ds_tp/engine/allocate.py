@@ -97,4 +97,7 @@ def unpartition(model: nn.Module) -> None:
                 with GatheredParameters(parameter):
                     full[parameter] = nn.Parameter(parameter.data.to("cpu", copy=True), parameter.requires_grad)
             setattr(module, name, full.get(parameter, parameter))
+        # A class that was first imported under zero.Init has lost the wrapper of its `__init__` that sets this.
+        if "_kernel_funcs" in vars(module):
+            type(module)._kernel_funcs = module._kernel_funcs
     F.linear = getattr(InsertPostInitMethodToModuleSubClasses, "linear_bk", F.linear)  # zero.Init never restores it

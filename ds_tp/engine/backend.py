@@ -237,7 +237,7 @@ class Backend:
     def state_bytes(self) -> StateBytes:
         return state_bytes(self.engine, self.optimizer, self.context)
 
-    def tower_names(self) -> Container[str]:
+    def tower_parameter_names(self) -> Container[str]:
         """The parameters that a step with no image does not update. Their optimizer counts its own steps."""
         stage = stage_of(self.model)
         return stage.tower.parameters.keys() if stage and stage.tower else ()

@@ -3,17 +3,17 @@
 A run on text keeps the tower frozen, which saves its gradients and its optimizer state.
 """
 
-import random
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from ds_tp.integrations.random_states import RandomStates
 from ds_tp.integrations.trl_trainers import trl_trainer_of
 from ds_tp.models.images.inputs import PIXELS
+
+_CPU = torch.device("cpu")
 
 
 def has_image_data(trainer: Any) -> bool:
@@ -22,9 +22,8 @@ def has_image_data(trainer: Any) -> bool:
     is_trl = trl_trainer_of(type(trainer)) is not None
     datasets = (dataset for dataset in (trainer.train_dataset, *held_out.values()) if dataset is not None)
     names = {name for dataset in datasets for name in _field_names(dataset, may_read_stream=is_trl)}
-    if is_trl:
-        return bool(names & {PIXELS, "image", "images"})
-    return PIXELS in names or (not trainer.args.remove_unused_columns and any("image" in name for name in names))
+    reach_collator = is_trl or not trainer.args.remove_unused_columns
+    return PIXELS in names or (reach_collator and bool(names & {"image", "images"}))
 
 
 def _field_names(dataset: Any, *, may_read_stream: bool) -> Collection[str]:
@@ -33,15 +32,7 @@ def _field_names(dataset: Any, *, may_read_stream: bool) -> Collection[str]:
     # A stream of the script's own may not start again. TRL has read its first row already.
     if isinstance(dataset, IterableDataset) and (columns or not (may_read_stream or hasattr(dataset, "column_names"))):
         return columns
-    with _keeping_random_state():
-        first = next(iter(dataset), None)
+    states = RandomStates.now(_CPU)
+    first = next(iter(dataset), None)
+    states.restore(_CPU)
     return {*columns, *map(str, first if isinstance(first, Mapping) else ())}
-
-
-@contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([]):
-        yield
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)

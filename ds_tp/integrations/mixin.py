@@ -144,6 +144,8 @@ class ParallelTrainerMixin(Monitoring, Checkpointing):
     def _takes_images(self) -> bool:
         if self._given_images is not None:
             return self._given_images
+        if not models.transformers_model(self.model).can_generate():  # RewardTrainer ignores a column of images
+            return False
         return has_vision_tower(models.transformers_model(self.model)) and has_image_data(self)
 
     def _prepare_reference(self, model: nn.Module) -> None:

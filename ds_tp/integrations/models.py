@@ -117,7 +117,8 @@ def shard_reference(
         context, layout = copy(context), layout.model_copy(update={"ep": 1, "moe_layer_recompute": False})
         vars(context)["expert_parallel_size"] = 1
     weights = LazyWeights(parameters_by_name(model), context.device) if has_unread(model) else None
-    scoring, images = Scoring(temperature=scoring.temperature), images and has_vision_tower(transformers_model(model))
+    inner, scoring = transformers_model(model), Scoring(temperature=scoring.temperature)
+    images = images and has_vision_tower(inner) and inner.can_generate()  # a reward model is given only text
     shard(model.requires_grad_(False).eval(), context, layout, scoring, images=images)
     cast_buffers(model, dtype)
     if weights is None:

@@ -74,6 +74,8 @@ def host_inputs(stage: Stage, samples: Samples, options: dict[str, Any]) -> tupl
         fields = on_host({**samples, **types})
         images = stage.images_in(fields | media)
         given = {name: marks for name in types if (marks := fields.pop(name)).any() and not images}
+        if given and stage.tower:
+            raise UserError(f"{', '.join(given)} marks image tokens, but the batch has no pixel_values. Pass them too.")
     if given:
         raise UserError(f"A parallelized model's forward cannot honour {', '.join(given)}.")
     if positions is not None:

@@ -17,6 +17,7 @@ from ds_tp.config import ParallelismConfig
 from ds_tp.context_parallel.collator import Batch, ContextParallelCollator, Samples
 from ds_tp.errors import UserError
 from ds_tp.hf.own_loss import OwnLoss, check_own_loss
+from ds_tp.hf.towers import has_vision_tower
 from ds_tp.models.activations import Checkpoints
 from ds_tp.models.blocks.score import NO_NEXT_TOKEN, ScoreHead
 from ds_tp.models.images.decoder import mutual_spans
@@ -101,6 +102,8 @@ class Stage:
         return Images.of(samples, self.model.config.image_token_id)
 
     def check_takes_images(self) -> None:
+        if not (self.tower or has_vision_tower(self.model)):
+            raise UserError(f"The batch has {PIXELS}, but {type(self.model).__name__} has no vision tower.")
         if not self.tower:
             raise UserError(
                 f"The batch has {PIXELS}, but the model was sharded for text alone. Pass images=True to parallelize, "

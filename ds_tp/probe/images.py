@@ -3,7 +3,6 @@
 import copy
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -38,7 +37,7 @@ def image_form(model: Any, layout: ParallelismConfig, findings: ProbeResult) -> 
     if (form := cached(_probe, ImageForm, model, layout, findings)).problem:
         raise UserError(
             f"{type(model).__name__} cannot take images when it is parallelized: {form.problem.rstrip('.')}. It still "
-            "trains on text. Qwen3-VL, Qwen3.5, Gemma 3 and Mistral 3 take images."
+            "trains on text, with images=False. Qwen3-VL, Qwen3.5, Gemma 3 and Mistral 3 take images."
         )
     return form
 
@@ -103,14 +102,19 @@ def _with_narrow_tower(tiny: HfConfig, full: HfConfig) -> HfConfig:
 @torch.no_grad()
 def _accepted_images(model: Any) -> tuple[dict[str, Tensor], list[Tensor]]:
     """Random images in the first form for which the tower gives tokens in proportion to area, and their features."""
+    errors = []
     for inputs in _random_images(model.config, inspect.signature(joining_module(model).get_image_features).parameters):
-        with suppress(Exception):  # the model's own code may raise anything
-            extents = {name: extent for name, extent in inputs.items() if name != PIXELS}
-            images, areas = Images(0, inputs[PIXELS], extents), areas_of(extents, len(_SHAPES)).tolist()
+        extents = {name: extent for name, extent in inputs.items() if name != PIXELS}
+        images, areas = Images(0, inputs[PIXELS], extents), areas_of(extents, len(_SHAPES)).tolist()
+        try:
             features = [features_of(model, images.select([number])) for number in range(len(areas))]
             if len({area / len(rows) for area, rows in zip(areas, features, strict=True)}) == 1:
                 return inputs, features
-    raise UserError(f"its tower takes neither {PIXELS} alone, nor with {GRIDS} or {SIZES}")
+        except (MemoryError, TimeoutError):
+            raise
+        except Exception as error:  # the model's own code may raise anything
+            errors.append(f": {brief(error)}")
+    raise UserError(f"its tower takes neither {PIXELS} alone, nor with {GRIDS} or {SIZES}{''.join(errors[:1])}")
 
 
 def _random_images(hf_config: HfConfig, taken: Any) -> Iterator[dict[str, Tensor]]:

@@ -9,11 +9,14 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 import ds_tp
+from ds_tp.engine.workarounds import without_shared_memory_op
 from ds_tp.hf.towers import tower_parameters
 from tests.support.image_scripts import image_script, rows_with_images, save_image_model
-from tests.support.images import IMAGE, NAMED
+from tests.support.images import IMAGE, NAMED, image_model
 from tests.support.mixin_runs import (
     CP_DP,
     EVERY_STEP,
@@ -31,7 +34,7 @@ from tests.support.mixin_runs import (
     zero,
 )
 from tests.support.parity import swept
-from tests.support.ranks import free_port
+from tests.support.ranks import free_port, run_ranks
 from tests.support.tiny import describe
 from tests.support.trl_scripts import GREEDY
 
@@ -155,3 +158,24 @@ def _tower_is_frozen_for_text(script, folder):
 def test_a_run_on_text_keeps_the_tower_frozen(saved, tmp_path):
     script = Script(saved("gemma3"), arguments={"max_steps": 1})
     PARALLEL.run(RANKS, _tower_is_frozen_for_text, script, tmp_path)
+
+
+def _loss_when_loaded_under_zero_3(folder):
+    class Parallel(ds_tp.ParallelTrainerMixin, transformers.Trainer):
+        pass
+
+    ids = torch.arange(3, 15)
+    with without_shared_memory_op():
+        args = transformers.TrainingArguments(folder / "run", max_steps=1, save_strategy="no", **zero(3))
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+        return (
+            Parallel(model, args, train_dataset=[{"input_ids": ids, "labels": ids}], images=True).train().training_loss
+        )
+
+
+@pytest.mark.slow
+def test_a_tower_whose_code_is_first_imported_under_zero_3_passes_the_probe(tmp_path):
+    (model := image_model("mistral3")).save_pretrained(tmp_path)
+    ids = torch.arange(3, 15)[None]
+    expected = model(input_ids=ids, labels=ids).loss.item()
+    assert run_ranks(1, _loss_when_loaded_under_zero_3, tmp_path) == [pytest.approx(expected, rel=1e-4)]

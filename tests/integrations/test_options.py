@@ -75,6 +75,14 @@ class _OnHiddenStates:
         return (loss, outputs) if return_outputs else loss
 
 
+def _described(value):
+    return (
+        describe({key: getattr(each, "__name__", each) for key, each in value.items()})
+        if isinstance(value, dict)
+        else None
+    )
+
+
 NOISY_AND_SMOOTH = {"neftune_noise_alpha": 20.0, "label_smoothing_factor": 0.2}
 LORA = {"r": 4, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": False}
 
@@ -93,7 +101,7 @@ LORA = {"r": 4, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": 
         swept("Trainer", zero(3), {"methods": _OnHiddenStates}, TP_DP),
         swept("Trainer", {}, {"extras": _from_a_function}, TP_DP),
     ],
-    ids=describe,
+    ids=_described,
 )
 def test_an_option_gives_the_result_of_one_process(llama, tmp_path, kind, arguments, options, layout):
     assert_exact(Script(llama, kind, SHORT | arguments, **options), tmp_path, layout)

@@ -57,7 +57,7 @@ class Exchange:
         for axis, pg in enumerate(self._groups):
             is_here = holders == self._here
             in_group = is_here[:axis].all(0) & is_here[axis + 1 :].all(0)
-            if axis < 2 or self._sequence_parallel:
+            if axis < 2 or self._sequence_parallel:  # or all tp ranks hold every token
                 features = _send(features, holders[axis, in_group], self._targets[axis, in_group], pg)
             else:
                 features = _replicate(features, holders[axis, in_group], pg)
