@@ -26,7 +26,7 @@ TP_CP = {"tp": 2, "cp": 2, "tp_mode": "reduce_scatter"}
 
 def _token_scores(fields, samples):
     model = tiny_model(**fields)
-    shard(model, shared_context(TP_CP), ds_tp.ParallelismConfig(**TP_CP), Scoring(with_statistics=True))
+    shard(model, shared_context(TP_CP), ds_tp.ParallelismConfig(**TP_CP), Scoring(with_statistics=True), images=False)
     with mock.patch.multiple(splits, **SMALL_PIECES), torch.no_grad():
         return dict(model(**samples, fused_lm_head=True))
 
@@ -134,7 +134,7 @@ def test_all_ranks_count_as_one_process_and_their_loader_workers_draw_alike(llam
 
 def _local_tokens(batches):
     model, computed = tiny_model(), []
-    shard(model, shared_context({"dp": RANKS}), ds_tp.ParallelismConfig(), Scoring())
+    shard(model, shared_context({"dp": RANKS}), ds_tp.ParallelismConfig(), Scoring(), images=False)
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: computed.append(args[0].flatten().tolist()))
     for batch in batches:
         model(**{name: torch.tensor(rows) for name, rows in batch.items()})

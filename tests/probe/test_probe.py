@@ -197,8 +197,9 @@ def test_attention_drops_no_argument(mask, arguments, named):
 
 def test_blocks_that_see_each_other_are_taken_only_if_there_are_none():
     create = masks.create_sliding_window_causal_mask
-    assert _mask_of(create, block_sequence_ids=torch.tensor([[-1] * 4])) == _mask_of(create) == (4096, True, None)
-    with pytest.raises(RuntimeError, match="see each other"):
+    of_text = _mask_of(create, block_sequence_ids=torch.tensor([[-1] * 4]))
+    assert of_text == _mask_of(create) == (4096, True, None, False)
+    with pytest.raises(RuntimeError, match="blocks that are not images"):
         _mask_of(create, block_sequence_ids=torch.tensor([[-1, 0, 0, -1]]))
 
 
