@@ -29,7 +29,7 @@ from tests.support.tiny import random_samples, shared_context, tiny_model
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 KERNELS = {"flash": CudaFlash, "cudnn": cudnn.CudaCudnn, "efficient": masked.CudaEfficient}
 SWEPT = ("norm", "loss", "swiglu", "squared relu with no gate", "down biases", "router with no norm", "balancing")
-SWEPT += ("LoRA's dropout", "gated norm")
+SWEPT += ("LoRA's dropout", "gated norm", "divergence")
 EVERYTHING = AttentionTile(slice(None), slice(None), slice(None), causal=True)
 
 
