@@ -99,5 +99,5 @@ def unpartition(model: nn.Module) -> None:
             setattr(module, name, full.get(parameter, parameter))
         # A class that was first imported under zero.Init has lost the wrapper of its `__init__` that sets this.
         if "_kernel_funcs" in vars(module):
-            type(module)._kernel_funcs = module._kernel_funcs
+            type(module)._kernel_funcs = module._kernel_funcs  # type: ignore[attr-defined]
     F.linear = getattr(InsertPostInitMethodToModuleSubClasses, "linear_bk", F.linear)  # zero.Init never restores it
