@@ -21,7 +21,8 @@ def read_launch() -> Launch | None:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        local_size = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or world_size)
+        # The deepspeed launcher sets only LOCAL_SIZE. On CPUs, Accelerate then sets the other to 1.
+        local_size = int(env.get("LOCAL_SIZE") or env.get("LOCAL_WORLD_SIZE") or world_size)
         return Launch(rank, world_size, int(env.get("LOCAL_RANK", rank % local_size)), local_size)
     if "SLURM_STEP_NUM_TASKS" in env:  # set by srun, but not in the batch script around it
         local_size = per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]

@@ -24,6 +24,7 @@ SRUN = {
         ({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, None),  # a batch script, outside srun
         ({"RANK": "3", "WORLD_SIZE": "4"}, Launch(3, 4, 3, 4)),
         ({"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}, Launch(3, 4, 1, 2)),
+        ({"RANK": "3", "WORLD_SIZE": "4", "LOCAL_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}, Launch(3, 4, 1, 2)),
         (SRUN, Launch(9, 10, 1, 2)),
         (SRUN | {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}, Launch(3, 4, 1, 2)),  # torchrun under srun
     ],
