@@ -1,4 +1,4 @@
-"""GRPO with LoRA, as an ordinary TRL script but for one base class and one argument. It teaches a model to be brief.
+"""GRPO with LoRA, as an ordinary TRL script but for one base class and one argument. Its toy reward favours short text.
 
 deepspeed --num_gpus 3 examples/trl_grpo.py --tp 3 --output_dir runs/grpo
 On CPUs, add --use_cpu --bf16 false. It takes every option of `GRPOConfig`.
