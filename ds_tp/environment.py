@@ -30,6 +30,11 @@ def read_launch() -> Launch | None:
     return None
 
 
+def ranks_on_node() -> int:
+    launch = read_launch()
+    return launch.local_size if launch else 1
+
+
 def export_launch(launch: Launch) -> None:
     """Set the variables that torch and DeepSpeed read, where the launcher has not."""
     env = os.environ

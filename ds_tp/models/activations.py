@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from ds_tp.comm.host import available_host_bytes
 from ds_tp.comm.topology import Topology
 from ds_tp.config import ParallelismConfig
-from ds_tp.environment import read_launch
+from ds_tp.environment import ranks_on_node
 from ds_tp.errors import UserError
 from ds_tp.models.offload import Offloader
 from ds_tp.models.patching import Wrapper
@@ -155,14 +155,14 @@ class Checkpoints:
     def _headroom(self) -> float:
         device = self._topology.device
         if self._keeps_on_host:
-            return available_host_bytes() / _ranks_on_node()
+            return available_host_bytes() / ranks_on_node()
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         return max(0, free - torch.cuda.max_memory_reserved(device))
 
     def _check_host_memory(self, pass_bytes: int) -> None:
         """What earlier passes took is used again."""
         in_flight = (self._layout.pp * self._layout.chunks_per_rank + 1) / 2  # micro-batches, on the average stage
-        needed = int(pass_bytes * in_flight * _ranks_on_node())
+        needed = int(pass_bytes * in_flight * ranks_on_node())
         if needed > self._offloaded_bytes:
             if needed > (available := available_host_bytes() + self._offloaded_bytes):
                 raise UserError(
@@ -177,11 +177,6 @@ class Checkpoints:
             return number
         dist.all_reduce(tensor := torch.full((), number, device=self._topology.device), operation, pg)
         return int(tensor)
-
-
-def _ranks_on_node() -> int:
-    launch = read_launch()
-    return launch.local_size if launch else 1
 
 
 class _AttentionCache:

@@ -3,7 +3,7 @@
 import psutil
 
 from ds_tp.config import Config
-from ds_tp.environment import read_launch
+from ds_tp.environment import ranks_on_node
 from ds_tp.errors import UserError
 from ds_tp.planner.auto import Device, cluster_of
 from ds_tp.planner.nearest import nearest_fitting
@@ -12,8 +12,7 @@ from ds_tp.report import units
 
 def suggest_layout(config: Config, *, names_all: bool) -> str:
     """`names_all` lists every choice and not only the changed ones, for a config file that names no layout."""
-    launch, device = read_launch(), Device.of_this_rank(psutil.virtual_memory().total)
-    ranks = launch.local_size if launch else 1
+    ranks, device = ranks_on_node(), Device.of_this_rank(psutil.virtual_memory().total)
     node = cluster_of([device._replace(gpu=device.gpu and str(rank)) for rank in range(ranks)])
     usable, host, is_cpu = node.budget(ranks)
     try:

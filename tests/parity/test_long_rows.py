@@ -170,7 +170,7 @@ def test_a_layer_s_input_is_fetched_a_layer_ahead():
 
 
 def _without_host_memory():
-    node = mock.patch.multiple(activations, available_host_bytes=lambda: 1e9, _ranks_on_node=lambda: 10**6)
+    node = mock.patch.multiple(activations, available_host_bytes=lambda: 1e9, ranks_on_node=lambda: 10**6)
     with node, pytest.raises(ds_tp.UserError) as refusal:
         ds_tp.train_step(_engine(OFFLOAD, tiny_model()), random_samples(1, 8))
     return str(refusal.value)

@@ -16,7 +16,7 @@ from torch import nn
 from ds_tp.comm import collectives
 from ds_tp.comm.control import on_every_rank
 from ds_tp.comm.host import available_host_bytes
-from ds_tp.environment import read_launch
+from ds_tp.environment import ranks_on_node
 from ds_tp.models.patching import wrap_forward
 from ds_tp.models.stage import Stage
 
@@ -49,8 +49,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
-    launch = read_launch()
-    return available_host_bytes() // (launch.local_size if launch else 1)
+    return available_host_bytes() // ranks_on_node()
 
 
 def _full_bytes(parameters: Iterable[Any]) -> int:
