@@ -21,6 +21,7 @@ from ds_tp.hf.own_loss import OwnLoss
 from ds_tp.integrations.layer_hooks import HiddenStates, adding_noise
 from ds_tp.integrations.outputs import HeadCall, LazyOutput, Pass, TokenScores, marked
 from ds_tp.integrations.rows import LocalRows
+from ds_tp.integrations.targets import Targets
 from ds_tp.kernels.forms import precise
 from ds_tp.models.causal_lm import host_inputs
 from ds_tp.models.classifier import pooled_output
@@ -192,6 +193,8 @@ class TrainerForward:
 
     def _scores(self, rows: LocalRows, unscored: int, logits: LazyLogits) -> Any:
         """Compute TRL's scores. The last `unscored` positions of a row have no next token, and are dropped."""
+        targets = Targets(rows.is_local_target(), self._stage.topology.tp_rank, logits)
+        logits = targets.select(logits)
         batch, scoring, reports = logits.batch, self._scoring, list[TokenStatistics]()
         report = reports.append if scoring.with_statistics else None
         local = {"log_probs": logits.local_logprobs(temperature=scoring.temperature, report=report)}
@@ -200,23 +203,27 @@ class TrainerForward:
             local["is_top1"] = local.pop("prediction") == batch.labels
         if scoring.trains_entropy and torch.is_grad_enabled():
             local["entropy"] = logits.local_entropy(self._stage.topology.tp_pg, scoring.temperature)
-        scores = _gathered(local, rows, unscored, logits)
+        scores = _gathered(local, rows, unscored, logits, targets)
         if logits.balancing is not None:
             scores["aux_loss"] = marked(mean_over(self._data_pg.size() * logits.balancing, self._data_pg))
         return TokenScores(**scores)
 
     def _divergence(self, rows: LocalRows, teacher: Teacher, teacher_logits: LazyLogits, logits: LazyLogits) -> Any:
         pg = self._stage.topology.tp_pg
+        targets = Targets(rows.is_local_target(), pg.rank(), logits, teacher_logits)
+        logits, teacher_logits = targets.select(logits), targets.select(teacher_logits)
         divergence, entropy = logits.local_divergence(teacher_logits, pg, teacher.beta, teacher.temperature)
-        return TokenScores(**_gathered({"divergence": divergence, "entropy": entropy}, rows, 1, logits))
+        return TokenScores(**_gathered({"divergence": divergence, "entropy": entropy}, rows, 1, logits, targets))
 
 
-def _gathered(local: dict[str, Tensor], rows: LocalRows, unscored: int, logits: LazyLogits) -> dict[str, Tensor]:
+def _gathered(
+    local: dict[str, Tensor], rows: LocalRows, unscored: int, logits: LazyLogits, targets: Targets
+) -> dict[str, Tensor]:
     """Gather this rank's scores over cp and dp, all in one tensor, and add `label_mask`."""
     is_target = logits.batch.labels != IGNORE_INDEX
     local = local | {"label_mask": is_target}
     stacked = torch.stack([value.masked_fill(~is_target, 0).float() for value in local.values()], -1)
-    gathered = rows.gather(marked(logits.gather(stacked)))
+    gathered = rows.gather(marked(logits.gather(targets.scatter(stacked))))
     columns = gathered[:, : gathered.shape[1] - unscored].unbind(-1)
     return {
         name: column.contiguous() if value.requires_grad else column.detach().to(value.dtype)

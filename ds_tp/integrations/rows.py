@@ -36,7 +36,8 @@ class LocalRows:
         self._shape, self._padding = input_ids.shape, input_ids.numel()
         self._is_real = is_real = _real_tokens(fields)
         targets, positions = _targets(fields, is_real), _positions(fields, is_real)
-        self.counted = int((targets != IGNORE_INDEX).sum())
+        self._is_target = targets != IGNORE_INDEX
+        self.counted = int(self._is_target.sum())
 
         rows = self._rows_of(self._topology.dp_rank, is_real, positions)
         index = pad_sequence([*rows, torch.full((2,), self._padding)], True, self._padding)[: max(len(rows), 1)]
@@ -77,6 +78,10 @@ class LocalRows:
         """For each of this cp rank's tokens, its index in the trainer's flattened batch. Padding's lies beyond that."""
         split = self.batch.split
         return split.take(F.pad(self._host_index, (0, split.length - self.batch.length), value=self._padding)).flatten()
+
+    def is_local_target(self) -> Tensor:
+        """For each of this cp rank's tokens, whether it has a target. It is on the host."""
+        return F.pad(self._is_target.flatten(), (0, 1))[self.local_tokens()]
 
     def _dp_ranks_of(self, is_image: Tensor, positions: Tensor) -> Tensor:
         """Return the dp rank that has each image token."""
