@@ -4,6 +4,7 @@ Backward computes both models' logits again. It keeps three numbers for each tok
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from ds_tp.comm import collectives
 from ds_tp.kernels import matmul
 from ds_tp.kernels.divergence import local_log_sum, local_sums, logits_grad
 from ds_tp.sharding.splits import loss_chunk_tokens
+from ds_tp.tensor_parallel.chunked_loss import join_chunks, take_chunk
 from ds_tp.tensor_parallel.group import TensorParallel
 
 _CHUNKS_PER_LOSS_CHUNK = 4  # a chunk has two models' logits, and more temporaries than a cross-entropy's
@@ -60,12 +62,6 @@ class _Chunks(NamedTuple):
     def rows(self) -> Iterator[slice]:
         return (slice(start, start + self.size) for start in range(0, self.shard_length, self.size))
 
-    def take(self, by_token: Tensor, rows: slice) -> Tensor:
-        return by_token.unflatten(-1, (self.shards, -1))[..., rows].flatten(-2)
-
-    def join(self, chunks: list[Tensor]) -> Tensor:
-        return torch.cat([chunk.unflatten(-1, (self.shards, -1)) for chunk in chunks], -1).flatten(-2)
-
 
 def _models(fields: tuple[Any, ...]) -> list[ShardedLogits]:
     size = len(ShardedLogits._fields)
@@ -91,9 +87,10 @@ class _Divergence(torch.autograd.Function):
             log_sums.append(collectives.all_gather(local.unsqueeze(0), pg)().logsumexp(0))
             sums.append(local_sums(*_operands(models, logits, log_sums[-1]), beta))
             del logits  # before the next chunk's are made
-        divergence, entropy, sum_of_g = (each.clone() for each in collectives.all_reduce(chunks.join(sums), pg)())
+        totals = collectives.all_reduce(join_chunks(sums, chunks.shards), pg)()
+        divergence, entropy, sum_of_g = (each.clone() for each in totals)
         tensors = [each for model in models for each in (model.inputs, model.weight)]
-        ctx.save_for_backward(chunks.join(log_sums), sum_of_g, *tensors)
+        ctx.save_for_backward(join_chunks(log_sums, chunks.shards), sum_of_g, *tensors)
         ctx.chunks, ctx.beta, ctx.settings = chunks, beta, [(model.softcap, model.tp) for model in models]
         ctx.mark_non_differentiable(entropy)
         return divergence, entropy
@@ -110,8 +107,10 @@ class _Divergence(torch.autograd.Function):
         inputs_grad = student.inputs.new_empty(student.inputs.shape) if ctx.needs_input_grad[2] else None
         for rows in chunks.rows():
             inputs, logits = map(list, zip(*(model.chunk(rows, chunks.shards) for model in models), strict=True))
-            by_token = chunks.take(sum_of_g, rows), chunks.take(divergence_grad, rows)
-            grad = logits_grad(*_operands(models, logits, chunks.take(log_sums, rows)), ctx.beta, *by_token)
+            take = partial(take_chunk, rows=rows, shards=chunks.shards)
+            grad = logits_grad(
+                *_operands(models, logits, take(log_sums)), ctx.beta, take(sum_of_g), take(divergence_grad)
+            )
             del logits
             if inputs_grad is not None and student.weight is not None:
                 reducing = student.tp.reduce(matmul.dgrad(student.weight)(grad))

@@ -57,8 +57,8 @@ class ChunkedLoss:
             losses.append(chunk.scores().losses)
             moments.append(chunk.moments)
         if self.report:
-            self.report(self.vocabulary.statistics(self._joined(moments)))
-        return self._joined(losses)
+            self.report(self.vocabulary.statistics(join_chunks(moments, self.tp.shards)))
+        return join_chunks(losses, self.tp.shards)
 
     def losses_and_grads(
         self, hidden_states: Tensor, weight: Tensor, losses_grad: Tensor, wanted: Sequence[bool]
@@ -73,7 +73,7 @@ class ChunkedLoss:
             loss, logits_grad = scores()
             losses.append(loss)
             with phase("backward"):
-                grad = logits_grad(self._rows_of(losses_grad, rows), weight.dtype)
+                grad = logits_grad(take_chunk(losses_grad, rows, self.tp.shards), weight.dtype)
                 if hidden_grad is not None:
                     reduced = self.tp.reduce(matmul.dgrad(weight)(grad))
                 if wanted[1]:
@@ -81,7 +81,7 @@ class ChunkedLoss:
                 if hidden_grad is not None:
                     hidden_grad[rows] = reduced()
             del scores, logits_grad, grad  # before the next chunk's are made
-        return self._joined(losses), hidden_grad, weight_grad
+        return join_chunks(losses, self.tp.shards), hidden_grad, weight_grad
 
     def _chunks(self, hidden_states: Tensor, weight: Tensor) -> Iterator[_Chunk]:
         """Yield the chunks in order. Over several ranks, the next one has already been started."""
@@ -100,15 +100,19 @@ class ChunkedLoss:
             yield started.popleft()
 
     def _start(self, rows: slice, hidden: Tensor, weight: Tensor) -> _Chunk:
-        logits = matmul.forward(weight)(hidden)
-        scores = self.vocabulary.score(logits, self._rows_of(self.labels, rows), self.softcap, in_place=True)
+        logits, labels = matmul.forward(weight)(hidden), take_chunk(self.labels, rows, self.tp.shards)
+        scores = self.vocabulary.score(logits, labels, self.softcap, in_place=True)
         return _Chunk(rows, hidden, scores, local_moments(logits, self.softcap) if self.report else None)
 
-    def _rows_of(self, full: Tensor, rows: slice) -> Tensor:
-        return full.reshape(self.tp.shards, -1)[:, rows].flatten()
 
-    def _joined(self, chunks: list[Tensor]) -> Tensor:
-        return torch.cat([chunk.unflatten(-1, (self.tp.shards, -1)) for chunk in chunks], -1).flatten(-2)
+def take_chunk(by_token: Tensor, rows: slice, shards: int) -> Tensor:
+    """The same `rows` of each shard, from a tensor whose last dimension is the full sequence."""
+    return by_token.unflatten(-1, (shards, -1))[..., rows].flatten(-2)
+
+
+def join_chunks(chunks: Sequence[Tensor], shards: int) -> Tensor:
+    """Put all chunks' values back into the order of the full sequence."""
+    return torch.cat([chunk.unflatten(-1, (shards, -1)) for chunk in chunks], -1).flatten(-2)
 
 
 class _SummedLoss(torch.autograd.Function):
