@@ -92,4 +92,9 @@ def _restore_optimizer(backend: Backend, directory: Path, manifest: Manifest) ->
     for kind in manifest.optimizer_states:
         source = stored_tensors(directory, manifest, kind)
         for fragment in trained:
+            if not source.holds(fragment.name):
+                raise UserError(
+                    f"{fragment.name} was frozen when {directory} was saved, so it has no optimizer state. "
+                    "Freeze it again, or start a new run from the saved weights."
+                )
             fragment.fill(optimizer.state[fragment.master_buffer][kind], source)

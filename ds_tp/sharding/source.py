@@ -91,8 +91,11 @@ class FileSource(ABC):
         (piece,) = self._pieces[name]
         return self._map(piece.file, piece.key)
 
+    def holds(self, name: str) -> bool:
+        return name in self._pieces
+
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        check_stored(name, shape, self.shapes[name] if name in self._pieces else None, self.origin)
+        check_stored(name, shape, self.shapes[name] if self.holds(name) else None, self.origin)
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
         self.check(name, shape)

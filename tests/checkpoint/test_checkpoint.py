@@ -318,12 +318,12 @@ def test_saving_on_one_rank_times_out_and_says_why(tmp_path):
     run_ranks(2, _saving_alone, tmp_path)
 
 
-def _losses_with_dropout(folder, resume):
+def _losses_with_dropout(folder, resume, trains_gate=False):
     context = context_for({"tp": 2})
     torch.manual_seed(int(resume))
     pg, mode = context.tp_pg, "reduce_scatter"
     model = torch.nn.Sequential(ds_tp.TensorParallelDropout(0.5, pg, mode), ds_tp.TensorParallelMLP(8, 8, pg, mode))
-    model[1].gate_proj.weight.requires_grad = False
+    model[1].gate_proj.weight.requires_grad = trains_gate
     engine = ds_tp.initialize(model, context, deepspeed_config(3, accumulation=1))
     losses = []
     for step in range(2 * resume, 4):
@@ -341,6 +341,12 @@ def _losses_with_dropout(folder, resume):
 def test_dropout_and_frozen_weights_of_an_own_model_survive_a_resume(tmp_path):
     unbroken, resumed = (run_ranks(2, _losses_with_dropout, tmp_path / "saved", resume) for resume in (False, True))
     assert resumed == unbroken
+    run_ranks(2, _resume_with_the_gate_unfrozen, tmp_path / "saved")
+
+
+def _resume_with_the_gate_unfrozen(folder):
+    with pytest.raises(ds_tp.UserError, match=r"gate_proj.weight was frozen when .* was saved.*Freeze it again"):
+        _losses_with_dropout(folder, resume=True, trains_gate=True)
 
 
 def _one_step_from(checkpoint):
