@@ -85,9 +85,9 @@ def test_other_scripts_do_too(saved, tmp_path, kind, trainer, layout, stage, opt
 
 @pytest.mark.slow
 def test_rloo_does_too(saved, tmp_path):
-    """Over whole groups its loss is 0 but for rounding. The gradient's norm and the updates are compared."""
-    script = image_script(saved("gemma3"), "gemma3", "RLOO", zero(3) | {"beta": 0.0})
-    assert_exact(script, tmp_path, CP_DP, ignoring=["loss", "eval_loss"])
+    """Over whole groups its loss would be 0 but for rounding, and after small updates so would its KL."""
+    arguments = zero(3) | {"steps_per_generation": 4, "learning_rate": 0.05}
+    assert_exact(image_script(saved("gemma3"), "gemma3", "RLOO", arguments), tmp_path, CP_DP)
 
 
 @pytest.mark.slow
