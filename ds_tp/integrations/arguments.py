@@ -101,6 +101,15 @@ def completed_layout(layout: ParallelismConfig, args: Any, ranks: int) -> Parall
     return ParallelismConfig(**fields)
 
 
+def accumulation_steps(args: Any) -> int:
+    """The micro-batches in a step, which Accelerate's config may give in place of the Trainer's argument."""
+    given = args.gradient_accumulation_steps
+    steps = (args.accelerator_config.gradient_accumulation_kwargs or {}).get("num_steps", given)
+    if given not in (1, steps):
+        refuse({"gradient_accumulation_kwargs": f"num_steps is {steps}, but gradient_accumulation_steps is {given}"})
+    return steps
+
+
 def batch_factor(args: Any, dp: int) -> int:
     """A batch has this many times the rows that the arguments give for a device."""
     return 1 if args.accelerator_config.split_batches else dp
@@ -154,10 +163,6 @@ def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
         yield f"optim={args.optim.value}", f"choose from {', '.join(_OPTIMIZERS)}, which work element by element"
     if args.mixed_precision not in ("no", "bf16", "fp16"):
         yield f"mixed_precision={args.mixed_precision}", "choose bf16 or fp16"
-    if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
-        yield "train_sampling_strategy=batch_rebalance", "it would give each rank other samples"
-    if not getattr(args, "dataloader_in_order", True):
-        yield "dataloader_in_order=False", "the ranks would get their batches in different orders"
     if args.save_only_model and args.load_best_model_at_end:
         yield "save_only_model with load_best_model_at_end", "the best model is read from the sharded state"
     if getattr(args, "use_vllm", False) and args.vllm_mode != "server":
@@ -169,8 +174,6 @@ def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
             yield f"{precision}_full_eval", f"evaluation runs in the precision of training; set {precision} too"
     if args.torch_compile_backend not in (None, "inductor"):
         yield "torch_compile_backend", "ds_tp compiles its kernels with inductor"
-    if args.accelerator_config.gradient_accumulation_kwargs:
-        yield "accelerator_config.gradient_accumulation_kwargs", "set gradient_accumulation_steps"
     for name, value in (_checkpointing(args, "_kwargs") or {}).items():
         if value and name != "use_reentrant":
             yield f"activation_checkpointing_kwargs.{name}", "every layer is always recomputed in full"

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
-from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 from transformers.trainer_utils import has_length
 
 from ds_tp.comm.control import on_every_rank
@@ -54,6 +54,8 @@ def for_one_process(loader: DataLoader, factor: int, *, in_old_order: bool = Fal
     if loader.batch_size:
         fields["batch_size"] = size = loader.batch_size * factor
         fields["batch_sampler"] = BatchSampler(loader.sampler, size, loader.drop_last)
+    elif isinstance(loader.batch_sampler, BatchRebalanceSampler):
+        fields["batch_sampler"] = _rebalanced_for_one_process(loader.batch_sampler, factor)
     elif loader.batch_sampler is not None and factor > 1:
         fields["batch_sampler"] = _JoinedBatches(loader.batch_sampler, factor)
     return loader
@@ -79,6 +81,13 @@ def _check_not_split(loader: DataLoader) -> None:
         raise UserError(f"The loader has a DistributedSampler. Remove it. {_SAME_DATA}")
     if getattr(getattr(loader.dataset, "_distributed", None), "world_size", 1) > 1:
         raise UserError(f"The dataset comes from split_dataset_by_node. Remove that call. {_SAME_DATA}")
+
+
+def _rebalanced_for_one_process(given: BatchRebalanceSampler, factor: int) -> BatchRebalanceSampler:
+    """The Trainer makes this sampler for one of all the job's ranks."""
+    size = given.effective_batch_size // given.dp_size * factor
+    order = {"shuffle": given.shuffle, "seed": given.seed, "drop_last": given.drop_last}
+    return BatchRebalanceSampler(given.lengths, size, dp_size=1, grad_accum=given.grad_accum, **order)
 
 
 @dataclass(frozen=True)
@@ -124,8 +133,9 @@ def _agreed(length: int | str | None, batch: Any, topology: Topology) -> Any:
         )
     if topology.rank == 0:
         warnings.warn(
-            "The ranks' batches differ, so all take the first rank's. After a shuffle with no seed, that only costs "
-            "time. If your dataset splits itself by rank, turn that off, or the other ranks' data is never read.",
+            "The ranks' batches differ, so all take the first rank's. After a shuffle with no seed, or with "
+            "dataloader_in_order=False, that only costs time. If your dataset splits itself by rank, turn that off, "
+            "or the other ranks' data is never read.",
             stacklevel=1,
         )
     shared = [batch]

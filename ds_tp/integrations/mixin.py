@@ -93,6 +93,7 @@ class ParallelTrainerMixin(Monitoring, Checkpointing):
 
         args = self.args
         arguments.check_arguments(args)
+        args.gradient_accumulation_steps = arguments.accumulation_steps(args)
         wants_fusion = args.torch_compile or args.use_liger_kernel
         if args.full_determinism or wants_fusion:
             choice.configure(compile=wants_fusion or None, deterministic=args.full_determinism)

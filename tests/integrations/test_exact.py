@@ -137,6 +137,14 @@ def own_optimizer(model):
         swept({"optim": "adamw_torch", "adam_beta1": 0.5, "adam_beta2": 0.6, "data_seed": 3}, frozen_embedding),
         swept({"activation_checkpointing": True, "eval_on_start": True, "dataloader_num_workers": 1}, packed),
         swept({"train_sampling_strategy": "group_by_length", "max_steps": -1, "num_train_epochs": 2}, None),
+        swept({"train_sampling_strategy": "batch_rebalance", "max_steps": -1, "num_train_epochs": 2}, None),
+        swept(
+            {
+                "gradient_accumulation_steps": 1,
+                "accelerator_config": {"gradient_accumulation_kwargs": {"num_steps": 3, "sync_each_batch": True}},
+            },
+            None,
+        ),
         swept(
             {
                 "lr_scheduler_type": "reduce_lr_on_plateau",

@@ -22,9 +22,6 @@ REFUSED = {
     "optim_target_modules": ["attn"],
     "save_on_each_node": True,
     "optim": "adafactor",
-    "train_sampling_strategy": "batch_rebalance",
-    "dataloader_in_order": False,
-    "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}},
     "liger_kernel_config": {"rope": False},
     "torch_compile_backend": "eager",
     "torch_compile_mode": "max-autotune",
@@ -48,6 +45,7 @@ LET_THROUGH = """
     tf32 torch_compile torch_empty_cache_steps trackio_bucket_id trackio_space_id
     trackio_static_space_id use_cache use_cpu warmup_steps weight_decay use_liger_kernel
     ddp_bucket_cap_mb ddp_static_graph enable_jit_checkpoint label_smoothing_factor neftune_noise_alpha
+    accelerator_config dataloader_in_order train_sampling_strategy
 """
 
 
@@ -70,6 +68,7 @@ def _refused_arguments(model, output):
     for changed, message in (
         (script.changed(save_only_model=True, **best), "save_only_model with load_best_model_at_end"),
         (replace(script, kind="DPOTrainer").changed(sync_ref_model=True, **zero(3)), "sync_ref_model.*stage 2"),
+        (script.changed(accelerator_config={"gradient_accumulation_kwargs": {"num_steps": 5}}), "num_steps is 5, but"),
         (script.changed(**zero(1, gradient_clipping=3.0)), "gradient_clipping=3.0 vs hf max_grad_norm=0.5"),
         (script.changed(**zero(1, train_batch_size=32)), "train_batch_size=32"),
         (script.changed(**zero(1, bf16={"enabled": True})), "bf16.enabled=True"),

@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 from dataclasses import replace
 from unittest import mock
 
@@ -57,6 +58,37 @@ class _ShowsABatch:
 
 def test_ranks_whose_datasets_differ_all_take_the_first_rank_s_which_may_look_at_a_batch_alone(llama, tmp_path):
     assert_exact(Script(llama, arguments=SHORT, extras=_shuffled_with_no_seed, methods=_ShowsABatch), tmp_path, TP_DP)
+
+
+class _SlowAtOneRow(list):
+    """Each rank's workers are late with another batch."""
+
+    def __getitem__(self, row):
+        time.sleep(0.5 * (row == 4 * (int(os.environ["RANK"]) % 2)))
+        return super().__getitem__(row)
+
+
+def _rows_seen_out_of_order(model, output):
+    seen, rows = [], _SlowAtOneRow({"input_ids": [3 + row] * 4} for row in range(16))
+
+    class Noting:
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            seen.extend((inputs["input_ids"][:, 0] - 3).tolist())
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    loading = {"dataloader_in_order": False, "dataloader_num_workers": 2, "train_sampling_strategy": "sequential"}
+    script = Script(
+        model, arguments=loading | {"max_steps": 2}, extras=lambda _: {"train_dataset": rows}, methods=Noting
+    )
+    build(script, output, TP_DP).train()
+    return seen
+
+
+@pytest.mark.slow
+def test_batches_may_come_out_of_order_and_all_ranks_take_them_in_the_first_rank_s(llama, tmp_path):
+    first, *others = PARALLEL.run(RANKS, _rows_seen_out_of_order, llama, tmp_path)
+    assert first != sorted(first) == list(range(16))
+    assert others == [first] * (RANKS - 1)
 
 
 def _streamed_evaluation(model):
