@@ -45,11 +45,11 @@ test-stub: $(STUB)
 test-gpu:
 	$(GPU_PYTHON) -m tests.gpu $(ARGS)
 
-# the suite, with each dependency held to the lower bound in setup.cfg
+# the suite, with each dependency held to the lower bound in setup.cfg; the linters would need a newer rich
 test-oldest:
 	test -x $(OLDEST)/bin/pip || $(PYTHON) -m venv $(OLDEST)
 	sed -nE 's/^ +([a-z0-9_-]+)>=([0-9.]+).*/\1==\2.*/p' setup.cfg > $(OLDEST)/bounds.txt
-	$(OLDEST)/bin/pip install -q -c $(OLDEST)/bounds.txt -e '.[dev]'
+	$(OLDEST)/bin/pip install -q -c $(OLDEST)/bounds.txt -e '.[test]'
 	$(OLDEST)/bin/pytest $(SUITE)
 
 # exports, read by transformers 4.57 in an environment of its own that borrows torch from .venv; downloads SmolLM2-135M
