@@ -1,9 +1,10 @@
-"""GRPO with LoRA, as an ordinary TRL script but for one base class and one argument. Its toy reward favours short text.
+"""GRPO with LoRA, as an ordinary TRL script but for one base class and one argument. It rewards a short opening.
 
 deepspeed --num_gpus 3 examples/trl_grpo.py --tp 3 --output_dir runs/grpo
 On CPUs, add --use_cpu --bf16 false. It takes every option of `GRPOConfig`.
 """
 
+import re
 from dataclasses import dataclass
 from itertools import product
 
@@ -31,9 +32,10 @@ class Options:
     ep: int = 1
 
 
-def brevity(completions: list[list[dict[str, str]]], **_: object) -> list[float]:
-    """Fewer characters earn more. Unlike a count of tokens, this also ranks the completions that were cut off."""
-    return [-len(reply["content"]) / 100 for (reply,) in completions]
+def short_opening(completions: list[list[dict[str, str]]], **_: object) -> list[float]:
+    """The first sentence should have about seven words. If fewer were always better, the model would say nothing."""
+    openings = (re.split(r"[.!?]", reply["content"])[0] for (reply,) in completions)
+    return [-abs(len(opening.split()) - 7) / 10 for opening in openings]
 
 
 def chat(question: str) -> list[dict[str, str]]:
@@ -48,7 +50,7 @@ def main() -> None:
     prompts = [{"prompt": chat(question.format(subject))} for question, subject in product(QUESTIONS, SUBJECTS)]
     trainer = ParallelGRPOTrainer(
         options.model,  # by name, so that each rank reads only its shards
-        brevity,
+        short_opening,
         args,
         train_dataset=Dataset.from_list(prompts),
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
