@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ds_tp.comm.host import to_device
+from ds_tp.comm.meter import count_work
 from ds_tp.models.objective import LazyLogits
 
 
@@ -29,6 +30,9 @@ class Targets:
         hidden_states, batch = logits.hidden_states, logits.batch
         index = self._index if len(hidden_states) == self._shape.numel() else self._in_shard
         labels = batch.labels.flatten().index_select(0, self._index).unsqueeze(0)
+        if hidden_states.requires_grad and not logits.head.is_replicated:
+            weights = len(logits.head.vocabulary.span) * hidden_states.shape[1]
+            count_work("weights", lambda: -2 * weights * (self._shape.numel() - len(self._index)))
         return logits._replace(hidden_states=hidden_states.index_select(0, index), batch=replace(batch, labels=labels))
 
     def scatter(self, scores: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
 """The head scores little more than the targets. That the scores are right shows in the trainers' tests."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from ds_tp.comm.meter import Meter
 from ds_tp.context_parallel.collator import Batch
 from ds_tp.integrations.targets import Targets
 from ds_tp.models.objective import LazyLogits
@@ -34,3 +37,11 @@ def test_shards_stay_equally_long_and_a_model_with_no_shards_takes_the_same_toke
 def test_a_rank_with_no_target_scores_one_token_so_that_it_joins_the_collectives():
     logits = _logits(TOKENS, torch.full_like(LABELS, -100))
     assert Targets(torch.zeros(8, dtype=torch.bool), 0, logits).select(logits).batch.labels.tolist() == [[-100]]
+
+
+def test_the_skipped_tokens_do_not_count_as_this_rank_s_work():
+    head = SimpleNamespace(is_replicated=False, vocabulary=SimpleNamespace(span=range(10, 20)))
+    logits = _logits(torch.ones(8, 3, requires_grad=True))._replace(head=head)
+    with Meter(torch.device("cpu")) as meter:
+        Targets(LABELS.flatten() != -100, 0, logits).select(logits)
+    assert meter.timeline.forward_flops == {"weights": -2 * 5 * 10 * 3}

@@ -127,6 +127,11 @@ def test_ulysses_is_not_advised_on_one_cp_rank():
     assert [(each.kind, each.overrides) for each in advise(run)] == [("documents", [])]
 
 
+def test_under_the_mixin_more_tokens_on_one_rank_are_not_taken_for_more_heads():
+    run = run_with(LATE | {"rank/extra_work/weights": 0.5}, facts={"is_mixin": True}, cp=1, dp=2)
+    assert [each.kind for each in advise(run)] == ["documents"]
+
+
 def test_steps_that_an_earlier_start_profiled_stay_out_of_the_costs(tmp_path):
     config = make_config(tmp_path)
     write_run(config.updated({"train.profile_steps": [2]}), [make_row(1), make_row(2, seconds=9)])

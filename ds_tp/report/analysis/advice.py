@@ -68,9 +68,11 @@ def _cause_of_work(run: Run, extra: dict[str, float]) -> Cause:
     layout = run.config["parallelism"]
     if max(extra, key=extra.__getitem__) == "experts" and layout.get("ep", 1) > 1:
         return "experts"
-    if extra["weights"] < _SAME_WEIGHTS and layout["dp"] * layout["cp"] > 1:
+    has_uneven_heads = run.facts.heads % layout["tp"]
+    has_other_rows = run.facts.is_mixin and not has_uneven_heads  # there the ranks' tokens and targets differ in number
+    if (extra["weights"] < _SAME_WEIGHTS or has_other_rows) and layout["dp"] * layout["cp"] > 1:
         return "documents"
-    return "heads" if run.facts.heads % layout["tp"] or layout["pp"] == 1 else "stage"
+    return "heads" if has_uneven_heads or layout["pp"] == 1 else "stage"
 
 
 def describe_straggler(straggler: Straggler, run: Run) -> str:

@@ -100,7 +100,8 @@ class StepMonitor:
 
     def _times(self, seconds: float) -> dict[str, float | np.ndarray]:
         timeline, local_tokens = self._meter.timeline, Tokens(*self._tokens).total / self._layout.cp
-        flops = timeline.forward_flops | {"weights": 2 * self._dense_weights * local_tokens}
+        flops = timeline.forward_flops.copy()
+        flops["weights"] += 2 * self._dense_weights * local_tokens  # it is negative where the head skipped tokens
         forward, backward, rollout = (timeline.compute_seconds[name] for name in ("forward", "backward", ROLLOUT))
         compute = seconds - self._data_seconds - rollout - sum(map(sum, timeline.waits.values()))
         return {
