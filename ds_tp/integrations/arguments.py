@@ -163,6 +163,8 @@ def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
         yield f"optim={args.optim.value}", f"choose from {', '.join(_OPTIMIZERS)}, which work element by element"
     if args.mixed_precision not in ("no", "bf16", "fp16"):
         yield f"mixed_precision={args.mixed_precision}", "choose bf16 or fp16"
+    if args.train_sampling_strategy == "batch_rebalance" and args.accelerator_config.split_batches:
+        yield "split_batches with batch_rebalance", "Accelerate cannot split batches that differ in size"
     if args.save_only_model and args.load_best_model_at_end:
         yield "save_only_model with load_best_model_at_end", "the best model is read from the sharded state"
     if getattr(args, "use_vllm", False) and args.vllm_mode != "server":

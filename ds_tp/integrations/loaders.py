@@ -43,6 +43,7 @@ def for_one_process(loader: DataLoader, factor: int, *, in_old_order: bool = Fal
     loader = copy(loader)
     fields = vars(loader)  # DataLoader forbids setting most of them, and Accelerate builds a new one from them
     dataset: Any = loader.dataset
+    fields["in_order"] = True  # the ranks wait for each other's batch anyway, so another order would gain nothing
     fields["collate_fn"] = partial(_collate, loader.collate_fn, len(dataset) if has_length(dataset) else None)
     if isinstance(seed_worker := loader.worker_init_fn, partial) and "rank" in seed_worker.keywords:
         fields["worker_init_fn"] = partial(seed_worker, rank=0)
@@ -85,9 +86,10 @@ def _check_not_split(loader: DataLoader) -> None:
 
 def _rebalanced_for_one_process(given: BatchRebalanceSampler, factor: int) -> BatchRebalanceSampler:
     """The Trainer makes this sampler for one of all the job's ranks."""
-    size = given.effective_batch_size // given.dp_size * factor
+    sampler, size = copy(given), given.effective_batch_size // given.dp_size * factor  # it may be a script's subclass
     order = {"shuffle": given.shuffle, "seed": given.seed, "drop_last": given.drop_last}
-    return BatchRebalanceSampler(given.lengths, size, dp_size=1, grad_accum=given.grad_accum, **order)
+    BatchRebalanceSampler.__init__(sampler, given.lengths, size, dp_size=1, grad_accum=given.grad_accum, **order)
+    return sampler
 
 
 @dataclass(frozen=True)
@@ -133,9 +135,8 @@ def _agreed(length: int | str | None, batch: Any, topology: Topology) -> Any:
         )
     if topology.rank == 0:
         warnings.warn(
-            "The ranks' batches differ, so all take the first rank's. After a shuffle with no seed, or with "
-            "dataloader_in_order=False, that only costs time. If your dataset splits itself by rank, turn that off, "
-            "or the other ranks' data is never read.",
+            "The ranks' batches differ, so all take the first rank's. After a shuffle with no seed, that only costs "
+            "time. If your dataset splits itself by rank, turn that off, or the other ranks' data is never read.",
             stacklevel=1,
         )
     shared = [batch]

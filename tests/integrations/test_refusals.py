@@ -65,10 +65,12 @@ def _refused_arguments(model, output):
         with pytest.raises(ds_tp.UserError, match=rf"cannot honour:\n  {name}\b"):
             build(script.changed(**{name: value}), output, TP_CP)
     best = {"load_best_model_at_end": True, "eval_strategy": "epoch", "save_strategy": "epoch"}
+    rebalanced = {"train_sampling_strategy": "batch_rebalance"}
     for changed, message in (
         (script.changed(save_only_model=True, **best), "save_only_model with load_best_model_at_end"),
         (replace(script, kind="DPOTrainer").changed(sync_ref_model=True, **zero(3)), "sync_ref_model.*stage 2"),
         (script.changed(accelerator_config={"gradient_accumulation_kwargs": {"num_steps": 5}}), "num_steps is 5, but"),
+        (script.changed(**rebalanced, accelerator_config={"split_batches": True}), "split_batches with batch_rebal"),
         (script.changed(**zero(1, gradient_clipping=3.0)), "gradient_clipping=3.0 vs hf max_grad_norm=0.5"),
         (script.changed(**zero(1, train_batch_size=32)), "train_batch_size=32"),
         (script.changed(**zero(1, bf16={"enabled": True})), "bf16.enabled=True"),

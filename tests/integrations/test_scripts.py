@@ -68,7 +68,7 @@ class _SlowAtOneRow(list):
         return super().__getitem__(row)
 
 
-def _rows_seen_out_of_order(model, output):
+def _rows_seen_with_late_workers(model, output):
     seen, rows = [], _SlowAtOneRow({"input_ids": [3 + row] * 4} for row in range(16))
 
     class Noting:
@@ -85,10 +85,8 @@ def _rows_seen_out_of_order(model, output):
 
 
 @pytest.mark.slow
-def test_batches_may_come_out_of_order_and_all_ranks_take_them_in_the_first_rank_s(llama, tmp_path):
-    first, *others = PARALLEL.run(RANKS, _rows_seen_out_of_order, llama, tmp_path)
-    assert first != sorted(first) == list(range(16))
-    assert others == [first] * (RANKS - 1)
+def test_batches_stay_in_order_though_the_script_allows_any(llama, tmp_path):
+    assert PARALLEL.run(RANKS, _rows_seen_with_late_workers, llama, tmp_path) == [list(range(16))] * RANKS
 
 
 def _streamed_evaluation(model):
