@@ -1,7 +1,7 @@
 """Corrections to DeepSpeed where it is silently wrong, or wasteful, under tensor or pipeline parallelism."""
 
 from contextlib import AbstractContextManager
-from functools import cache, partial, wraps
+from functools import cache, partial
 from importlib import import_module
 from itertools import chain
 from types import SimpleNamespace
@@ -9,8 +9,9 @@ from typing import Any
 from unittest.mock import patch
 
 from deepspeed import DeepSpeedEngine
+from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime import bf16_optimizer
-from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.fp16 import unfused_optimizer
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.utils import groups
 from torch import Tensor
@@ -45,19 +46,19 @@ def apply_workarounds(engine: DeepSpeedEngine, topology: Topology, ep: int) -> N
 def count_every_shard_in_norms() -> None:
     """Make the gradient norm count every tp rank's shards, in bf16 without ZeRO.
 
-    DeepSpeed 0.20.3 looks for the shard flag on the gradients, and so counts only tp rank 0's. The class is patched, so
-    that an engine from plain `deepspeed.initialize` also clips by the right norm.
+    DeepSpeed 0.20.3 looks for the shard flag on bf16 copies of the gradients, and so counts only tp rank 0's. Its
+    module is patched, so that an engine from plain `deepspeed.initialize` also clips by the right norm.
     """
-    step = FP16_UnfusedOptimizer.step
+    split = unfused_optimizer.split_params_grads_into_shared_and_expert_params
 
-    @wraps(step)
-    def flagged_step(wrapper: FP16_UnfusedOptimizer, closure: None = None) -> Any:
-        for parameter in chain(*wrapper.fp16_groups):
-            if parameter.grad is not None:
-                parameter.grad.tensor_model_parallel = getattr(parameter, "tensor_model_parallel", False)
-        return step(wrapper, closure)
+    def flagged(group: list[Any]) -> tuple[list[Any], list[Any]]:
+        shared_grads, expert_grads = split(group)
+        shared = (parameter for parameter in group if parameter.grad is not None and not is_moe_param(parameter))
+        for parameter, grad in zip(shared, shared_grads, strict=True):
+            grad.tensor_model_parallel = getattr(parameter, "tensor_model_parallel", False)
+        return shared_grads, expert_grads
 
-    FP16_UnfusedOptimizer.step = flagged_step
+    unfused_optimizer.split_params_grads_into_shared_and_expert_params = flagged
 
 
 def checking_duplicates_quickly() -> AbstractContextManager[object]:
