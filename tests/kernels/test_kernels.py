@@ -151,6 +151,7 @@ def test_the_kernel_under_a_soft_cap_and_its_name_in_the_banner(monkeypatch, cha
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: case.capability)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(choice, "_compiler_problem", lambda device: None)
+    monkeypatch.setattr(choice, "_torch_prefers_cudnn", lambda *_: False)  # torch's CUDA build would want a driver
     choice.configure(compile=case.compile)
     facts = case.device, case.dtype, case.head_dim, 50.0, case.dropout
     assert choice.cap_or_dropout_kernel(*facts) == expected
