@@ -95,7 +95,7 @@ def completed_layout(layout: ParallelismConfig, args: Any, ranks: int) -> Parall
             f"tp {layout.tp} x cp {layout.cp} x dp {dp} = {needed} ranks, but the job has {ranks}. "
             f"Change `parallelism`, or start the script with deepspeed --num_gpus {needed}."
         )
-    recomputes = layout.recompute_layer or _checkpointing(args, "")
+    recomputes = layout.recompute_layer or args.activation_checkpointing
     fields: dict[str, Any] = layout.model_dump(exclude_unset=True) | {"dp": dp, "recompute_layer": recomputes}
     fields |= {"activation_offload": True} if getattr(args, "activation_offloading", False) else {}
     return ParallelismConfig(**fields)
@@ -176,17 +176,12 @@ def _refused_arguments(args: Any) -> Iterator[tuple[str, str]]:
             yield f"{precision}_full_eval", f"evaluation runs in the precision of training; set {precision} too"
     if args.torch_compile_backend not in (None, "inductor"):
         yield "torch_compile_backend", "ds_tp compiles its kernels with inductor"
-    for name, value in (_checkpointing(args, "_kwargs") or {}).items():
+    for name, value in (args.activation_checkpointing_kwargs or {}).items():
         if value and name != "use_reentrant":
             yield f"activation_checkpointing_kwargs.{name}", "every layer is always recomputed in full"
     for variable, option in _LAUNCHER_MODES.items():
         if os.environ.get(variable, "").lower() == "true":
             yield f"accelerate launch {option}", "ds_tp lays out the ranks itself"
-
-
-def _checkpointing(args: Any, suffix: str) -> Any:
-    """Read an activation checkpointing argument. Older versions of transformers call it gradient checkpointing."""
-    return getattr(args, f"activation_checkpointing{suffix}", getattr(args, f"gradient_checkpointing{suffix}"))
 
 
 def refuse(reasons: dict[str, str]) -> None:

@@ -206,7 +206,7 @@ class Checkpointing(Trainer):
     def _has_old_order(self, manifest: Manifest) -> bool:
         if (recorded := manifest.metadata.get("data_order")) is not None:
             return _OLD_ORDER in recorded
-        is_grouped = getattr(self.args, "train_sampling_strategy", None) == "group_by_length"
+        is_grouped = self.args.train_sampling_strategy == "group_by_length"
         return (dp := self.accelerator.batch_factor) > 1 and (is_grouped or is_dealt_out(self.train_dataset, dp))
 
     def _change_of_data_order(self, checkpoint: Path, manifest: Manifest) -> str | None:
