@@ -38,19 +38,26 @@ def short_opening(completions: list[list[dict[str, str]]], **_: object) -> list[
     return [-abs(len(opening.split()) - 7) / 10 for opening in openings]
 
 
+def on_topic(completions: list[list[dict[str, str]]], subject: list[str], **_: object) -> list[float]:
+    """The reply should name its subject, or one short sentence would do for every question."""
+    pairs = zip(completions, subject, strict=True)
+    return [float(each.split()[-1] in reply["content"].lower()) for (reply,), each in pairs]
+
+
 def chat(question: str) -> list[dict[str, str]]:
     return [{"role": "system", "content": "You are helpful."}, {"role": "user", "content": question}]
 
 
 def main() -> None:
     parser = HfArgumentParser((Options, GRPOConfig))
-    parser.set_defaults(max_steps=15, learning_rate=1e-3, logging_steps=1, max_completion_length=MAX_TOKENS)
+    parser.set_defaults(max_steps=15, learning_rate=4e-4, logging_steps=1, max_completion_length=MAX_TOKENS)
     parser.set_defaults(lr_scheduler_type="constant", activation_checkpointing=False)
     options, args = parser.parse_args_into_dataclasses()
-    prompts = [{"prompt": chat(question.format(subject))} for question, subject in product(QUESTIONS, SUBJECTS)]
+    pairs = product(QUESTIONS, SUBJECTS)
+    prompts = [{"prompt": chat(question.format(subject)), "subject": subject} for question, subject in pairs]
     trainer = ParallelGRPOTrainer(
         options.model,  # by name, so that each rank reads only its shards
-        short_opening,
+        [short_opening, on_topic],
         args,
         train_dataset=Dataset.from_list(prompts),
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
