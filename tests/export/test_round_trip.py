@@ -102,7 +102,9 @@ def test_a_pretrained_model_comes_back_as_one_process_trains_it(model_type, firs
 @slow
 @pytest.mark.parametrize("model_type", ["gpt2", "mamba", "gemma3", "qwen3_5", "qwen3_moe"])
 def test_so_does_a_random_one(model_type, tmp_path):
-    _check_round_trip(_workspace(tmp_path, zoo_model(model_type)), {"tp": 2}, {"dp": 2}, **{"model.init": "random"})
+    # At a lower rate, the last bit of Qwen3.5's `dt_bias`, which starts at 1, is over a thousandth of its update.
+    changes = {"model.init": "random", "deepspeed.optimizer": {"type": "SGD", "params": {"lr": 2.0, "momentum": 0.5}}}
+    _check_round_trip(_workspace(tmp_path, zoo_model(model_type)), {"tp": 2}, {"dp": 2}, **changes)
 
 
 @slow

@@ -79,14 +79,14 @@ def test_a_step_in_16_bits_is_that_of_fp32_but_for_rounding(tmp_path, model_type
 
 def _report(config, report, is_faulty):
     """The fault loses the state that enters a run of tokens, where it should reach the next run."""
-    scan_borders = recurrence._Borders.__init__
+    exchanged = recurrence._exchanged
 
-    def forgetful(borders, *arguments):
-        scan_borders(borders, *arguments)
-        borders.transitions.zero_()
+    def forgetful(*arguments):
+        updates, transitions = exchanged(*arguments)
+        return updates, transitions.zero_()
 
     if is_faulty:
-        recurrence._Borders.__init__ = forgetful
+        recurrence._exchanged = forgetful
     with contextlib.suppress(RunError):
         _verify(config, 1, None, report)
 
